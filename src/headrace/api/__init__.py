@@ -1,0 +1,1 @@
+"""What users hold. Thin: arguments are checked here and the work is done below."""

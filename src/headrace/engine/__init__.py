@@ -1,0 +1,1 @@
+"""Plans, schedules, runs and records work. It knows no data format."""

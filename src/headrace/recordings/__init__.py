@@ -1,0 +1,1 @@
+"""Recordings: their formats, their steps and the kernels that run them."""

@@ -1,0 +1,1 @@
+"""The channel: objects between processes, with arrays through shared memory."""
