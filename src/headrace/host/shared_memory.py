@@ -1,0 +1,108 @@
+"""Memory that processes share through a descriptor. It has no name, so nothing is left behind, even by SIGKILL.
+
+Only Linux has it. Elsewhere `create` raises OSError, and the caller uses a socket.
+"""
+
+import ctypes
+import errno
+import functools
+import mmap
+import os
+import threading
+
+PAGE = mmap.PAGESIZE
+
+_MADV_REMOVE = 9
+_MADV_POPULATE_WRITE = 23
+_PUNCH_HOLE_KEEP_SIZE = 3
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+
+def create(size: int) -> int:
+    """The descriptor of a sparse file in memory. It is not in /dev/shm, whose size does not limit it."""
+    if not (hasattr(os, "memfd_create") and hasattr(os, "eventfd")):
+        raise OSError("this system has no memfd_create or no eventfd")
+    import resource
+
+    # The file grows with what its users keep, so a limit that it could ever meet rules it out from the start.
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    if 0 <= limit < 2 * PAGE * os.sysconf("SC_PHYS_PAGES"):
+        raise OSError(f"`ulimit -f` limits files, those in memory too, to {limit:,} bytes")
+    descriptor = os.memfd_create("headrace")
+    try:
+        os.ftruncate(descriptor, size)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def create_semaphore() -> int:
+    """A descriptor that counts, and is readable while its count is above zero."""
+    return os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+
+
+def resident_bytes(descriptor: int) -> int:
+    return os.fstat(descriptor).st_blocks * 512
+
+
+def punch(descriptor: int, start: int, size: int) -> None:
+    """Gives pages of the file back to the system, whether or not they are mapped here."""
+    _libc().fallocate(descriptor, _PUNCH_HOLE_KEEP_SIZE, start, size)
+
+
+def fence() -> None:
+    """Orders this thread's reads and writes of shared memory: those before it, then those after it."""
+    # Python has no barrier of its own. A release followed by an acquire is one, on x86 and on ARMv8.
+    lock = threading.Lock()
+    lock.acquire()
+    lock.release()
+    lock.acquire()
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    span = (ctypes.c_void_p, ctypes.c_size_t)
+    libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    libc.mmap.restype = ctypes.c_void_p
+    libc.munmap.argtypes = span
+    libc.madvise.argtypes = [*span, ctypes.c_int]
+    libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long]
+    return libc
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+class _Unmapper:
+    def __init__(self, address: int, size: int) -> None:
+        self._unmap = functools.partial(_libc().munmap, address, size)
+
+    def __del__(self) -> None:
+        self._unmap()
+
+
+class Mapping:
+    """Part of a shared file, mapped while `view` or a slice of it lives. Unlike mmap, it holds no descriptor."""
+
+    def __init__(self, descriptor: int, start: int, size: int) -> None:
+        self._libc = _libc()
+        address = self._libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, start)
+        if address == _MAP_FAILED:
+            raise _last_error()
+        memory = (ctypes.c_ubyte * size).from_address(address)
+        vars(memory)["unmapper"] = _Unmapper(address, size)
+        self.address: int = address
+        self.view = memoryview(memory).cast("B")
+
+    def populate(self, offset: int, size: int) -> None:
+        """Allocates pages in one call, which is much faster than a fault for each."""
+        failed = self._libc.madvise(self.address + offset, size, _MADV_POPULATE_WRITE)
+        if failed and ctypes.get_errno() in (errno.ENOMEM, errno.EFAULT):  # Before Linux 5.14: EINVAL, and faults.
+            raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+
+    def discard(self, offset: int, size: int) -> None:
+        """Gives pages back to the system. Every process then reads zeros there."""
+        self._libc.madvise(self.address + offset, size, _MADV_REMOVE)

@@ -1,0 +1,164 @@
+"""The sender's record of which parts of the arena are free. Reusing pages is several times faster than new ones."""
+
+import bisect
+import os
+from collections import deque
+
+from headrace.host.shared_memory import PAGE, Mapping, fence
+from headrace.transport.arena import COLD, HEAD_SIZE, IDLE_LESS_RETURNED, SLOTS, WARM, Arena, Block
+from headrace.transport.errors import ChannelError, no_memory
+
+_SMALLEST_SEGMENT = 16 << 20
+
+
+class Extents:
+    """Free ranges, in order and merged. The lowest that fits is taken, which keeps the pages in use few and cached."""
+
+    def __init__(self) -> None:
+        self.ranges: list[tuple[int, int]] = []
+        self.total = 0
+
+    def add(self, start: int, size: int) -> None:
+        ranges, stop = self.ranges, start + size
+        first = last = bisect.bisect(ranges, (start, stop))
+        if last < len(ranges) and ranges[last][0] == stop:
+            stop = ranges[last][1]
+            last += 1
+        if first and ranges[first - 1][1] == start:
+            first -= 1
+            start = ranges[first][0]
+        ranges[first:last] = [(start, stop)]
+        self.total += size
+
+    def take(self, size: int) -> int | None:
+        for index, (start, stop) in enumerate(self.ranges):
+            if stop - start >= size:
+                self.ranges[index : index + 1] = [(start + size, stop)] if stop - start > size else []
+                self.total -= size
+                return start
+        return None
+
+    def take_last(self, most: int) -> tuple[int, int]:
+        """The start and size of up to `most` bytes from the top."""
+        start, stop = self.ranges.pop()
+        if stop - start > most:
+            self.ranges.append((start, stop - most))
+            start = stop - most
+        self.total -= stop - start
+        return start, stop - start
+
+
+class Allocator:
+    """Used under the sender's lock, apart from `dropped`, which any thread may append to."""
+
+    def __init__(self, arena: Arena) -> None:
+        self._arena = arena
+        self._warm = Extents()  # Free, with pages.
+        self._cold = Extents()  # Free, without.
+        self._segments: list[tuple[int, int]] = []
+        self._end = HEAD_SIZE
+        self._blocks: dict[int, Block] = {}
+        self._holders: dict[int, int] = {}  # Only of blocks that both ends have held.
+        self._free_slots: list[int] = []
+        self._slots = 0
+        self._collected = 0
+        self.dropped: deque[int] = deque()  # Slots that the sender has let go of.
+
+    def allocate(self, size: int) -> Block:
+        size = -(-size // PAGE) * PAGE
+        self._collect()
+        if not self._free_slots and self._slots == SLOTS:
+            raise ChannelError(f"The receiver keeps {SLOTS:,} arrays of this channel. Drop or copy some of them.")
+        start = self._warm.take(size)
+        if start is None:
+            start = self._take_cold(size)
+        self._trim(self._arena.idle_limit)
+        if self._free_slots:
+            slot = self._free_slots.pop()
+        else:
+            slot = self._slots
+            self._slots += 1
+        segment, segment_size = self._segment(start)
+        block = self._blocks[slot] = Block(slot, segment, segment_size, start - segment, size)
+        return block
+
+    def share(self, block: Block) -> None:
+        """The receiver gets a block that the sender holds too. It is free when both have let go."""
+        self._holders[block.slot] = 2
+
+    def free(self, slot: int, *, warm: bool = True) -> None:
+        if self._holders.pop(slot, 1) == 2:
+            self._holders[slot] = 1
+            return
+        _, segment, _, offset, size = self._blocks.pop(slot)
+        (self._warm if warm else self._cold).add(segment + offset, size)
+        self._free_slots.append(slot)
+
+    def discard_idle(self) -> None:
+        self._collect()
+        self._trim(0)
+
+    def _collect(self) -> None:
+        while self.dropped:
+            self.free(self.dropped.popleft())
+        returned = self._arena.returned
+        marks = returned[: self._slots].tobytes()
+        for mark in (WARM, COLD):
+            slot = marks.find(mark)
+            while slot >= 0:
+                returned[slot] = 0
+                if mark == WARM:
+                    self._collected += self._blocks[slot].size
+                self.free(slot, warm=mark == WARM)
+                slot = marks.find(mark, slot + 1)
+        fence()
+
+    def _take_cold(self, size: int) -> int:
+        # Idle pages that are too scattered to serve make way for the new ones, so the total does not creep up.
+        self._trim(max(self._arena.idle_limit - size, 0))
+        start = self._cold.take(size)
+        if start is None:
+            start = self._grow(size)
+        mapping, offset = self._locate(start)
+        try:
+            mapping.populate(offset, size)
+        except OSError as error:
+            mapping.discard(offset, size)
+            self._cold.add(start, size)
+            raise no_memory(size, error) from error
+        return start
+
+    def _grow(self, size: int) -> int:
+        """Adds a segment and takes `size` from its start. Doubling keeps mappings few, however many arrays are kept."""
+        start = self._end
+        try:
+            segment_size = self._map(max(size, _SMALLEST_SEGMENT, start - HEAD_SIZE))
+        except ChannelError:
+            segment_size = self._map(size)
+        self._end = start + segment_size + PAGE  # The gap keeps free ranges from merging across segments.
+        self._segments.append((start, segment_size))
+        if segment_size > size:
+            self._cold.add(start + size, segment_size - size)
+        return start
+
+    def _map(self, size: int) -> int:
+        try:
+            os.ftruncate(self._arena.file.number, self._end + size)
+        except OSError as error:
+            raise no_memory(size, error) from error
+        return len(self._arena.mapping(self._end, size).view)
+
+    def _trim(self, limit: int) -> None:
+        while self._warm.total > limit:
+            start, size = self._warm.take_last(-((limit - self._warm.total) // PAGE) * PAGE)
+            mapping, offset = self._locate(start)
+            mapping.discard(offset, size)
+            self._cold.add(start, size)
+        self._arena.words[IDLE_LESS_RETURNED] = self._warm.total - self._collected
+
+    def _segment(self, start: int) -> tuple[int, int]:
+        return self._segments[bisect.bisect(self._segments, (start + 1,)) - 1]
+
+    def _locate(self, start: int) -> tuple[Mapping, int]:
+        segment, size = self._segment(start)
+        return self._arena.mapping(segment, size), start - segment

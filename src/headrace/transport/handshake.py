@@ -1,0 +1,124 @@
+"""Chooses the transport. The sender does, and its greeting tells the receiver, so that it never waits for an answer."""
+
+import os
+import socket
+import struct
+import warnings
+from typing import NoReturn
+
+from headrace.errors import HeadraceWarning, UsageError
+from headrace.host import shared_memory
+from headrace.transport.arena import HEAD_SIZE, Arena, Block, Descriptor
+from headrace.transport.errors import ChannelError, no_message, receiver_ended, sender_ended
+from headrace.transport.links import NO_SIGPIPE, Inlet, Outlet, Parting, hang_up, stop_reading
+from headrace.transport.shared_inlet import SharedInlet
+from headrace.transport.shared_outlet import SharedOutlet
+from headrace.transport.stream import StreamInlet, StreamOutlet
+from headrace.transport.waiting import wait_for
+
+SHARED_MEMORY, SOCKET = "shared-memory", "socket"
+_VARIABLE = "HEADRACE_TRANSPORT"
+
+_PROTOCOL = b"headrace-channel-1"
+# The protocol, the capacity, the first block of records, and why there is no shared memory.
+_GREETING = struct.Struct(f"<{len(_PROTOCOL)}sQ5Q256s")
+
+
+def open_outlet(connection: socket.socket, capacity: int) -> Outlet:
+    choice = os.environ.get(_VARIABLE) or SHARED_MEMORY
+    if choice not in (SHARED_MEMORY, SOCKET):
+        raise UsageError(f'{_VARIABLE} is "{choice}". Set it to "{SHARED_MEMORY}" or "{SOCKET}", or leave it unset.')
+    try:
+        reason = f"{_VARIABLE} is set to {SOCKET}"
+        if choice == SHARED_MEMORY:
+            try:
+                return _open_shared_outlet(connection, capacity)
+            except ConnectionError:
+                raise
+            except (OSError, ChannelError) as error:
+                reason = str(error.__cause__ or error)
+        connection.sendall(_GREETING.pack(_PROTOCOL, capacity, 0, 0, 0, 0, 0, reason.encode()), NO_SIGPIPE)
+    except ConnectionError:
+        raise receiver_ended(cleanly=None) from None
+    return StreamOutlet(connection, reason, capacity)
+
+
+def _open_shared_outlet(connection: socket.socket, capacity: int) -> Outlet:
+    arena = Arena(Descriptor(shared_memory.create(HEAD_SIZE)), capacity)
+    bell = Descriptor(shared_memory.create_semaphore())
+    outlet = SharedOutlet(connection, arena, bell)
+    greeting = _GREETING.pack(_PROTOCOL, capacity, *outlet.first, b"")
+    rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("2i", arena.file.number, bell.number))
+    connection.sendmsg([greeting], [rights], NO_SIGPIPE)
+    return outlet
+
+
+class Greeting:
+    """Stands in for the inlet until the sender's greeting has been read."""
+
+    fallback_reason: str | None = None
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.set_inheritable(False)
+        self._connection = connection
+
+    def open_inlet(self, deadline: float) -> Inlet:
+        if not wait_for(self._connection, deadline):
+            raise no_message()
+        return _open_inlet(self._connection)
+
+    def receive(self, deadline: float) -> NoReturn:
+        raise no_message()
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def arena_bytes(self) -> int:
+        return 0
+
+    def settled(self) -> bool:
+        return False
+
+    def interrupt(self) -> None:
+        stop_reading(self._connection)
+
+    def close(self, parting: Parting) -> None:
+        hang_up(self._connection, parting)
+
+
+def _open_inlet(connection: socket.socket) -> Inlet:
+    greeting, descriptors = _read_greeting(connection)
+    if not greeting:
+        raise sender_ended(cleanly=False)
+    if len(greeting) != _GREETING.size or not greeting.startswith(_PROTOCOL):
+        raise ChannelError("The other end is not a Headrace channel of this version. Run one version on both sides.")
+    _, capacity, *first, text = _GREETING.unpack(greeting)
+    if reason := text.rstrip(b"\0").decode(errors="replace"):
+        return StreamInlet(connection, reason)
+    try:
+        if len(descriptors) != 2:
+            raise OSError("its descriptors did not arrive, as when `ulimit -n` is reached")
+        return SharedInlet(connection, Arena(descriptors[0], capacity), descriptors[1], Block(*first))
+    except OSError as error:
+        raise ChannelError(
+            f"Cannot open the sender's shared memory: {error}. Raise the limit, or set {_VARIABLE}={SOCKET}."
+        ) from error
+
+
+def _read_greeting(connection: socket.socket) -> tuple[bytes, list[Descriptor]]:
+    try:
+        if not hasattr(socket, "recv_fds"):
+            return connection.recv(_GREETING.size), []
+        greeting, numbers, _, _ = socket.recv_fds(connection, _GREETING.size, 2)
+    except ConnectionError:
+        return b"", []
+    for number in numbers:
+        os.set_inheritable(number, False)
+    return greeting, [Descriptor(number) for number in numbers]
+
+
+def warn_of_fallback(reason: str | None) -> None:
+    """Warns the caller's caller, if there is a reason."""
+    if reason:
+        message = f"This channel copies its messages through a socket, which is slower than shared memory: {reason}."
+        warnings.warn(message, HeadraceWarning, stacklevel=3)

@@ -1,0 +1,159 @@
+"""Turns an object into a pickle and its large buffers, which are not copied, and back."""
+
+import functools
+import pickle
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from headrace.transport.errors import MessageError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Buffer: TypeAlias = "memoryview | NDArray[Any]"
+# The pickle in pieces, the buffers that it refers to, and the bytes in the pickle and in all.
+Message: TypeAlias = tuple[Sequence[bytes], Sequence[Buffer], int, int]
+
+SMALLEST_BUFFER = 16 << 10  # Below this, a copy inside the pickle costs less than a block of the arena.
+_HOLDS_THE_GIL_TOO_LONG = 256 << 10
+_SCALARS = frozenset({type(None), bool, int, float})
+
+
+def encode(obj: object, cloudpickle: bool) -> Message:
+    kind = type(obj)
+    try:
+        if kind in _SCALARS or ((kind is bytes or kind is str) and len(obj) < SMALLEST_BUFFER):  # type: ignore[arg-type]
+            data = pickle.dumps(obj, 5)
+            return (data,), (), len(data), len(data)
+        parts = _Parts()
+        pickler = (_cloud_pickler() if cloudpickle else _Pickler)(parts, 5, buffer_callback=parts.keep_inside)
+        pickler.parts = parts
+        pickler.dump(obj)
+    except Exception as error:
+        raise MessageError(f"Cannot send this {kind.__name__}, because it cannot be pickled: {error}") from error
+    length = size = sum(map(len, parts.pieces))
+    for buffer in parts.buffers:
+        size += buffer.nbytes
+    return parts.pieces, parts.buffers, length, size
+
+
+def decode(data: bytes | memoryview, buffers: Sequence[Any]) -> Any:
+    try:
+        return pickle.loads(data, buffers=buffers)
+    except Exception as error:
+        raise MessageError(
+            f"A message arrived that cannot be unpickled, and was dropped: {type(error).__name__}: {error}. "
+            "The receiver must be able to import every class and function in a message."
+        ) from error
+
+
+def copy_into(target: memoryview, source: "bytes | Buffer") -> None:
+    """Copies to a target of the same size. An array is laid out in C order."""
+    if isinstance(source, (bytes, bytearray, memoryview)) and len(source) < _HOLDS_THE_GIL_TOO_LONG:
+        target[:] = source
+        return
+    import numpy as np
+
+    array = source if isinstance(source, np.ndarray) else np.frombuffer(source, np.uint8)
+    np.ndarray(array.shape, array.dtype, target)[...] = array
+
+
+class _Parts:
+    """The file that a pickler writes to. It is handed large `bytes` as they are, so they are not copied here."""
+
+    __slots__ = ("array", "buffers", "pieces")
+
+    def __init__(self) -> None:
+        self.pieces: list[bytes] = []
+        self.buffers: list[Buffer] = []
+        self.array: NDArray[Any] | None = None
+
+    def write(self, piece: bytes) -> None:
+        self.pieces.append(piece)
+
+    def stand_in(self, array: "NDArray[Any]") -> pickle.PickleBuffer:
+        """A buffer, to be pickled next, that stands for an array, which may be strided, read-only or of dates."""
+        self.array = array
+        return pickle.PickleBuffer(bytearray())
+
+    def keep_inside(self, buffer: pickle.PickleBuffer) -> bool:
+        if self.array is not None:
+            self.buffers.append(self.array)
+            self.array = None
+            return False
+        view = buffer.raw()
+        if view.nbytes < SMALLEST_BUFFER:
+            return True
+        self.buffers.append(view)
+        return False
+
+
+class _Pickler(pickle.Pickler):
+    parts: _Parts
+
+    def reducer_override(self, obj: Any) -> Any:
+        # A library that has not been imported has no objects here, so none is imported to find out.
+        kind = type(obj)
+        if (numpy := sys.modules.get("numpy")) and (kind is numpy.ndarray or kind is numpy.memmap):
+            return _reduce_array(numpy.asarray(obj), self.parts)
+        if kind is getattr(sys.modules.get("torch"), "Tensor", None):
+            return _reduce_tensor(obj)
+        if isinstance(obj, getattr(sys.modules.get("pyarrow"), "Array", ())):
+            return _reduce_arrow(obj)
+        return NotImplemented
+
+
+@functools.cache
+def _cloud_pickler() -> type[_Pickler]:
+    import cloudpickle
+
+    class CloudPickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, obj: Any) -> Any:
+            reduced = _Pickler.reducer_override(self, obj)
+            return super().reducer_override(obj) if reduced is NotImplemented else reduced
+
+    return CloudPickler
+
+
+def _reduce_array(array: "NDArray[Any]", parts: _Parts) -> Any:
+    dtype = array.dtype
+    if dtype.hasobject or not dtype.itemsize:
+        return NotImplemented
+    shape, fortran = array.shape, array.flags.fnc
+    if fortran:
+        array = array.T
+    buffer = bytearray(array.tobytes()) if array.nbytes < SMALLEST_BUFFER else parts.stand_in(array)
+    return _array, (buffer, shape, dtype.char if dtype.isbuiltin == 1 else dtype, fortran)
+
+
+def _array(buffer: Any, shape: tuple[int, ...], dtype: Any, fortran: bool) -> "NDArray[Any]":
+    import numpy as np
+
+    return np.ndarray(shape, dtype, buffer, 0, None, "F" if fortran else "C")
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or vars(tensor):
+        return NotImplemented
+    # As integers of the same width, since NumPy has no bfloat16 or float8.
+    carrier = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(tensor.element_size(), tensor.dtype)
+    array = tensor.detach().resolve_conj().resolve_neg().view(carrier).numpy()
+    return _tensor, (array, tensor.dtype, tensor.requires_grad)
+
+
+def _tensor(array: "NDArray[Any]", dtype: Any, requires_grad: bool) -> Any:
+    # Unpickling the dtype has imported torch.
+    return sys.modules["torch"].from_numpy(array).view(dtype).detach().requires_grad_(requires_grad)
+
+
+def _reduce_arrow(array: Any) -> Any:
+    """Arrow pickles a slice with the whole of its parent's buffers, so a small slice is cut out first."""
+    arrow = sys.modules["pyarrow"]
+    try:
+        if array.get_total_buffer_size() > 2 * array.nbytes + SMALLEST_BUFFER:
+            return arrow.concat_arrays([array]).__reduce_ex__(5)
+    except arrow.ArrowException:  # Some types cannot be measured or cut. They travel whole.
+        pass
+    return NotImplemented

@@ -1,0 +1,198 @@
+"""The transport for where there is no shared memory: every byte goes through the socket.
+
+A frame is a header, the size of each buffer, the pickle and the buffers. What the socket will not take at once waits
+in a backlog, up to the capacity, and a thread writes it out. That thread lives only while there is a backlog.
+"""
+
+import math
+import socket
+import struct
+import threading
+from collections import deque
+from collections.abc import Sequence
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from headrace.transport.errors import no_message, no_room, receiver_ended, sender_ended
+from headrace.transport.links import NO_SIGPIPE, Parting, hang_up, stop_reading
+from headrace.transport.pickling import Message, copy_into
+from headrace.transport.waiting import seconds_until, wait_for
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_HEADER = struct.Struct("<QQ")  # The bytes of pickle, and the count of buffers.
+_GOODBYE = _HEADER.pack(0, 0)
+
+
+class _StreamLink:
+    def __init__(self, connection: socket.socket, reason: str) -> None:
+        connection.setblocking(False)
+        connection.set_inheritable(False)
+        self._connection = connection
+        self.fallback_reason: str | None = reason
+
+    def arena_bytes(self) -> int:
+        return 0
+
+
+class StreamOutlet(_StreamLink):
+    def __init__(self, connection: socket.socket, reason: str, capacity: int) -> None:
+        super().__init__(connection, reason)
+        self._capacity = capacity
+        self._changed = threading.Condition()
+        self._backlog: deque[tuple[memoryview, int]] = deque()  # What is left of each frame, and its whole size.
+        self._waiting = 0
+        self._broken = False
+        self._interrupted = False
+        self._parting: Parting | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StreamOutlet, (self._connection, self.fallback_reason, self._capacity)
+
+    def settled(self) -> bool:
+        return not self._backlog
+
+    def empty(self, shape: tuple[int, ...], dtype: Any, size: int) -> "NDArray[Any]":
+        import numpy as np
+
+        return np.empty(shape, dtype)
+
+    def send(self, message: Message, deadline: float) -> None:
+        pieces, buffers, length, size = message
+        with self._changed:
+            while self._waiting and self._waiting + size > self._capacity and not self._interrupted:
+                if not self._changed.wait(seconds_until(deadline)) and monotonic() >= deadline:
+                    raise no_room(size, self._waiting, self._capacity)
+        sizes = [buffer.nbytes for buffer in buffers]
+        head = _HEADER.pack(length, len(sizes)) + struct.pack(f"<{len(sizes)}Q", *sizes)
+        frame, start = memoryview(bytearray(len(head) + size)), 0
+        for part, part_size in zip((head, *pieces, *buffers), (len(head), *map(len, pieces), *sizes), strict=True):
+            copy_into(frame[start : (start := start + part_size)], part)
+        if self._interrupted or not self._post(frame):
+            raise receiver_ended(cleanly=None)
+
+    def _post(self, frame: memoryview) -> bool:
+        """Writes the frame or queues it, unless the receiver is gone."""
+        with self._changed:
+            if self._broken:
+                return False
+            self._backlog.append((frame, len(frame)))
+            self._waiting += len(frame)
+            if len(self._backlog) == 1:
+                try:
+                    self._write()
+                finally:
+                    if self._backlog:
+                        # Not a daemon: the process does not end before its messages have left.
+                        threading.Thread(target=self._drain, name="headrace-channel", daemon=False).start()
+            return not self._broken
+
+    def _write(self) -> None:
+        """Writes what the socket takes at once of the oldest frame."""
+        rest, size = self._backlog[0]
+        # Ctrl-C between the write and the note of it would tear the frame. The channel then stays broken.
+        self._broken = True
+        try:
+            rest = rest[self._connection.send(rest, NO_SIGPIPE) :]
+            self._broken = False
+        except BlockingIOError:
+            self._broken = False
+        except OSError:
+            pass
+        finally:
+            if self._broken:
+                self._backlog.clear()
+                self._waiting = 0
+            elif rest:
+                self._backlog[0] = (rest, size)
+            else:
+                self._backlog.popleft()
+                self._waiting -= size
+            self._changed.notify_all()
+
+    def _drain(self) -> None:
+        while wait_for(self._connection, math.inf, writing=True):
+            with self._changed:
+                self._write()
+                if not self._backlog:
+                    if self._parting:
+                        hang_up(self._connection, self._parting)
+                    return
+
+    def interrupt(self) -> None:
+        with self._changed:
+            self._interrupted = True
+            self._changed.notify_all()
+
+    def close(self, parting: Parting) -> None:
+        if parting is Parting.FORGET:  # After a fork, the lock may be held by a thread that is not here.
+            self._connection.close()
+            return
+        with self._changed:
+            if parting is Parting.CLOSE:
+                self._post(memoryview(_GOODBYE))
+            self._parting = parting
+            if not self._backlog:
+                hang_up(self._connection, parting)
+
+
+class StreamInlet(_StreamLink):
+    def __init__(self, connection: socket.socket, reason: str) -> None:
+        super().__init__(connection, reason)
+        # The frame so far outlives a timeout. Nothing beyond it is read, so `select` never misses a message.
+        self._parts: list[memoryview] = []
+        self._filled = 0
+        self._closed_cleanly: bool | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StreamInlet, (self._connection, self.fallback_reason)
+
+    def settled(self) -> bool:
+        return len(self._parts) < 2 and not self._filled
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def receive(self, deadline: float) -> tuple[bytes | memoryview, Sequence[Any], int]:
+        if self._closed_cleanly is not None:
+            raise sender_ended(cleanly=self._closed_cleanly)
+        length, count = _HEADER.unpack(self._read(0, _HEADER.size, deadline))
+        if not length:
+            self._closed_cleanly = True
+            raise sender_ended(cleanly=True)
+        head = self._read(1, 8 * count + length, deadline)
+        sizes = struct.unpack_from(f"<{count}Q", head)
+        buffers = [self._read(index, size, deadline) for index, size in enumerate(sizes, 2)]
+        self._parts, self._filled = [], 0
+        return head[8 * count :], buffers, length + sum(sizes)
+
+    def _read(self, index: int, size: int, deadline: float) -> memoryview:
+        """The frame's part of that index, which an earlier call may have read, or begun to."""
+        if index == len(self._parts):
+            self._parts, self._filled = [*self._parts, memoryview(bytearray(size))], 0
+        part = self._parts[index]
+        while index == len(self._parts) - 1 and self._filled < size:
+            # Ctrl-C between the read and the note of it would tear the frame. The channel then stays broken.
+            self._closed_cleanly = False
+            try:
+                count = self._connection.recv_into(part[self._filled :])
+            except BlockingIOError:
+                self._closed_cleanly = None
+                if not wait_for(self._connection, deadline):
+                    raise no_message() from None
+                continue
+            except ConnectionError:
+                count = 0
+            if not count:
+                raise sender_ended(cleanly=False)
+            self._filled += count
+            self._closed_cleanly = None
+        return part
+
+    def interrupt(self) -> None:
+        stop_reading(self._connection)
+
+    def close(self, parting: Parting) -> None:
+        self._parts = []
+        hang_up(self._connection, parting)
