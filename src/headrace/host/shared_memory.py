@@ -26,7 +26,7 @@ def create(size: int) -> int:
 
     # The file grows with what its users keep, so a limit that it could ever meet rules it out from the start.
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-    if 0 <= limit < 2 * PAGE * os.sysconf("SC_PHYS_PAGES"):
+    if 0 <= limit < 2 * machine_bytes():
         raise OSError(f"`ulimit -f` limits files, those in memory too, to {limit:,} bytes")
     descriptor = os.memfd_create("headrace")
     try:
@@ -35,6 +35,11 @@ def create(size: int) -> int:
         os.close(descriptor)
         raise
     return descriptor
+
+
+def machine_bytes() -> int:
+    """All the memory there is. The kernel would not refuse a larger shared file, but kill a process as it fills."""
+    return PAGE * os.sysconf("SC_PHYS_PAGES")
 
 
 def create_semaphore() -> int:
@@ -98,7 +103,7 @@ class Mapping:
         self.view = memoryview(memory).cast("B")
 
     def populate(self, offset: int, size: int) -> None:
-        """Allocates pages in one call, which is much faster than a fault for each."""
+        """Allocates pages now, so that a lack of memory is an error here, and not SIGBUS in the middle of a copy."""
         failed = self._libc.madvise(self.address + offset, size, _MADV_POPULATE_WRITE)
         if failed and ctypes.get_errno() in (errno.ENOMEM, errno.EFAULT):  # Before Linux 5.14: EINVAL, and faults.
             raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))

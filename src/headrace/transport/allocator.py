@@ -4,9 +4,10 @@ import bisect
 import os
 from collections import deque
 
-from headrace.host.shared_memory import PAGE, Mapping, fence
+from headrace.host.shared_memory import PAGE, Mapping, fence, machine_bytes
 from headrace.transport.arena import COLD, HEAD_SIZE, IDLE_LESS_RETURNED, SLOTS, WARM, Arena, Block
 from headrace.transport.errors import ChannelError, no_memory
+from headrace.units import format_size
 
 _SMALLEST_SEGMENT = 16 << 20
 
@@ -66,6 +67,16 @@ class Allocator:
 
     def allocate(self, size: int) -> Block:
         size = -(-size // PAGE) * PAGE
+        # In a steady stream, the block that came back is the one that is wanted.
+        returned = self._arena.returned
+        marks = returned[: self._slots].tobytes()
+        slot = marks.find(WARM)
+        if slot >= 0 and (block := self._blocks[slot]).size == size and slot not in self._holders and not self.dropped:
+            returned[slot] = 0
+            self._collected += size
+            self._arena.words[IDLE_LESS_RETURNED] = self._warm.total - self._collected
+            fence()
+            return block
         self._collect()
         if not self._free_slots and self._slots == SLOTS:
             raise ChannelError(f"The receiver keeps {SLOTS:,} arrays of this channel. Drop or copy some of them.")
@@ -130,6 +141,10 @@ class Allocator:
 
     def _grow(self, size: int) -> int:
         """Adds a segment and takes `size` from its start. Doubling keeps mappings few, however many arrays are kept."""
+        if size > machine_bytes():
+            raise ChannelError(
+                f"An array of {format_size(size)} is larger than this machine's memory. Send it in parts."
+            )
         start = self._end
         try:
             segment_size = self._map(max(size, _SMALLEST_SEGMENT, start - HEAD_SIZE))
@@ -146,7 +161,9 @@ class Allocator:
             os.ftruncate(self._arena.file.number, self._end + size)
         except OSError as error:
             raise no_memory(size, error) from error
-        return len(self._arena.mapping(self._end, size).view)
+        self._arena.mappings.pop(self._end, None)  # Left by an attempt that Ctrl-C cut short.
+        self._arena.mapping(self._end, size)
+        return size
 
     def _trim(self, limit: int) -> None:
         while self._warm.total > limit:

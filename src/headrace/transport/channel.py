@@ -70,9 +70,10 @@ class Sender(End[Outlet]):
         """
         deadline = math.inf if timeout is None else deadline_after(timeout)
         message = encode(obj, self._cloudpickle)
-        if not self._lock.acquire(False):
-            self._wait_for_lock(deadline)
+        locked = True  # Ctrl-C can come between `acquire` and the note of its result.
         try:
+            locked = self._lock.acquire(False)
+            locked = locked or self._wait_for_lock(deadline)
             if not self._ready:
                 self._get_ready()
             self._link.send(message, deadline)
@@ -82,7 +83,8 @@ class Sender(End[Outlet]):
                 raise self._unusable() from None
             raise
         finally:
-            self._lock.release()
+            if locked:
+                self._lock.release()
             if self._over:
                 self._finish()
 
@@ -91,9 +93,9 @@ class Sender(End[Outlet]):
         import numpy as np
 
         try:
-            kind = np.dtype(dtype)
-            lengths = np.broadcast_shapes(shape) + kind.shape
-            kind = np.empty(0, kind.base).dtype
+            one = np.empty((), dtype)  # NumPy settles what a dtype such as "U" or "(2,)f4" means.
+            kind, lengths = one.dtype, np.broadcast_shapes(shape) + one.shape
+            size = np.broadcast_to(one, lengths).nbytes
         except (TypeError, ValueError) as error:
             raise UsageError(f"Cannot make an array of shape {shape!r} and dtype {dtype!r}: {error}") from error
         if kind.hasobject:
@@ -102,7 +104,7 @@ class Sender(End[Outlet]):
             with self._lock:
                 if not self._ready:
                     self._get_ready()
-                return self._link.empty(lengths, kind, math.prod(lengths) * kind.itemsize)
+                return self._link.empty(lengths, kind, size)
         finally:
             if self._over:
                 self._finish()
@@ -132,9 +134,10 @@ class Receiver(End[Inlet]):
         Raises TimeoutError, and EOFError after the last message of a sender that has closed or died.
         """
         deadline = math.inf if timeout is None else deadline_after(timeout)
-        if not self._lock.acquire(False):
-            self._wait_for_lock(deadline)
+        locked = True  # As in `send`.
         try:
+            locked = self._lock.acquire(False)
+            locked = locked or self._wait_for_lock(deadline)
             if not self._ready:
                 self._get_ready()
             if not self._met:
@@ -145,7 +148,8 @@ class Receiver(End[Inlet]):
                 raise self._unusable() from None
             raise
         finally:
-            self._lock.release()
+            if locked:
+                self._lock.release()
             if self._over:
                 self._finish()
         return decode(data, buffers)

@@ -85,10 +85,11 @@ class End(Generic[LinkT]):
         state = "closed" if self._over else self.transport
         return f"<{type(self).__name__} {state}>"
 
-    def _wait_for_lock(self, deadline: float) -> None:
+    def _wait_for_lock(self, deadline: float) -> bool:
         while not self._lock.acquire(timeout=seconds_until(deadline)):
             if monotonic() >= deadline:
                 raise TimeoutError(f"Another thread was using this {type(self).__name__} the whole time.")
+        return True
 
     def _get_ready(self) -> None:
         """Called with the lock, before the first use and after the last."""

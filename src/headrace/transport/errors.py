@@ -47,6 +47,10 @@ def no_message() -> TimeoutError:
     return TimeoutError("No message arrived in time.")
 
 
+def torn() -> ChannelError:
+    return ChannelError("An interrupt cut a message short on this socket, which cannot carry on. Make a new channel.")
+
+
 def no_memory(size: int, error: OSError) -> ChannelError:
     return ChannelError(
         f"The system refused {format_size(size)} more of shared memory ({error}). "

@@ -6,13 +6,11 @@ That happens in any thread, at any moment, even inside the channel's own code, s
 import os
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from headrace.host.shared_memory import Mapping
 from headrace.transport.arena import Block, Descriptor
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
+from headrace.transport.pickling import numpy
 
 Release = Callable[[Block, Mapping], None]
 
@@ -72,11 +70,9 @@ class _Lease:
             release(block, mapping)
 
 
-def lease(block: Block, mapping: Mapping, size: int, release: Release) -> "NDArray[Any]":
-    """The block's first bytes. `release` is called once nothing views them, here or in a forked child."""
-    import numpy as np
-
-    return np.asarray(_Lease(block, mapping, size, release))
+def lease(block: Block, mapping: Mapping, size: int, release: Release) -> Any:
+    """The block's first bytes, as an array. `release` is called once nothing views them, here or in a forked child."""
+    return numpy().asarray(_Lease(block, mapping, size, release))
 
 
 def _before_fork() -> None:

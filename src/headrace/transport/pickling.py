@@ -1,6 +1,7 @@
 """Turns an object into a pickle and its large buffers, which are not copied, and back."""
 
 import functools
+import importlib
 import pickle
 import sys
 from collections.abc import Sequence
@@ -20,12 +21,21 @@ _HOLDS_THE_GIL_TOO_LONG = 256 << 10
 _SCALARS = frozenset({type(None), bool, int, float})
 
 
-def encode(obj: object, cloudpickle: bool) -> Message:
+@functools.cache
+def numpy() -> Any:
+    """NumPy, imported when the first array needs it."""
+    return importlib.import_module("numpy")
+
+
+def encode(obj: Any, cloudpickle: bool) -> Message:
     kind = type(obj)
     try:
-        if kind in _SCALARS or ((kind is bytes or kind is str) and len(obj) < SMALLEST_BUFFER):  # type: ignore[arg-type]
+        if kind in _SCALARS or ((kind is bytes or kind is str) and len(obj) < SMALLEST_BUFFER):
             data = pickle.dumps(obj, 5)
-            return (data,), (), len(data), len(data)
+            length = len(data)
+            return (data,), (), length, length
+        if kind is getattr(sys.modules.get("numpy"), "ndarray", None) and (message := _encode_plain_array(obj)):
+            return message
         parts = _Parts()
         pickler = (_cloud_pickler() if cloudpickle else _Pickler)(parts, 5, buffer_callback=parts.keep_inside)
         pickler.parts = parts
@@ -38,9 +48,29 @@ def encode(obj: object, cloudpickle: bool) -> Message:
     return parts.pieces, parts.buffers, length, size
 
 
+def _encode_plain_array(array: "NDArray[Any]") -> Message | None:
+    """The commonest message. Its pickle depends on its shape and dtype alone, so no pickler need run."""
+    size, dtype = array.nbytes, array.dtype
+    if size < SMALLEST_BUFFER or dtype.isbuiltin != 1 or dtype.hasobject or array.flags.fnc:
+        return None
+    data = _array_pickle(array.shape, dtype.char)
+    return (data,), (array,), len(data), len(data) + size
+
+
+@functools.lru_cache(maxsize=256)
+def _array_pickle(shape: tuple[int, ...], dtype: str) -> bytes:
+    call = _Reduced((_array, (pickle.PickleBuffer(bytearray()), shape, dtype, False)))
+    return pickle.dumps(call, 5, buffer_callback=lambda buffer: False)
+
+
+class _Reduced(tuple[Any, ...]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple(self)
+
+
 def decode(data: bytes | memoryview, buffers: Sequence[Any]) -> Any:
     try:
-        return pickle.loads(data, buffers=buffers)
+        return pickle.loads(data, buffers=buffers) if buffers else pickle.loads(data)
     except Exception as error:
         raise MessageError(
             f"A message arrived that cannot be unpickled, and was dropped: {type(error).__name__}: {error}. "
@@ -53,8 +83,7 @@ def copy_into(target: memoryview, source: "bytes | Buffer") -> None:
     if isinstance(source, (bytes, bytearray, memoryview)) and len(source) < _HOLDS_THE_GIL_TOO_LONG:
         target[:] = source
         return
-    import numpy as np
-
+    np = numpy()
     array = source if isinstance(source, np.ndarray) else np.frombuffer(source, np.uint8)
     np.ndarray(array.shape, array.dtype, target)[...] = array
 
@@ -95,8 +124,8 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         # A library that has not been imported has no objects here, so none is imported to find out.
         kind = type(obj)
-        if (numpy := sys.modules.get("numpy")) and (kind is numpy.ndarray or kind is numpy.memmap):
-            return _reduce_array(numpy.asarray(obj), self.parts)
+        if (np := sys.modules.get("numpy")) and (kind is np.ndarray or kind is np.memmap):
+            return _reduce_array(np.asarray(obj), self.parts)
         if kind is getattr(sys.modules.get("torch"), "Tensor", None):
             return _reduce_tensor(obj)
         if isinstance(obj, getattr(sys.modules.get("pyarrow"), "Array", ())):
@@ -127,10 +156,8 @@ def _reduce_array(array: "NDArray[Any]", parts: _Parts) -> Any:
     return _array, (buffer, shape, dtype.char if dtype.isbuiltin == 1 else dtype, fortran)
 
 
-def _array(buffer: Any, shape: tuple[int, ...], dtype: Any, fortran: bool) -> "NDArray[Any]":
-    import numpy as np
-
-    return np.ndarray(shape, dtype, buffer, 0, None, "F" if fortran else "C")
+def _array(buffer: Any, shape: tuple[int, ...], dtype: Any, fortran: bool) -> Any:
+    return numpy().ndarray(shape, dtype, buffer, 0, None, "F" if fortran else "C")
 
 
 def _reduce_tensor(tensor: Any) -> Any:

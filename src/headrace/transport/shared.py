@@ -21,6 +21,7 @@ from headrace.transport.links import Parting, hang_up, stop_reading
 # The message's size, the bytes of pickle that follow, and the count of references after those. With no pickle in the
 # record, the last reference holds it.
 RECORD = struct.Struct("<QII")
+RECORD_SIZE = RECORD.size
 REFERENCE = struct.Struct("<6Q")  # A block, and the bytes used in it.
 JUMP = 0  # As a size: the chain goes on in the block that the one reference names.
 

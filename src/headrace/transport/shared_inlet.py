@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
-from headrace.host.shared_memory import Mapping, fence
+from headrace.host.shared_memory import PAGE, Mapping, fence
 from headrace.transport.arena import (
     CLOSED,
     COLD,
@@ -27,7 +27,7 @@ from headrace.transport.arena import (
 from headrace.transport.errors import no_message, sender_ended
 from headrace.transport.leases import lease
 from headrace.transport.links import NO_SIGPIPE, Parting
-from headrace.transport.shared import JUMP, RECORD, REFERENCE, STATES, SharedLink
+from headrace.transport.shared import JUMP, RECORD, RECORD_SIZE, REFERENCE, STATES, SharedLink
 from headrace.transport.waiting import seconds_until
 
 _SPIN_SECONDS = 40e-6  # A few times what it costs to sleep and be woken.
@@ -47,14 +47,18 @@ class _Returns:
         words = arena.words
         self.kept.pop(slot, None)
         # A sender that sends no more never looks at its idle pages, so the limit on them is kept from this side too.
-        wanted = self.reusable and not words[SENDER_STATE] and not words[RECEIVER_STATE]
-        if (wanted and words[IDLE_LESS_RETURNED] + words[RETURNED] + size <= arena.idle_limit) or arena.held[slot]:
+        room = arena.idle_limit - words[IDLE_LESS_RETURNED] - words[RETURNED]
+        if arena.held[slot]:
+            room = size
+        elif words[SENDER_STATE] or words[RECEIVER_STATE] or not self.reusable or room < size // 4:
+            room = 0
+        if room < size:
+            room -= room % PAGE
+            mapping.discard(offset + room, size - room)
+        if room:  # With only some of its pages, a block counts as whole, which errs on the safe side.
             words[RETURNED] += size
-            fence()
-            arena.returned[slot] = WARM
-        else:
-            mapping.discard(offset, size)
-            arena.returned[slot] = COLD
+        fence()
+        arena.returned[slot] = WARM if room else COLD
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "kept": self.kept.copy()}
@@ -93,19 +97,17 @@ class SharedInlet(SharedLink):
         while size == JUMP:
             self._jump()
             size, length, count = RECORD.unpack_from(self._records, self._position)
-        start = self._position + RECORD.size
+        start = self._position + RECORD_SIZE
         stop = start + length
         data: bytes | memoryview = self._records[start:stop].tobytes()
         # Whatever can fail comes before the record is consumed.
         references = self._references(stop, count) if count else ()
         # No call comes between these lines, so Ctrl-C cannot either.
-        self._position = stop + count * REFERENCE.size
-        self._words[RECEIVED] = self._received = self._received + size + RECORD.size
+        self._position = stop + count * REFERENCE.size if count else stop
+        self._words[RECEIVED] = self._received = self._received + size + RECORD_SIZE
         os.eventfd_read(self._bell.number)  # It takes a lock in the kernel, which is the fence before the next line.
-        if self._woke_at < (wake_at := self._words[WAKE_AT]) <= self._received:
-            with contextlib.suppress(OSError):
-                self._connection.send(b"\0", NO_SIGPIPE)
-            self._woke_at = wake_at
+        if self._woke_at < self._words[WAKE_AT]:
+            self._wake_sender()
         if not count:
             return data, (), size
         buffers = []
@@ -113,6 +115,12 @@ class SharedInlet(SharedLink):
             self._returns.kept[block.slot] = block
             buffers.append(lease(block, mapping, used, self._returns))
         return data or buffers.pop().data, buffers, size
+
+    def _wake_sender(self) -> None:
+        if self._woke_at < (wake_at := self._words[WAKE_AT]) <= self._received:
+            with contextlib.suppress(OSError):
+                self._connection.send(b"\0", NO_SIGPIPE)
+            self._woke_at = wake_at
 
     def _references(self, start: int, count: int) -> list[tuple[Block, Mapping, int]]:
         packed = self._records[start : start + count * REFERENCE.size]
@@ -122,7 +130,7 @@ class SharedInlet(SharedLink):
         ]
 
     def _jump(self) -> None:
-        ((block, _, _),) = self._references(self._position + RECORD.size, 1)
+        ((block, _, _),) = self._references(self._position + RECORD_SIZE, 1)
         finished, self._block, self._records, self._position = self._block, block, self._arena.view(block), 0
         self._returns(finished, self._arena.mapping(finished.segment, finished.segment_size))
 
@@ -139,6 +147,7 @@ class SharedInlet(SharedLink):
                     return events
             self._waits_until_spin = self._backoff
             self._backoff = min(2 * self._backoff + 1, _MOST_WAITS_BETWEEN_SPINS)
+        self._wake_sender()  # In case Ctrl-C cut the last `receive` short.
         while not (events := poll(1000 * seconds_until(deadline))):
             if monotonic() >= deadline:
                 raise no_message()

@@ -24,7 +24,7 @@ from headrace.transport.errors import no_room, receiver_ended
 from headrace.transport.leases import lease
 from headrace.transport.links import Parting
 from headrace.transport.pickling import SMALLEST_BUFFER, Buffer, Message, copy_into
-from headrace.transport.shared import JUMP, RECORD, REFERENCE, STATES, SharedLink
+from headrace.transport.shared import JUMP, RECORD, RECORD_SIZE, REFERENCE, STATES, SharedLink
 from headrace.transport.waiting import seconds_until
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 _CHAIN_BLOCK = 128 << 10
 _LONGEST_INLINE_PICKLE = 32 << 10
-_JUMP_SIZE = RECORD.size + REFERENCE.size
+_JUMP_SIZE = RECORD_SIZE + REFERENCE.size
 
 
 class SharedOutlet(SharedLink):
@@ -53,17 +53,16 @@ class SharedOutlet(SharedLink):
         pieces, buffers, length, size = message
         if self._poller.poll(0):
             self._hear_receiver()
-        sent = self._sent + size + RECORD.size
+        sent = self._sent + size + RECORD_SIZE
         if sent > self._room_until:
-            self._wait_for_room(size + RECORD.size, deadline)
+            self._wait_for_room(size + RECORD_SIZE, deadline)
         if buffers or length > _LONGEST_INLINE_PICKLE:
             self._send_with_blocks(message, sent)
             return
-        stop = self._position + RECORD.size + length
+        stop = self._position + RECORD_SIZE + length
         if stop + _JUMP_SIZE > len(self._records):
-            stop = self._jump(RECORD.size + length)
-        RECORD.pack_into(self._records, self._position, size, length, 0)
-        self._records[stop - length : stop] = b"".join(pieces)
+            stop = self._jump(RECORD_SIZE + length)
+        self._records[self._position : stop] = RECORD.pack(size, length, 0) + b"".join(pieces)
         # No call comes between these lines, so Ctrl-C cannot either.
         self._position, self._sent = stop, sent
         os.eventfd_write(self._bell.number, 1)

@@ -9,20 +9,24 @@ import socket
 import struct
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from headrace.transport.errors import no_message, no_room, receiver_ended, sender_ended
+from headrace.transport.errors import ChannelError, no_message, no_room, receiver_ended, sender_ended, torn
 from headrace.transport.links import NO_SIGPIPE, Parting, hang_up, stop_reading
-from headrace.transport.pickling import Message, copy_into
+from headrace.transport.pickling import Message, copy_into, numpy
 from headrace.transport.waiting import seconds_until, wait_for
+from headrace.units import format_size
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _HEADER = struct.Struct("<QQ")  # The bytes of pickle, and the count of buffers.
 _GOODBYE = _HEADER.pack(0, 0)
+
+_receiver_gone = partial(receiver_ended, cleanly=None)
 
 
 class _StreamLink:
@@ -43,7 +47,7 @@ class StreamOutlet(_StreamLink):
         self._changed = threading.Condition()
         self._backlog: deque[tuple[memoryview, int]] = deque()  # What is left of each frame, and its whole size.
         self._waiting = 0
-        self._broken = False
+        self._failure: Callable[[], Exception] | None = None
         self._interrupted = False
         self._parting: Parting | None = None
 
@@ -54,9 +58,11 @@ class StreamOutlet(_StreamLink):
         return not self._backlog
 
     def empty(self, shape: tuple[int, ...], dtype: Any, size: int) -> "NDArray[Any]":
-        import numpy as np
-
-        return np.empty(shape, dtype)
+        try:
+            array: NDArray[Any] = numpy().empty(shape, dtype)
+        except MemoryError as error:
+            raise ChannelError(f"There is no memory for an array of {format_size(size)}. Send it in parts.") from error
+        return array
 
     def send(self, message: Message, deadline: float) -> None:
         pieces, buffers, length, size = message
@@ -69,14 +75,16 @@ class StreamOutlet(_StreamLink):
         frame, start = memoryview(bytearray(len(head) + size)), 0
         for part, part_size in zip((head, *pieces, *buffers), (len(head), *map(len, pieces), *sizes), strict=True):
             copy_into(frame[start : (start := start + part_size)], part)
-        if self._interrupted or not self._post(frame):
-            raise receiver_ended(cleanly=None)
+        if self._interrupted:
+            raise _receiver_gone()
+        if failure := self._post(frame):
+            raise failure()
 
-    def _post(self, frame: memoryview) -> bool:
-        """Writes the frame or queues it, unless the receiver is gone."""
+    def _post(self, frame: memoryview) -> Callable[[], Exception] | None:
+        """Writes the frame or queues it, or returns what stands in the way."""
         with self._changed:
-            if self._broken:
-                return False
+            if self._failure:
+                return self._failure
             self._backlog.append((frame, len(frame)))
             self._waiting += len(frame)
             if len(self._backlog) == 1:
@@ -86,22 +94,21 @@ class StreamOutlet(_StreamLink):
                     if self._backlog:
                         # Not a daemon: the process does not end before its messages have left.
                         threading.Thread(target=self._drain, name="headrace-channel", daemon=False).start()
-            return not self._broken
+            return self._failure
 
     def _write(self) -> None:
         """Writes what the socket takes at once of the oldest frame."""
         rest, size = self._backlog[0]
-        # Ctrl-C between the write and the note of it would tear the frame. The channel then stays broken.
-        self._broken = True
+        self._failure = torn  # It stays so if Ctrl-C comes between the write and the note of it.
         try:
             rest = rest[self._connection.send(rest, NO_SIGPIPE) :]
-            self._broken = False
+            self._failure = None
         except BlockingIOError:
-            self._broken = False
+            self._failure = None
         except OSError:
-            pass
+            self._failure = _receiver_gone
         finally:
-            if self._broken:
+            if self._failure:
                 self._backlog.clear()
                 self._waiting = 0
             elif rest:
@@ -143,24 +150,24 @@ class StreamInlet(_StreamLink):
         # The frame so far outlives a timeout. Nothing beyond it is read, so `select` never misses a message.
         self._parts: list[memoryview] = []
         self._filled = 0
-        self._closed_cleanly: bool | None = None
+        self._failure: Callable[[], Exception] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StreamInlet, (self._connection, self.fallback_reason)
 
     def settled(self) -> bool:
-        return len(self._parts) < 2 and not self._filled
+        return not self._filled and len(self._parts) < 2 and not self._failure
 
     def fileno(self) -> int:
         return self._connection.fileno()
 
     def receive(self, deadline: float) -> tuple[bytes | memoryview, Sequence[Any], int]:
-        if self._closed_cleanly is not None:
-            raise sender_ended(cleanly=self._closed_cleanly)
+        if self._failure:
+            raise self._failure()
         length, count = _HEADER.unpack(self._read(0, _HEADER.size, deadline))
         if not length:
-            self._closed_cleanly = True
-            raise sender_ended(cleanly=True)
+            self._failure = partial(sender_ended, cleanly=True)
+            raise self._failure()
         head = self._read(1, 8 * count + length, deadline)
         sizes = struct.unpack_from(f"<{count}Q", head)
         buffers = [self._read(index, size, deadline) for index, size in enumerate(sizes, 2)]
@@ -173,21 +180,21 @@ class StreamInlet(_StreamLink):
             self._parts, self._filled = [*self._parts, memoryview(bytearray(size))], 0
         part = self._parts[index]
         while index == len(self._parts) - 1 and self._filled < size:
-            # Ctrl-C between the read and the note of it would tear the frame. The channel then stays broken.
-            self._closed_cleanly = False
+            self._failure = torn  # It stays so if Ctrl-C comes between the read and the note of it.
             try:
                 count = self._connection.recv_into(part[self._filled :])
             except BlockingIOError:
-                self._closed_cleanly = None
+                self._failure = None
                 if not wait_for(self._connection, deadline):
                     raise no_message() from None
                 continue
             except ConnectionError:
                 count = 0
             if not count:
-                raise sender_ended(cleanly=False)
+                self._failure = partial(sender_ended, cleanly=False)
+                raise self._failure()
             self._filled += count
-            self._closed_cleanly = None
+            self._failure = None
         return part
 
     def interrupt(self) -> None:
