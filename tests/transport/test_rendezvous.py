@@ -1,0 +1,137 @@
+"""Processes that were started separately."""
+
+import os
+import socket
+import stat
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from headrace.errors import HeadraceError, HeadraceWarning, UsageError
+from headrace.transport.rendezvous import connect, listen
+from tests.transport.children import run_script
+
+NOBODY = 65534
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as a second user")
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor() as pool:
+        yield pool
+
+
+@pytest.fixture
+def open_path():
+    """A path in a folder that every user may write to."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        yield Path(folder, "s")
+
+
+def listening(pool, path):
+    future = pool.submit(listen, path, timeout=20)
+    while not (path.exists() and stat.S_IMODE(path.stat().st_mode) == 0o600):
+        assert not future.done(), future.result()
+        time.sleep(0.005)
+    return future
+
+
+def check_they_meet(path, future):
+    with connect(path) as sender, future.result() as receiver:
+        sender.send("hello")
+        assert receiver.recv() == "hello"
+    assert not path.exists()
+
+
+def test_separate_processes_share_memory_and_leave_no_file(tmp_path, pool):
+    path = tmp_path / ("deep" * 30) / "s"
+    path.parent.mkdir()
+    script = f"""
+        import numpy as np
+        from headrace.transport.rendezvous import connect
+        with connect({str(path)!r}, "8MB") as sender:
+            sender.send(np.arange(1_000_000))
+    """
+    done = pool.submit(run_script, script)
+    with listen(path, timeout=30) as receiver:
+        assert (receiver.transport, os.listdir(path.parent)) == ("shared-memory", [])
+        np.testing.assert_array_equal(list(receiver), [np.arange(1_000_000)])
+    done.result()
+
+
+def test_both_sides_warn_of_a_fallback(tmp_path, pool, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.delattr(socket, "SO_PEERCRED")
+    with pytest.warns(HeadraceWarning, match="no memfd_create") as caught:
+        check_they_meet(tmp_path / "s", listening(pool, tmp_path / "s"))
+    assert len(caught) == 2
+
+
+def test_waiting_for_nobody_times_out(tmp_path):
+    for wait in (listen, connect):
+        with pytest.raises(TimeoutError, match=str(tmp_path)):
+            wait(tmp_path / "s", timeout=0.02)
+    assert not os.listdir(tmp_path)
+
+
+def test_the_socket_of_a_killed_listener_is_replaced(open_path, pool):
+    with socket.socket(socket.AF_UNIX) as dead:
+        dead.bind(str(open_path))
+    check_they_meet(open_path, pool.submit(listen, open_path, timeout=20))
+
+
+def test_a_second_listener_is_refused_and_does_not_disturb_the_first(tmp_path, pool):
+    first = listening(pool, tmp_path / "s")
+    with pytest.raises(HeadraceError, match="Another process is listening"):
+        listen(tmp_path / "s", timeout=1)
+    check_they_meet(tmp_path / "s", first)
+
+
+def test_only_one_of_two_senders_is_admitted(tmp_path, pool):
+    receiver = listening(pool, tmp_path / "s")
+    senders = [pool.submit(connect, tmp_path / "s", timeout=0.5) for _ in range(2)]
+    assert {type(sender.exception()) for sender in senders} == {type(None), TimeoutError}
+    receiver.result().close()
+
+
+def test_a_bad_path_is_refused_and_a_file_is_never_replaced(tmp_path):
+    (notes := tmp_path / "notes").write_text("keep")
+    for call in (listen, connect):
+        with pytest.raises(UsageError, match="not a socket"):
+            call(notes)
+        with pytest.raises(UsageError, match="path is 8000"):
+            call(8000)
+    with pytest.raises(HeadraceError, match="Cannot listen"):
+        listen(tmp_path / "missing" / "s")
+    assert notes.read_text() == "keep"
+
+
+@needs_root
+def test_another_user_is_refused_even_if_the_file_would_admit_them(open_path, pool):
+    script = f"""
+        import os, socket
+        os.setuid({NOBODY})
+        with socket.socket(socket.AF_UNIX) as connection:
+            print(os.strerror(connection.connect_ex({str(open_path)!r})) == "Success" and connection.recv(1))
+    """
+    future = listening(pool, open_path)
+    assert run_script(script) == "False"
+    open_path.chmod(0o666)
+    with pytest.warns(HeadraceWarning, match=f"from user {NOBODY}"):
+        assert run_script(script) == "b''"
+    check_they_meet(open_path, future)
+
+
+@needs_root
+def test_the_socket_of_another_user_is_neither_joined_nor_replaced(open_path):
+    with socket.socket(socket.AF_UNIX) as theirs:
+        theirs.bind(str(open_path))
+    os.chown(open_path, NOBODY, NOBODY)
+    for call in (listen, connect):
+        with pytest.raises(HeadraceError, match=f"belongs to user {NOBODY}"):
+            call(open_path, timeout=1)
