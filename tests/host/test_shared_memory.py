@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -20,7 +21,14 @@ def test_mappings_share_pages_until_they_are_given_back():
     assert view.tobytes() == b"\0xx\0"
 
 
-def test_a_system_without_memfd_says_so(monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
-    with pytest.raises(OSError, match="no memfd_create"):
+def test_a_python_without_memfd_create_still_has_shared_memory(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    descriptor = shared_memory.create(PAGE)
+    assert (os.fstat(descriptor).st_size, os.get_inheritable(descriptor)) == (PAGE, False)
+    os.close(descriptor)
+
+
+def test_another_system_says_why_it_has_none(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(OSError, match="only Linux"):
         shared_memory.create(PAGE)

@@ -9,9 +9,7 @@ from headrace.transport.channel import channel
 
 @pytest.fixture(params=["shared-memory", "socket"])
 def transport(request, monkeypatch):
-    """Each transport. The socket is reached the way another system reaches it: there is no memfd_create."""
-    if request.param == "socket":
-        monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.setenv("HEADRACE_TRANSPORT", request.param)
     return request.param
 
 
@@ -19,10 +17,10 @@ def _opener():
     ends = []
 
     def make(capacity="16MB"):
-        if hasattr(os, "memfd_create"):
+        if os.environ.get("HEADRACE_TRANSPORT") != "socket":
             ends.extend(channel(capacity))
         else:
-            with pytest.warns(HeadraceWarning, match="socket.*no memfd_create"):
+            with pytest.warns(HeadraceWarning, match="through a socket"):
                 ends.extend(channel(capacity))
         return ends[-2:]
 

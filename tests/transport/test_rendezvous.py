@@ -3,6 +3,7 @@
 import os
 import socket
 import stat
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -65,9 +66,8 @@ def test_separate_processes_share_memory_and_leave_no_file(tmp_path, pool):
 
 
 def test_both_sides_warn_of_a_fallback(tmp_path, pool, monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
-    monkeypatch.delattr(socket, "SO_PEERCRED")
-    with pytest.warns(HeadraceWarning, match="no memfd_create") as caught:
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.warns(HeadraceWarning, match="only Linux") as caught:
         check_they_meet(tmp_path / "s", listening(pool, tmp_path / "s"))
     assert len(caught) == 2
 

@@ -8,10 +8,14 @@ import errno
 import functools
 import mmap
 import os
+import sys
 import threading
 
 PAGE = mmap.PAGESIZE
+ONE = (1).to_bytes(8, sys.byteorder)
 
+_MFD_CLOEXEC = 1
+_EFD_SEMAPHORE = 1
 _MADV_REMOVE = 9
 _MADV_POPULATE_WRITE = 23
 _PUNCH_HOLE_KEEP_SIZE = 3
@@ -20,15 +24,15 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 
 def create(size: int) -> int:
     """The descriptor of a sparse file in memory. It is not in /dev/shm, whose size does not limit it."""
-    if not (hasattr(os, "memfd_create") and hasattr(os, "eventfd")):
-        raise OSError("this system has no memfd_create or no eventfd")
+    if sys.platform != "linux":
+        raise OSError("only Linux has memfd_create and eventfd")
     import resource
 
     # The file grows with what its users keep, so a limit that it could ever meet rules it out from the start.
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
     if 0 <= limit < 2 * machine_bytes():
         raise OSError(f"`ulimit -f` limits files, those in memory too, to {limit:,} bytes")
-    descriptor = os.memfd_create("headrace")
+    descriptor = _memfd_create()
     try:
         os.ftruncate(descriptor, size)
     except OSError:
@@ -37,14 +41,23 @@ def create(size: int) -> int:
     return descriptor
 
 
+def _memfd_create() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("headrace")
+    # Pythons that are built to run on old systems too, such as conda's, leave it out. The C library has it.
+    if not hasattr(_libc(), "memfd_create"):
+        raise OSError("this system's C library has no memfd_create, which came with glibc 2.27")
+    return _checked(_libc().memfd_create(b"headrace", _MFD_CLOEXEC))
+
+
 def machine_bytes() -> int:
     """All the memory there is. The kernel would not refuse a larger shared file, but kill a process as it fills."""
     return PAGE * os.sysconf("SC_PHYS_PAGES")
 
 
 def create_semaphore() -> int:
-    """A descriptor that counts, and is readable while its count is above zero."""
-    return os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+    """A descriptor that is readable while its count is above zero. Writing ONE adds one, and reading takes one."""
+    return _checked(_libc().eventfd(0, _EFD_SEMAPHORE | os.O_CLOEXEC | os.O_NONBLOCK))
 
 
 def resident_bytes(descriptor: int) -> int:
@@ -77,8 +90,10 @@ def _libc() -> ctypes.CDLL:
     return libc
 
 
-def _last_error() -> OSError:
-    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+def _checked(result: int, failure: int | None = -1) -> int:
+    if result == failure:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
 
 
 class _Unmapper:
@@ -95,8 +110,7 @@ class Mapping:
     def __init__(self, descriptor: int, start: int, size: int) -> None:
         self._libc = _libc()
         address = self._libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, start)
-        if address == _MAP_FAILED:
-            raise _last_error()
+        _checked(address, _MAP_FAILED)
         memory = (ctypes.c_ubyte * size).from_address(address)
         vars(memory)["unmapper"] = _Unmapper(address, size)
         self.address: int = address

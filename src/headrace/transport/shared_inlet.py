@@ -105,7 +105,7 @@ class SharedInlet(SharedLink):
         # No call comes between these lines, so Ctrl-C cannot either.
         self._position = stop + count * REFERENCE.size if count else stop
         self._words[RECEIVED] = self._received = self._received + size + RECORD_SIZE
-        os.eventfd_read(self._bell.number)  # It takes a lock in the kernel, which is the fence before the next line.
+        os.read(self._bell.number, 8)  # It takes a lock in the kernel, which is the fence before the next line.
         if self._woke_at < self._words[WAKE_AT]:
             self._wake_sender()
         if not count:

@@ -6,7 +6,7 @@ import weakref
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from headrace.host.shared_memory import Mapping, fence
+from headrace.host.shared_memory import ONE, Mapping, fence
 from headrace.transport.allocator import Allocator
 from headrace.transport.arena import (
     CLOSED,
@@ -65,7 +65,7 @@ class SharedOutlet(SharedLink):
         self._records[self._position : stop] = RECORD.pack(size, length, 0) + b"".join(pieces)
         # No call comes between these lines, so Ctrl-C cannot either.
         self._position, self._sent = stop, sent
-        os.eventfd_write(self._bell.number, 1)
+        os.write(self._bell.number, ONE)
 
     def _send_with_blocks(self, message: Message, sent: int) -> None:
         pieces, buffers, length, size = message
@@ -100,7 +100,7 @@ class SharedOutlet(SharedLink):
             self._hand_over(address, buffer)
         self._records[self._position : stop] = record
         self._position, self._sent = stop, sent
-        os.eventfd_write(self._bell.number, 1)
+        os.write(self._bell.number, ONE)
 
     def _jump(self, length: int) -> int:
         """Moves the chain to a block with room for a record, and returns where that record will stop."""
