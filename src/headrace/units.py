@@ -43,3 +43,8 @@ def count(number: int, noun: str) -> str:
     """The number with its noun, as in "1 task" and "1,200 tasks"."""
     ending = "" if number == 1 else "es" if noun.endswith("s") else "s"
     return f"{number:,} {noun}{ending}"
+
+
+def printable(text: str) -> str:
+    """With control characters and undecodable bytes spelled out, so that a file's name cannot steer a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)

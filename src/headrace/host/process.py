@@ -1,0 +1,83 @@
+"""Measures a process, and tells whether one that was seen earlier still lives."""
+
+import functools
+import os
+import re
+import socket
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+PROC = Path("/proc")
+_FIELDS = re.compile(rb"VmHWM:\s*(\d+).*?VmRSS:\s*(\d+).*?RssAnon:\s*(\d+).*?RssShmem:\s*(\d+)", re.DOTALL)
+
+
+class Footprint(NamedTuple):
+    """In bytes. Without /proc, everything resident counts as private and the peak is the present size."""
+
+    peak: int
+    resident: int
+    private: int
+    shared: int
+
+    @property
+    def private_peak(self) -> int:
+        """The peak less what is now mapped from files and shared memory."""
+        return self.peak - (self.resident - self.private)
+
+
+def footprint(pid: int | None = None) -> Footprint:
+    """All zero for a process that has gone."""
+    if match := _FIELDS.search(_read(f"{pid or 'self'}/status")):
+        return Footprint(*(int(kibibytes) << 10 for kibibytes in match.groups()))
+    try:
+        resident = psutil.Process(pid).memory_info().rss
+    except psutil.Error:
+        resident = 0
+    return Footprint(resident, resident, resident, 0)
+
+
+def seconds_queued() -> float:
+    """How long this thread has been ready to run with no CPU free for it. Zero where the system does not say."""
+    fields = _read("thread-self/schedstat").split()
+    return int(fields[1]) / 1e9 if fields else 0.0
+
+
+def start_mark(pid: int) -> str | None:
+    """Tells a process from a later one with the same id. None if it has ended."""
+    if fields := _read(f"{pid}/stat").rpartition(b")")[2].split():
+        # Ticks since the boot, which unlike a date do not move when the clock is set.
+        return None if fields[0] in (b"Z", b"X") else fields[19].decode()
+    try:
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else str(round(process.create_time()))
+    except psutil.Error:
+        return None
+
+
+@functools.cache
+def boot_id() -> str:
+    """Changes when the machine restarts, and so when bytes that were never synced may have been lost."""
+    return _read("sys/kernel/random/boot_id").decode().strip() or f"{socket.gethostname()}-{psutil.boot_time():.0f}"
+
+
+def pid_space() -> str:
+    """Equal for two processes only if a process id means the same to both. Containers on one host differ."""
+    try:
+        return f"{boot_id()} {os.readlink(PROC / 'self/ns/pid')}"
+    except OSError:
+        return boot_id()
+
+
+def _read(name: str) -> bytes:
+    try:
+        descriptor = os.open(f"{PROC}/{name}", os.O_RDONLY)
+    except OSError:
+        return b""
+    try:
+        return os.read(descriptor, 16384)
+    except OSError:
+        return b""
+    finally:
+        os.close(descriptor)

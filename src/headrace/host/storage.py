@@ -1,0 +1,141 @@
+"""Positional reads and writes, syncing, and what kind of file system a path is on."""
+
+import contextlib
+import ctypes
+import errno
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+_NETWORK = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "panfs", "wekafs", "afs", "9p", "fuse")
+_WRITE_AND_WAIT = 7  # SYNC_FILE_RANGE_WAIT_BEFORE | WRITE | WAIT_AFTER
+
+LIBC = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
+
+
+def file_system(path: Path) -> str:
+    """Its type, such as "ext4" or "nfs4". `path` need not exist."""
+    path = path.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    if not mounts:
+        return "smb" if path.drive.startswith("\\\\") else "unknown"
+    deepest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint))  # A later mount hides an earlier one.
+    return "smb" if "remote" in deepest.opts.split(",") else deepest.fstype
+
+
+def is_remote(kind: str) -> bool:
+    """Whether each call to this type of file system may wait for a server."""
+    return kind.lower().startswith(_NETWORK)
+
+
+class File:
+    """An open file that many threads read or write at once, each at its own offset."""
+
+    def __init__(self, path: Path, *, write: bool = False) -> None:
+        flags = os.O_RDWR | os.O_CREAT if write else os.O_RDONLY
+        self._descriptor = os.open(path, flags | getattr(os, "O_BINARY", 0), 0o666)
+        self._cursor = threading.Lock()
+
+    def __enter__(self) -> "File":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    def read_into(self, buffer: Any, offset: int) -> int:
+        """Fills `buffer`, unless the file ends first. Returns the bytes read."""
+        view, filled = _bytes_of(buffer), 0
+        while filled < len(view) and (got := self._read_some(view[filled:], offset + filled)):
+            filled += got
+        return filled
+
+    def write_at(self, buffer: Any, offset: int) -> None:
+        view = _bytes_of(buffer)
+        while view:
+            written = self._write_some(view, offset)
+            view, offset = view[written:], offset + written
+
+    def is_cached(self, offset: int) -> bool:
+        """Whether a read here would return without waiting for storage. False where the system cannot say."""
+        try:
+            os.preadv(self._descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
+        except (OSError, AttributeError, NotImplementedError):
+            return False
+        return True
+
+    def reserve(self, size: int) -> None:
+        """Sets the size, and claims the space where that is quick: writes are then faster, and cannot run out."""
+        # Not posix_fallocate, which writes to every block where the file system has no such call.
+        if LIBC and size and LIBC.fallocate64(self._descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)):
+            if (code := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise OSError(code, os.strerror(code))
+        self.resize(size)
+
+    def resize(self, size: int) -> None:
+        os.ftruncate(self._descriptor, size)
+
+    def write_back(self, offset: int, size: int) -> None:
+        """Sends a range to storage and waits, so that a later `sync` has little left to do."""
+        start, length = ctypes.c_int64(offset), ctypes.c_int64(size)
+        if LIBC and LIBC.sync_file_range(self._descriptor, start, length, _WRITE_AND_WAIT):
+            # A failed write-back is reported once only: `sync` would not see it again.
+            if (code := ctypes.get_errno()) not in (errno.ENOSYS, errno.EINVAL, errno.ESPIPE, errno.EPERM):
+                raise OSError(code, os.strerror(code))
+
+    def sync(self) -> None:
+        getattr(os, "fdatasync", os.fsync)(self._descriptor)
+
+    def _read_some(self, view: memoryview, offset: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._descriptor, [view], offset)
+        with self._cursor, open(self._descriptor, "rb", buffering=0, closefd=False) as file:
+            file.seek(offset)
+            return file.readinto(view) or 0
+
+    def _write_some(self, view: memoryview, offset: int) -> int:
+        if hasattr(os, "pwrite"):
+            return os.pwrite(self._descriptor, view, offset)
+        with self._cursor:
+            os.lseek(self._descriptor, offset, os.SEEK_SET)
+            return os.write(self._descriptor, view)
+
+
+def _bytes_of(buffer: Any) -> memoryview:
+    view = memoryview(buffer)
+    return view.cast("B") if view.nbytes else memoryview(b"")
+
+
+def sync_path(path: Path) -> None:
+    """A file's bytes, or a folder's names."""
+    if not path.is_dir():
+        with File(path, write=True) as file:
+            file.sync()
+        return
+    # Windows and some network file systems cannot sync a folder.
+    with contextlib.suppress(PermissionError), File(path) as folder:
+        try:
+            folder.sync()
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                raise
+
+
+def replace_file(path: Path, content: bytes, *, durable: bool) -> None:
+    """Readers see the old content or the new, never a part."""
+    temporary = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
+    with File(temporary, write=True) as file:
+        file.write_at(content, 0)
+        if durable:
+            file.sync()
+    os.replace(temporary, path)
+    if durable:
+        sync_path(path.parent)
