@@ -1,0 +1,141 @@
+"""Knows what a task and a worker cost in memory, and so how many of each the budget allows.
+
+Built-in stages declare their peak. A user's function is measured, first alone and then in every job.
+"""
+
+import math
+from collections.abc import Iterable
+
+from headrace.engine.options import Allowance
+from headrace.engine.plan import Work
+from headrace.engine.scheduler import Piece
+from headrace.engine.trace import MemorySeen, Trace
+from headrace.engine.workers import Outcome
+from headrace.errors import BudgetError
+from headrace.host.process import Footprint, footprint
+from headrace.units import format_size
+
+_OURS = 4_000_000  # Threads' stacks and the engine's own objects.
+_DRIFT = 6_000_000  # How much a process's size differs from one start to the next.
+_SLACK = 1.05  # On what was measured.
+
+
+class Budget:
+    def __init__(self, work: Work, allowance: Allowance, trace: Trace, *, whole_process: bool) -> None:
+        self._work, self._allowance, self._trace, self._whole_process = work, allowance, trace, whole_process
+        self._start = footprint()
+        self._held = self._start.resident if whole_process and not allowance.memory_source else 0
+        self.total = max(1, allowance.memory - self._held - work.fixed_memory - min(_OURS, allowance.memory // 8))
+        self.scratch = [stage.memory or 0 for stage in work.stages]
+        self.unmeasured = {index for index, stage in enumerate(work.stages) if stage.memory is None}
+        self.bytes_each = 0.0  # The most that one position of the plan has been, between two stages.
+        self.instances = [0] * len(work.stages)  # What a class stage's instance holds.
+        self.process = 0  # What a worker process holds between jobs, once one has started.
+        self.channel = min(max(allowance.memory // (32 * allowance.cpus), 1 << 20), 128 << 20)
+        self._largest_output = 0
+        self._watched: dict[Piece, tuple[Footprint, int]] = {}  # This process at each job's start, and its peak since.
+        self._most_watched = 1  # At once, since a job last started alone.
+        self._overrun: set[int] = set()
+
+    def refuse_if_too_small(self) -> None:
+        allowance = self._allowance
+        least = self._held + self._work.fixed_memory + _OURS + self.task(1, copies=0)
+        if self._held:
+            least = max(least, self._start.peak)  # Compiling may have taken more than the run will.
+        if least <= allowance.memory:
+            return
+        asked = f"{math.ceil((least + (_DRIFT if self._held else 0)) / 1e6)}MB"
+        held = f", of which Python and its libraries take {format_size(self._held)}" if self._held else ""
+        if allowance.memory_source:
+            raise BudgetError(
+                f"This job needs at least {asked}, and the default budget is {format_size(allowance.memory)}, "
+                f"from what is left under {allowance.memory_source}. Give the job more memory."
+            )
+        raise BudgetError(
+            f"A budget of {format_size(allowance.memory)} is too small. This job needs at least {asked}{held}. "
+            f'Pass memory="{asked}" (--memory {asked}) or more.'
+        )
+
+    def task(self, span: int, *, copies: int) -> int:
+        """The peak of a task whose data exists that many times over: in, out, and on its way between processes."""
+        return self._work.task_memory + max(self.scratch) + int(copies * span * self.bytes_each)
+
+    def fitting_span(self, span: int, copies: int) -> int:
+        """No larger than leaves room for that many copies of its data, where smaller tasks would."""
+        return max(1, min(span, int(self.total / 2 / copies / max(self.bytes_each, 1))))
+
+    def costs(self) -> tuple[int, ...]:
+        """The estimates, coarsely: when this changes, it is time to count the workers again."""
+        sizes = (self.task(1, copies=2), self.process, sum(self.instances), self._largest_output)
+        return (len(self.unmeasured), *(int(32 * math.log(size + self.total / 1000 + 1)) for size in sizes))
+
+    def worker(self, stages: Iterable[int], *, process: bool) -> int:
+        """What one more worker for these stages holds, with no job."""
+        if not process:
+            return sum(self.instances[stage] for stage in stages)
+        idle_arenas = 2 * min(self.channel, 2 * self._largest_output)
+        return int(self.process * _SLACK) + idle_arenas
+
+    def unseen_processes(self) -> int:
+        """How many to start before one has been measured. None is likely to import more than this one has."""
+        return max(1, self.total // 4 // max(self._start.private, 30_000_000))
+
+    def watch(self, piece: Piece) -> None:
+        """A job that must be measured starts in this process."""
+        now = footprint()
+        self._watched[piece] = (now, now.private)
+        self._most_watched = max(self._most_watched, len(self._watched)) if len(self._watched) > 1 else 1
+
+    def sample(self, workers: Iterable[int]) -> None:
+        now = footprint()
+        self._raise_peaks(now.private)
+        others = sum(footprint(pid).private for pid in workers)
+        self._seen(now, others)
+
+    def learn(self, piece: Piece, stages: range, outcome: Outcome, positions: float) -> int:
+        """Takes a finished job's measurements. Returns by how much its scratch passed what was expected."""
+        ran = stages[: len(outcome.timings)]
+        output = max((timing.size for timing in outcome.timings), default=0)
+        self.bytes_each = max(output / positions, 0.99 * self.bytes_each)
+        self._largest_output = max(self._largest_output, output)
+        for stage, size in outcome.built.items():
+            self.instances[stage] = self.instances[stage] or size  # Later ones are built beside other jobs.
+        self.process = max(self.process, outcome.resident)
+        expected, scratch = max(self.scratch), outcome.scratch
+        if watched := self._watched.pop(piece, None):
+            (before, peak), after = watched, footprint()
+            if after.peak > before.peak:
+                peak = max(peak, after.private_peak)
+                self._seen(after._replace(private=peak), 0)
+            # What outlasts the job is its output, or the caller's. What the other jobs' shares explain is theirs.
+            others = (self._most_watched - 1) * (expected + 2 * self._largest_output)
+            scratch = peak - max(before.private, after.private - output) - others
+        self.unmeasured.difference_update(ran)
+        if scratch is None or scratch - output <= expected:
+            return 0
+        for stage in ran:
+            if not self._work.stages[stage].builtin:
+                self.scratch[stage] = int((scratch - output) * _SLACK)
+        return scratch - output - expected
+
+    def forget(self, piece: Piece) -> None:
+        self._watched.pop(piece, None)
+
+    def report_overrun(self, stages: range) -> None:
+        fresh = [stage for stage in stages if not self._work.stages[stage].builtin and stage not in self._overrun]
+        self._overrun.update(fresh)
+        if fresh:
+            self._trace.warn(
+                f"Stage {' or '.join(self._work.stages[stage].name for stage in fresh)} took "
+                f"{format_size(self.task(1, copies=1))} for one item, so the run may have passed its budget of "
+                f"{format_size(self._allowance.memory)}. Fewer items now run at once, down to one. "
+                "Raise the budget, or declare the stage's peak with map(memory=...)."
+            )
+
+    def _raise_peaks(self, private: int) -> None:
+        for piece, (before, peak) in self._watched.items():
+            self._watched[piece] = (before, max(peak, private))
+
+    def _seen(self, now: Footprint, others: int) -> None:
+        added = now.private + now.shared - self._start.private - self._start.shared
+        self._trace.emit(MemorySeen((now.peak if self._whole_process else max(added, 0)) + others))

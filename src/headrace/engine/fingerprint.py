@@ -1,0 +1,181 @@
+"""Digests of inputs, parameters and users' code, by which a job recognises its own earlier work.
+
+Code is digested as normalised source and the values that it captures. Comments, layout, docstrings and an upgrade
+of a library therefore change nothing; an edit to the function, or to a helper or a constant that it uses, does.
+"""
+
+import ast
+import contextlib
+import dis
+import functools
+import hashlib
+import json
+import linecache
+import os
+import sys
+import sysconfig
+import types
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+
+from headrace.host.storage import File
+
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+
+
+def digest(value: Any) -> str:
+    """Of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def file_identity(path: Path) -> list[Any]:
+    """Its size, its time of change and samples of its content. Not its path: a file may be moved."""
+    status, content, sample = path.stat(), hashlib.sha256(), bytearray(_SAMPLE_BYTES)
+    with File(path) as file:
+        for index in range(_SAMPLES):
+            offset = max(0, status.st_size - _SAMPLE_BYTES) * index // (_SAMPLES - 1)
+            content.update(sample[: file.read_into(sample, offset)])
+    return [status.st_size, status.st_mtime_ns, content.hexdigest()]
+
+
+def array_identity(array: np.ndarray[Any, Any]) -> list[Any]:
+    """A checksum of all of it, taken in slabs so that no copy of the whole is made."""
+    rows, checksum = np.atleast_1d(array), 0
+    step = max(1, (1 << 20) // max(1, rows[:1].nbytes))
+    for start in range(0, len(rows), step):
+        checksum = zlib.crc32(
+            np.ascontiguousarray(rows[start : start + step]).reshape(-1).view(np.uint8).data, checksum
+        )
+    return [array.shape, array.dtype.str, checksum]
+
+
+class CodeIdentity:
+    def __init__(self, function: Any) -> None:
+        self.without_source: list[str] = []  # Functions that had to be digested as bytecode.
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self.digest = digest(self._of(function))
+
+    def _of(self, value: Any) -> Any:
+        if value is None or isinstance(value, (bool, int, float, complex, str, PurePath, range, slice, np.dtype)):
+            return repr(value)
+        if isinstance(value, (bytes, bytearray)):
+            return hashlib.sha256(value).hexdigest()
+        if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
+            return array_identity(np.asarray(value))
+        if isinstance(value, types.ModuleType):
+            return value.__name__
+        if id(value) in self._seen:
+            return ["again", self._seen[id(value)][0]]
+        self._seen[id(value)] = (len(self._seen), value)  # Kept alive, so that its id is not reused.
+        try:
+            return [type(value).__qualname__, self._contents(value)]
+        finally:
+            del self._seen[id(value)]
+
+    def _contents(self, value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [self._of(item) for item in value]
+        if isinstance(value, (set, frozenset)):
+            return sorted(digest(self._of(item)) for item in value)
+        if isinstance(value, dict):
+            return [[self._of(key), self._of(item)] for key, item in value.items()]
+        if isinstance(value, functools.partial):
+            return self._of((value.func, value.args, value.keywords))
+        if isinstance(value, types.MethodType):
+            return self._of((value.__func__, value.__self__))
+        if isinstance(value, types.FunctionType):
+            return self._function(value)
+        if isinstance(value, type):
+            return self._class(value)
+        if isinstance(value, property):
+            return self._of(value.fget)
+        if wrapped := getattr(value, "py_func", None) or getattr(value, "__wrapped__", None):
+            return self._of(wrapped)  # Compiled or cached: the wrapper's own state is not part of the result.
+        if isinstance(value, (types.BuiltinFunctionType, np.ufunc)):
+            return [value.__name__, self._of(getattr(value, "__self__", None))]
+        if callable(getattr(value, "numpy", None)) and hasattr(value, "detach"):
+            return self._of(value.detach().cpu().tolist() if "bfloat" in str(value.dtype) else value.numpy(force=True))
+        try:
+            state = value.__reduce_ex__(4)
+        except Exception:  # A lock, a file or a connection: its state says nothing of results.
+            return self._of(type(value))
+        if isinstance(state, str):
+            return state
+        items = [list(part) for part in state[3:5] if part is not None]
+        return self._of((type(value), state[1:3], items))
+
+    def _class(self, kind: type) -> Any:
+        if _is_library(getattr(sys.modules.get(kind.__module__), "__file__", None), kind.__module__):
+            return kind.__qualname__
+        members = {
+            name: member
+            for name, member in vars(kind).items()
+            if not name.startswith(("__", "_abc")) or name in ("__init__", "__call__")
+        }
+        return self._of((members, kind.__bases__))
+
+    def _function(self, function: types.FunctionType) -> Any:
+        code, captured = function.__code__, {}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # Not assigned yet.
+                captured[name] = cell.cell_contents
+        if _is_library(code.co_filename, function.__module__):
+            return [function.__qualname__, self._of(captured)]
+        instructions = [each for inner in _code_within(code) for each in dis.get_instructions(inner)]
+        for name in sorted({each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}):
+            if name in function.__globals__:
+                captured[name] = function.__globals__[name]
+        attributes = sorted({each.argval for each in instructions if each.opname in ("LOAD_ATTR", "LOAD_METHOD")})
+        for name, module in list(captured.items()):  # As in `helpers.scale(x)`, where `helpers` is the user's own.
+            if isinstance(module, types.ModuleType) and not _is_library(getattr(module, "__file__", None), ""):
+                captured |= {f"{name}.{used}": vars(module)[used] for used in attributes if used in vars(module)}
+        source = _normalised_source(code)
+        if source is None:
+            if not code.co_filename.startswith("<string>") or code.co_name != "__init__":  # A dataclass's is generated.
+                self.without_source.append(function.__name__)
+            source = repr([(each.opname, _constant(each.argval)) for each in instructions])
+        return [source, self._of((captured, function.__defaults__, function.__kwdefaults__))]
+
+
+def _constant(value: Any) -> Any:
+    if isinstance(value, frozenset):
+        return sorted(map(repr, value))
+    return value.co_name if isinstance(value, types.CodeType) else value
+
+
+def _code_within(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _code_within(constant)
+
+
+def _is_library(file: str | None, module: str | None) -> bool:
+    if module == "__main__":
+        return False
+    paths = sysconfig.get_paths()
+    roots = tuple(paths[name] + os.sep for name in ("stdlib", "purelib", "platlib"))
+    return file is None or file.startswith((*roots, "<frozen")) or f"{os.sep}site-packages{os.sep}" in file
+
+
+def _normalised_source(code: types.CodeType) -> str | None:
+    try:
+        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+    except SyntaxError:
+        return None
+    places = [(line, column) for line, _, column, end in code.co_positions() if line and column is not None and end]
+    candidates = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and node.lineno == code.co_firstlineno:
+            body = node.body  # Several lambdas may share a line. Ours is the innermost that holds our instructions.
+            first, last = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
+            candidates.append((sum(first <= place < last for place in places), first, node))
+        elif isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+            if min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)]) == code.co_firstlineno:
+                node.name, node.body = "_", node.body[ast.get_docstring(node) is not None :] or [ast.Pass()]
+                return ast.unparse(node)
+    return ast.unparse(max(candidates, key=lambda found: found[:2])[2]) if candidates else None

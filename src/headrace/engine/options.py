@@ -1,0 +1,108 @@
+"""The options that every run takes, checked and then set against what the machine has."""
+
+import difflib
+import math
+import numbers
+import operator
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+from headrace.engine.trace import Trace
+from headrace.errors import UsageError
+from headrace.host.limits import cpu_limit, memory_limit
+from headrace.units import count, format_size, parse_size
+
+_DEFAULT_SHARE = 0.75  # Of the memory that is left: the rest is for the caller, and for what estimates miss.
+
+
+class RunArguments(TypedDict, total=False):
+    cpus: int | None
+    memory: int | str | None
+    gpus: int | None
+    on_error: Literal["raise", "skip"]
+    progress: bool | None
+    stall: float
+
+
+class WriteArguments(RunArguments, total=False):
+    overwrite: bool
+    durable: bool
+
+
+@dataclass(frozen=True)
+class Options:
+    cpus: int | None = None
+    memory: int | None = None
+    gpus: int | None = None
+    on_error: str = "raise"
+    progress: bool | None = None
+    stall: float = 30.0
+    overwrite: bool = False
+    durable: bool = True
+    whole_process: bool = False  # On the command line, `memory` also covers what the process held before the run.
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], *, writing: bool = False) -> "Options":
+        known = (WriteArguments if writing else RunArguments).__optional_keys__
+        checked = {}
+        for name, value in given.items():
+            if name not in known:
+                guess = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1))
+                raise UsageError(f"There is no option {name}.{guess} The options are {', '.join(sorted(known))}.")
+            if value is not None:
+                checked[name] = _check(name, value)
+        return cls(**checked)
+
+
+def _check(name: str, value: Any) -> Any:
+    if name in ("cpus", "gpus"):
+        return whole_number(value, name, least=int(name == "cpus"))
+    if name == "memory":
+        return parse_size(value, name)
+    if name == "stall":
+        return positive_number(value, name)
+    if name == "on_error":
+        return one_of(value, name, ("raise", "skip"))
+    return bool(one_of(value, name, (True, False)))
+
+
+def whole_number(value: Any, name: str, *, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or operator.index(value) < least:
+        raise UsageError(f"{name} is {value!r}. Give a whole number, {least} or more.")
+    return operator.index(value)
+
+
+def positive_number(value: Any, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise UsageError(f"{name} is {value!r}. Give a number above zero.")
+    return float(value)
+
+
+def one_of(value: Any, name: str, choices: Collection[Any]) -> Any:
+    if value not in tuple(choices):
+        raise UsageError(f"{name} is {value!r}. Give one of {', '.join(map(repr, choices))}.")
+    return value
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What a run may use."""
+
+    cpus: int
+    memory: int
+    memory_source: str | None  # The limit that a default budget came from.
+
+    @classmethod
+    def of(cls, options: Options, trace: Trace) -> "Allowance":
+        cpus, memory = cpu_limit(), memory_limit()
+        if options.cpus and options.cpus > cpus.amount:
+            trace.warn(
+                f"cpus={options.cpus} is more than the {count(cpus.amount, 'CPU')} that this job has ({cpus.source}), "
+                "so workers will take turns."
+            )
+        if options.memory is None:
+            return cls(options.cpus or cpus.amount, int(memory.amount * _DEFAULT_SHARE), memory.source)
+        if options.memory > memory.amount:
+            trace.note(f"The budget is above the {format_size(memory.amount)} that is left ({memory.source}).")
+        return cls(options.cpus or cpus.amount, options.memory, None)

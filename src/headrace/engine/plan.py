@@ -1,0 +1,73 @@
+"""What there is to do: a plan of tasks, the source that reads them and the stages that they pass through."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+Executor = Literal["auto", "inline", "thread", "process"]
+
+
+class Task(NamedTuple):
+    key: str  # Names the task in journals and sinks. It never depends on workers or machines.
+    selection: Any  # What the source reads for it.
+    span: int = 1  # How many of the plan's positions it covers.
+
+
+class Plan(Protocol):
+    """A pure function from position to task. Whatever affects results is fixed here."""
+
+    @property
+    def length(self) -> int | None:
+        """In positions. Where it is unknown, the plan ends when the source raises `EndOfSource`."""
+
+    def task(self, position: int, span: int) -> Task:
+        """The task that starts at `position`. `span` is the size that would run best; a fixed grid ignores it."""
+
+
+class EndOfSource(Exception):
+    """Raised by a source of unknown length for the first selection that lies past its end, and for all later ones."""
+
+
+@dataclass
+class Chunk:
+    """What one task carries from stage to stage: values, each with the key that names it in messages."""
+
+    keys: Sequence[Any]
+    values: Sequence[Any]
+    failures: list["Failure"] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Failure:
+    item: Any
+    stage: str
+    error: BaseException
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A function and what it needs. The first stage of a run is the source: its values are selections."""
+
+    name: str
+    function: Callable[..., Any]  # Takes one value. A class is built once for each worker, and then called.
+    # What the function returns: one value, whether to keep the value, or several values. With "chunk" it gets all
+    # of a task's values at once, and returns as many.
+    kind: Literal["map", "filter", "flat_map", "chunk"] = "map"
+    cpus: int = 1  # Zero for a stage that only waits for storage.
+    gpus: float = 0
+    memory: int | None = None  # The peak for one value, beyond `Work.task_memory`. None is measured.
+    executor: Executor = "auto"
+    timeout: float | None = None
+    shareable: bool = True  # Whether several threads may call the one function at once.
+    builtin: bool = False  # Ours: it starts no native threads, and its HeadraceErrors end the run as they are.
+
+
+@dataclass(frozen=True)
+class Work:
+    plan: Plan
+    stages: Sequence[Stage]
+    # A task's selection as its first chunk. By default that is one value, under the task's key.
+    begin: Callable[[Task], Chunk] = lambda task: Chunk([task.key], [task.selection])
+    task_memory: int = 0  # What each task holds from its first stage to its last.
+    fixed_grid: bool = False  # Tasks have one size, their data is all in `task_memory`, and it must fit the budget.
+    fixed_memory: int = 0  # What the run holds besides its tasks.

@@ -1,0 +1,355 @@
+"""Runs a plan: feeds the scheduler its events, and carries out what it decides.
+
+    plan -> admit -> chunks -> pools (threads, processes) --+--> the caller, in order
+                        ^  +-> the caller's thread (inline) -+--> or `collect`, in any order
+                        +------------------------------------+
+
+There is no dispatcher thread. Whoever finishes a job takes the one lock, reports, and hands out what can start, which
+is usually its own next job. One more thread only watches: memory, stalls and pinning.
+"""
+
+import atexit
+import itertools
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+
+from headrace.engine import watchdog
+from headrace.engine.budget import Budget
+from headrace.engine.options import Allowance, Options
+from headrace.engine.plan import Chunk, Task, Work
+from headrace.engine.pools import Pool, Slot
+from headrace.engine.scheduler import INLINE, Job, Piece, Scheduler
+from headrace.engine.staffing import Staffing
+from headrace.engine.trace import Began, Consumed, JobEnded, TaskEnded, Trace
+from headrace.engine.tuner import Tuner
+from headrace.engine.workers import Outcome, Unplaceable, Worker, as_path, describe
+from headrace.errors import StageError
+
+
+@dataclass
+class _Piece:
+    task: Task
+    chunk: Chunk
+    positions: float
+    handed_out: float = 0.0
+    worker: Worker | None = None
+    thread: int = 0
+
+
+class Run:
+    """Iterate it once. With `collect`, chunks go there instead, under the lock, with whether each ends its task."""
+
+    def __init__(
+        self,
+        work: Work,
+        options: Options,
+        trace: Trace,
+        *,
+        collect: Callable[[Task, Chunk, bool], None] | None = None,
+        is_done: Callable[[Task], bool] = lambda _: False,
+    ) -> None:
+        self._work, self._options, self._trace, self._collect, self._is_done = work, options, trace, collect, is_done
+        self._skip = options.on_error == "skip"
+        allowance = Allowance.of(options, trace)
+        self._budget = Budget(work, allowance, trace, whole_process=options.whole_process)
+        if work.fixed_grid:
+            self._budget.refuse_if_too_small()
+        self._scheduler = Scheduler(
+            len(work.stages), cpus=allowance.cpus, gpus=options.gpus or 0, memory=0, ordered=collect is None
+        )
+        self._tuner = Tuner(work.stages, allowance.cpus)
+        self._staffing = Staffing(
+            work, self._scheduler, self._budget, self._tuner, trace, self, skip=self._skip, warn=self._warn
+        )
+        self._lock = threading.RLock()
+        self._for_caller, self._for_watcher = threading.Condition(self._lock), threading.Condition(self._lock)
+        self._watcher = threading.Thread(target=self._watch, name="headrace-watch", daemon=True)
+        self._pieces: dict[Piece, _Piece] = {}
+        self._failed_tasks: set[int] = set()
+        self._position = 0
+        self._admitting = self._first_task = True
+        self._closed = self._watcher_asleep = False
+        self._error: BaseException | None = None
+        self._longest_job = 0.0
+        trace.emit(Began([stage.name for stage in work.stages], allowance.cpus, allowance.memory))
+
+    def __iter__(self) -> Generator[Chunk, None, None]:
+        patience = None
+        try:
+            _open_runs.add(self)
+            with self._lock:
+                self._restaff()
+                self._watcher.start()
+            while piece := self._next():
+                chunk, taken = self._pieces[piece].chunk, time.perf_counter()
+                if self._skip:
+                    self._record_failures(piece, chunk)
+                yield chunk
+                if not self._skip:
+                    self._record_failures(piece, chunk)
+                del chunk
+                with self._lock:
+                    self._trace.emit(Consumed(time.perf_counter() - taken))
+                    self._release(piece)
+        except (Exception, KeyboardInterrupt):
+            # A user's function may never return. A sink, though, must be left with no write under way.
+            patience = None if self._collect else 2.0
+            raise
+        finally:
+            self.close(patience)
+
+    def complete(self) -> None:
+        """Runs it to its end, for what `collect` or its stages do."""
+        for _ in self:
+            pass
+
+    def close(self, patience: float | None = None) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._budget.sample(self._pids())
+            self._closed = True
+            threads = [*self._staffing.close(), self._watcher]
+            self._for_watcher.notify()
+            self._for_caller.notify()
+        if threading.current_thread() not in threads:  # The collector may close an abandoned run from any thread.
+            deadline = patience and time.monotonic() + patience
+            for thread in filter(threading.Thread.is_alive, threads):
+                thread.join(deadline and max(0, deadline - time.monotonic()))
+        self._pieces.clear()
+
+    def _next(self) -> Piece | None:
+        """Runs inline jobs, and otherwise sleeps, until there is a result for the caller or the run is over."""
+        scheduler, result_first = self._scheduler, False
+        while True:
+            with self._lock:
+                if self._error:
+                    raise self._error
+                if self._closed:
+                    return None
+                self._dispatch()
+                # Inline jobs may feed the pools, so they go before results, unless one has just made a result.
+                job = None if result_first else scheduler.start(inline=True)
+                if not job and not self._collect and (piece := scheduler.take()):
+                    return piece
+                if not (job := job or scheduler.start(inline=True)):
+                    if not scheduler.in_flight:
+                        return None
+                    self._for_caller.wait(1)  # Windows sees Ctrl-C only between waits.
+                    continue
+                self._hand_out(job)
+            self.execute(job, self._staffing.inline, lambda: None)
+            result_first = job.stages.stop == len(self._work.stages)
+
+    def warm_up(self, pool: Pool, slot: Slot) -> None:
+        problem = None
+        try:
+            slot.worker.prepare(pool.stages)
+        except BaseException as error:
+            problem = error
+        with self._lock:
+            if slot in pool.slots:
+                self._budget.process = max(self._budget.process, getattr(slot.worker, "resident", 0))
+                pool.rest(slot)
+                self._guarded(lambda: self._restaff() if problem is None else self._take_problem(problem))
+
+    def execute(self, job: Job, worker: Worker, then: Callable[[], None]) -> None:
+        outcome: Outcome | BaseException
+        if not (piece := self._pieces.get(job.piece)):
+            return
+        piece.worker, piece.thread = worker, threading.get_ident()
+        try:
+            outcome = worker.run(job.stages, piece.chunk)
+        except BaseException as error:
+            outcome = error
+        with self._lock:
+            then()
+            piece.worker = None
+            self._guarded(lambda: self._job_ended(job, piece, outcome))
+
+    def _guarded(self, action: Callable[[], None]) -> None:
+        """Does it and hands out what can then start. An error, in whichever thread, goes to the caller."""
+        if self._closed or self._error:
+            return
+        try:
+            action()
+            self._dispatch()
+        except BaseException as error:
+            self._error = error
+        scheduler = self._scheduler
+        if self._error or not self._collect or not scheduler.in_flight or self._staffing.has_inline:
+            self._for_caller.notify()
+
+    def _job_ended(self, job: Job, piece: _Piece, outcome: Outcome | BaseException) -> None:
+        scheduler, budget = self._scheduler, self._budget
+        if isinstance(outcome, BaseException):
+            budget.forget(job.piece)
+            scheduler.retry(job)
+            self._take_problem(outcome)
+            return
+        chunk = piece.chunk = outcome.chunk
+        if outcome.source_ended or (chunk.failures and not self._skip):
+            self._admitting = False
+        event = JobEnded(
+            job.stages.start, outcome.timings, piece.positions, time.perf_counter() - piece.handed_out, outcome.queued
+        )
+        self._longest_job = max(self._longest_job, event.turnaround)
+        self._trace.emit(event)
+        changed = self._tune(job, event)
+        costs = budget.costs()
+        surprise = budget.learn(job.piece, job.stages, outcome, piece.positions)
+        if surprise > 0.05 * budget.total and scheduler.memory_held + surprise > scheduler.memory:
+            budget.report_overrun(job.stages)
+
+        if not chunk.keys:
+            scheduler.fail(job)
+        elif self._work.stages[job.stages[-1]].kind == "flat_map":
+            self._split(job, piece)
+        else:
+            size = outcome.timings[-1].size
+            scheduler.finish(job, holds=self._work.task_memory + size if len(job.piece) == 1 else None)
+        if changed or costs != budget.costs():
+            self._restaff()
+        while self._collect and (done := scheduler.take()):
+            task, chunk = self._pieces[done].task, self._pieces[done].chunk
+            self._record_failures(done, chunk)
+            self._collect(task, chunk, self._release(done))
+
+    def _tune(self, job: Job, event: JobEnded) -> bool:
+        changed, length = False, self._work.plan.length
+        # With no end in sight, a run is expected to go on for as long as it already has.
+        left = self._position if length is None else length - self._position
+        for stage, timing in zip(job.stages, event.timings, strict=False):
+            if self._scheduler.demands[stage] == job.demand:  # Or else the stage has moved since.
+                changed |= self._tuner.stages[stage].observe(timing, event, self._staffing.widths[stage], left)
+        return changed
+
+    def _split(self, job: Job, piece: _Piece) -> None:
+        chunk, size = piece.chunk, len(piece.chunk.keys)
+        pieces = self._tuner.pieces(size, job.stages.stop, self._staffing.placements)
+        del self._pieces[job.piece]
+        bounds = itertools.pairwise(size * index // pieces for index in range(pieces + 1))
+        for child, (start, stop) in zip(self._scheduler.finish(job, pieces), bounds, strict=True):
+            part = Chunk(chunk.keys[start:stop], chunk.values[start:stop], chunk.failures if stop == size else [])
+            self._pieces[child] = _Piece(piece.task, part, piece.positions * (stop - start) / size)
+
+    def _take_problem(self, problem: BaseException) -> None:
+        if not isinstance(problem, Unplaceable):
+            raise problem
+        tuner = self._tuner.stages[problem.stage]
+        if not tuner.barred:
+            tuner.bar(problem.why)
+            if not tuner.cheap:
+                say = self._trace.warn if tuner.stage.executor == "process" else self._trace.note
+                say(f"Stage {tuner.stage.name} stays in this process, because {problem.why}.")
+        self._restaff()
+
+    def _record_failures(self, piece: Piece, chunk: Chunk) -> None:
+        for failure in sorted(chunk.failures, key=lambda failure: as_path(failure.item)):
+            self._failed_tasks.add(piece[0])
+            self._trace.emit(failure)
+            if not self._skip:
+                message = f"Stage {failure.stage} failed on item {failure.item}: {describe(failure.error)}"
+                raise StageError(message) from failure.error
+
+    def _release(self, piece: Piece) -> bool:
+        task = self._pieces.pop(piece).task
+        if last := self._scheduler.release(piece):
+            self._trace.emit(TaskEnded(task.span, failed=piece[0] in self._failed_tasks))
+            self._failed_tasks.discard(piece[0])
+            self._tuner.task_ended(task.span)
+            if self._first_task:
+                self._first_task = False
+                self._restaff()
+        return last
+
+    def _dispatch(self) -> None:
+        scheduler, plan = self._scheduler, self._work.plan
+        while self._admitting and scheduler.in_flight < scheduler.window and (left := self._left()) > 0:
+            span = 1
+            if not self._work.fixed_grid and not self._first_task:
+                span = self._tuner.span(self._staffing.placements, self._budget.bytes_each, left)
+                span = self._budget.fitting_span(span, scheduler.window * self._staffing.copies)
+            task = plan.task(self._position, span)
+            if self._is_done(task):
+                self._trace.emit(TaskEnded(task.span, reused=True))
+            elif scheduler.has_room(peak := self._budget.task(task.span, copies=self._staffing.copies)):
+                self._pieces[scheduler.admit(peak)] = _Piece(task, self._work.begin(task), task.span)
+            else:
+                break
+            self._position += task.span
+        while job := scheduler.start():
+            self._hand_out(job)
+            self._staffing.pools[job.demand.pool].hand(job)
+
+    def _hand_out(self, job: Job) -> None:
+        local = job.demand.pool == INLINE or self._staffing.placements[job.stages[0]].executor != "process"
+        if local and not all(self._work.stages[stage].builtin for stage in job.stages):
+            self._budget.watch(job.piece)
+        self._pieces[job.piece].handed_out = time.perf_counter()
+        if self._watcher_asleep:
+            self._watcher_asleep = False
+            self._for_watcher.notify()
+
+    def _left(self) -> float:
+        length = self._work.plan.length
+        return math.inf if length is None else length - self._position
+
+    def _restaff(self) -> None:
+        self._staffing.update(self._work.plan.length, first_task=self._first_task)
+
+    def _pids(self) -> list[int]:
+        return [pid for worker in self._staffing.process_workers() if (pid := worker.pid)]
+
+    def _warn(self, text: str) -> None:
+        with self._lock:
+            if not self._closed:
+                self._trace.warn(text)
+
+    def _watch(self) -> None:
+        stalled: set[tuple[Piece, range]] = set()
+        try:
+            while True:
+                with self._lock:
+                    if not self._closed:
+                        # Closely while a function's peak is unknown, and not at all while nothing runs.
+                        self._for_watcher.wait(0.004 if self._budget.unmeasured else 0.05)
+                    if not self._closed and not self._scheduler.running:
+                        self._watcher_asleep = True
+                        self._for_watcher.wait()
+                    if self._closed:
+                        return
+                    self._budget.sample(self._pids())
+                    workers, now = list(self._staffing.process_workers()), time.perf_counter()
+                    limit = max(self._options.stall, 5 * self._longest_job)
+                    late = [
+                        (job, piece, piece.worker)
+                        for job in self._scheduler.running.values()
+                        if (piece := self._pieces[job.piece]).worker and now - piece.handed_out > limit
+                    ]
+                for job, piece, worker in late:
+                    if worker and job[:2] not in stalled:
+                        stalled.add(job[:2])
+                        names = [self._work.stages[stage].name for stage in job.stages]
+                        waited = now - piece.handed_out
+                        self._warn(watchdog.stall_report(names, piece.chunk.keys, waited, worker, piece.thread))
+                for report in watchdog.pinning_reports(workers):
+                    self._warn(report)
+        except BaseException as error:
+            with self._lock:
+                self._error = self._error or error
+                self._for_caller.notify()
+
+
+_open_runs: "weakref.WeakSet[Run]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_open_runs() -> None:
+    """While threads can still end. An iterator that is collected later than this would wait for them for ever."""
+    for run in list(_open_runs):
+        run.close(2.0)

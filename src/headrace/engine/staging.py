@@ -1,0 +1,93 @@
+"""The folder beside an output in which it is built, and the moves that make it appear, finished, all at once.
+
+OUTPUT.partial/          the journal
+OUTPUT.partial/files/    the output and its companions, under their final names
+OUTPUT.partial/sealed    they are complete: all that is left is to move them
+"""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from headrace.engine.documents import read_json
+from headrace.errors import OutputError
+from headrace.host.storage import replace_file, sync_path
+
+SUFFIX = ".partial"
+_OURS = re.compile(r"\.?(job\.json|sealed|(done|owner|fitted)-.*)(\.[0-9a-f]+)?|files|replaced|\.nfs.*|\.DS_Store")
+
+
+class Staging:
+    def __init__(self, output: Path) -> None:
+        self.output = output
+        self.folder = output.with_name(output.name + SUFFIX)
+        self.files = self.folder / "files"
+        self._seal = self.folder / "sealed"
+
+    @property
+    def sealed(self) -> bool:
+        return self._seal.exists()
+
+    def check_is_ours(self) -> None:
+        if not os.path.lexists(self.folder):
+            return
+        names = os.listdir(self.folder) if self.folder.is_dir() else ["?"]
+        if not all(map(_OURS.fullmatch, names)) or ("files" in names and "job.json" not in names):
+            raise OutputError(
+                f"{self.folder} is in the way. Headrace builds {self.output.name} under that name, and did not make "
+                "what is there. Move it, or choose another output."
+            )
+
+    def bytes_held(self) -> int:
+        sizes = (path.stat() for path in self.files.rglob("*"))
+        return sum(min(size.st_size, getattr(size, "st_blocks", size.st_size) * 512) for size in sizes)
+
+    def clear_files(self) -> None:
+        _remove(self.files)
+
+    def sync_files(self, *, synced_before: float) -> None:
+        """Every folder, and every file that has been written since then."""
+        for path in (*self.files.rglob("*"), self.files):
+            if path.is_dir() or path.stat().st_mtime >= synced_before:
+                sync_path(path)
+
+    def seal(self, names: Sequence[str], *, durable: bool) -> None:
+        made = [name for name in names if os.path.lexists(self.files / name)]
+        replace_file(self._seal, json.dumps({"made": made, "replaces": names}).encode(), durable=durable)
+
+    def publish(self, *, durable: bool) -> None:
+        """After a kill at any point, calling it again completes it. The output itself leaves first and comes last."""
+        seal, replaced = read_json(self._seal), self.folder / "replaced"
+        if not isinstance(seal, dict):
+            raise OutputError(f"{self._seal} is damaged. Remove {self.folder}, and run the job again.")
+        made, replaces = ([Path(name).name for name in seal[key]] for key in ("made", "replaces"))
+        waiting = [name for name in made if os.path.lexists(self.files / name)]
+        for name in reversed(replaces) if waiting else ():
+            old = self.output.with_name(name)
+            if os.path.lexists(old) and (name in waiting or name not in made):
+                replaced.mkdir(exist_ok=True)
+                _remove(replaced / name)
+                os.replace(old, replaced / name)
+        for name in waiting:
+            os.replace(self.files / name, self.output.with_name(name))
+        if durable:
+            sync_path(self.output.parent)
+        self.remove()
+
+    def remove(self) -> None:
+        # What marks the folder as ours, and as finished, goes last.
+        for path in sorted(self.folder.iterdir(), key=lambda path: (path == self._seal, path.name == "job.json")):
+            _remove(path)
+        with contextlib.suppress(OSError):  # A rival may have put its claim in just now.
+            self.folder.rmdir()
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

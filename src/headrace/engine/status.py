@@ -1,0 +1,24 @@
+"""Says how far an output is, from what is on disk."""
+
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from headrace.engine.journal import Journal
+from headrace.engine.ownership import Owner, living_owners
+from headrace.engine.staging import Staging
+
+
+class Unfinished(NamedTuple):
+    done: int
+    tasks: int | None
+    owners: list[Owner]  # The runs that are at work on it.
+
+
+def unfinished_work(output: Path) -> Unfinished | None:
+    folder = Staging(output).folder
+    journal = Journal(folder)
+    if not (job := journal.job()):
+        return None
+    owners = list(living_owners(folder, time.time()).values())
+    return Unfinished(len(journal.progress(job.fingerprint).done), job.tasks, owners)

@@ -1,0 +1,93 @@
+"""One stream of events, which feeds progress, tuning and the report. Events are passed on, never kept."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from headrace.engine.plan import Failure
+from headrace.errors import HeadraceWarning
+
+E = TypeVar("E")
+
+
+class Timing(NamedTuple):
+    """One stage's share of a job, as its worker measured it."""
+
+    values: int
+    seconds: float
+    cpu: float
+    size: int = 0  # Of its output, in bytes.
+
+
+class Began(NamedTuple):
+    stages: list[str]
+    cpus: int
+    budget: int
+
+
+class Placed(NamedTuple):
+    stage: int
+    executor: str
+    workers: int
+    reason: str
+
+
+class JobEnded(NamedTuple):
+    first_stage: int
+    timings: list[Timing]
+    positions: float  # The share of the plan that it carried.
+    turnaround: float  # From being handed out to being handed back.
+    queued: float  # How much of that its worker spent waiting for a CPU.
+
+
+class TaskEnded(NamedTuple):
+    span: int
+    reused: bool = False
+    failed: bool = False
+
+
+class MemorySeen(NamedTuple):
+    size: int
+
+
+class Throttled(NamedTuple):
+    """The budget, not the CPUs, decides how much runs at once."""
+
+    wanted: int
+    allowed: int
+
+
+class Consumed(NamedTuple):
+    """The caller held a result for this long before it asked for the next."""
+
+    seconds: float
+
+
+class Noted(NamedTuple):
+    text: str
+
+
+class Trace:
+    def __init__(self) -> None:
+        self._listeners: defaultdict[type, list[Callable[[Any], object]]] = defaultdict(list)
+        self._said: set[str] = set()
+
+    def listen(self, kind: type[E], listener: Callable[[E], object]) -> None:
+        self._listeners[kind].append(listener)
+
+    def emit(self, event: Any | Failure) -> None:
+        for listener in self._listeners[type(event)]:
+            listener(event)
+
+    def note(self, text: str) -> bool:
+        """Adds to the report. False if it is there already."""
+        if text in self._said:
+            return False
+        self._said.add(text)
+        self.emit(Noted(text))
+        return True
+
+    def warn(self, text: str) -> None:
+        if self.note(text):
+            warnings.warn(text, HeadraceWarning, stacklevel=2)

@@ -1,0 +1,245 @@
+"""Chooses where each stage runs and how large a task is, from the trace alone. No I/O and no clock.
+
+    inline --costs more than a hand-over--> threads --take turns--> processes
+       ^                                       |                        |
+       +------ gains nothing ------------------+<--- gain nothing ------+
+
+Places are compared by how many CPUs' worth of the function they keep running, which unlike items per second does
+not depend on which items happened to come by.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from headrace.engine.plan import Stage
+from headrace.engine.trace import JobEnded, Timing
+from headrace.errors import UsageError
+
+_CHEAP = 2e-6  # Seconds for an item, below which handing it over costs as much as doing it.
+_WINDOW = 0.02  # Seconds of work, for each worker, that one judgement rests on.
+_WORTH_PROCESSES = 0.75  # Seconds of work left. Less would end about when the processes had started.
+_MOST_THREADS = 256
+_TASK_SECONDS = {"inline": 0.01, "thread": 0.01, "process": 0.04}
+_TASK_BYTES = 4 << 20
+_LARGEST_SPAN = 4096
+
+
+@dataclass(frozen=True)
+class Placement:
+    executor: str
+    workers: int
+    cpus: float  # What one job holds in the ledger.
+    reason: str
+
+
+@dataclass
+class _Window:
+    jobs: int = 0
+    values: int = 0
+    cpu: float = 0.0
+    running: float = 0.0  # Inside the function, less any wait for a CPU.
+    turnaround: float = 0.0  # With the hand-over both ways, and likewise.
+
+    @property
+    def share(self) -> float:
+        return min(1.0, self.cpu / max(self.running, 1e-9))
+
+
+class StageTuner:
+    def __init__(self, stage: Stage, cpus: int) -> None:
+        self.stage, self._cpus = stage, cpus
+        self.cheap = self.settled = False
+        self.barred: str | None = None  # Why it cannot run in a process.
+        self.awaited: Placement | None = None  # Where it moves when a process is ready.
+        self.seconds = 0.0  # For one position of the plan.
+        self.seconds_each = 0.0  # For one value.
+        self._window, self._warm = _Window(), False
+        self._share, self._best, self._doubts = 1.0, 0.0, 0
+        self._before = self.placement = Placement("inline", 1, 0, "there was too little work to judge by")
+        if stage.executor == "inline":
+            self._settle(Placement("inline", 1, 0, "built in" if stage.builtin else "you chose it"))
+        elif stage.executor != "auto":
+            self._settle(self._full(stage.executor, "built in" if stage.builtin else "you chose it"))
+        elif stage.timeout:
+            self._settle(self._full("process", "only a process can be stopped at a timeout"))
+
+    def bar(self, why: str) -> None:
+        """It cannot run in a process after all."""
+        if self.stage.timeout:
+            raise UsageError(f"Stage {self.stage.name} has a timeout, which needs a process, but {why}.")
+        self.barred, self.awaited = why, None
+        if not self.cheap:
+            self._settle(self._full("thread" if self.stage.shareable else "inline", why))
+
+    def move_to_processes(self) -> None:
+        assert self.awaited
+        self._before, self.placement, self.awaited = self.placement, self.awaited, None
+        self._window, self._warm = _Window(), False
+
+    def observe(self, timing: Timing, job: JobEnded, workers: int, left: float) -> bool:
+        """Takes a job that ran in the present place, and the positions left. True if the placement has changed."""
+        total = sum(each.seconds for each in job.timings) or 1e-9
+        part = timing.seconds / total
+        self.seconds = _blend(self.seconds, timing.seconds / job.positions)
+        self.seconds_each = _blend(self.seconds_each, timing.seconds / timing.values)
+        if self.settled or self.awaited:
+            return False
+        if not self._warm:  # First calls import, compile and fill caches. Only a slow one is worth judging by.
+            self._warm = True
+            if timing.seconds < _WINDOW or self.placement.executor == "process":
+                return False
+        window = self._window
+        window.jobs += 1
+        window.values += timing.values
+        window.cpu += timing.cpu
+        window.running += max(timing.seconds - job.queued * part, timing.cpu)
+        window.turnaround += max((job.turnaround - job.queued) * part, timing.cpu)
+        executor = self.placement.executor
+        if executor == "inline":
+            enough = window.running >= _WINDOW / 4 or window.values >= 1000
+        else:
+            enough = window.jobs >= min(2 * workers, workers + 4) and window.turnaround >= _WINDOW * workers
+        if not enough:
+            return False
+        self._window, old = _Window(), (self.placement, self.awaited, self.cheap)
+        if executor == "inline":
+            self._judge_inline(window, left)
+        elif executor == "thread":
+            self._judge_threads(window, workers, left)
+        else:
+            self._judge_processes(window, workers)
+        return old != (self.placement, self.awaited, self.cheap)
+
+    def _judge_inline(self, window: _Window, left: float) -> None:
+        each, was_cheap = window.running / window.values, self.cheap
+        self.cheap = each < _CHEAP * (3 if was_cheap else 1)
+        if self.cheap:
+            self.placement = replace(self.placement, reason="an item takes less time than handing it over would")
+            return
+        if was_cheap:  # It was measured beside its neighbour. The next window is its own.
+            return
+        self._share = self._best = window.share
+        if self._waits:
+            self._best = 1 / each
+        if self._width("thread") == 1:
+            self.placement = replace(self.placement, reason="there is no second CPU for it")
+        elif not self.stage.shareable:
+            self.placement = replace(self.placement, reason="the work left would end before processes had started")
+            self._await_processes("threads cannot safely share it", left)
+        elif self._waits:
+            self._move("thread", 8, "it mostly waits")
+        else:
+            self._move("thread", self._width("thread"), "it releases the GIL")
+
+    def _judge_threads(self, window: _Window, workers: int, left: float) -> None:
+        busy = workers * window.cpu / window.turnaround  # In CPUs.
+        if self._waits:
+            rate = workers * window.values / window.turnaround
+            if rate > 1.5 * self._best:
+                self._best = rate
+                if workers == self.placement.workers < self._width("thread"):
+                    self._move("thread", 4 * workers, "it mostly waits")
+                    return
+            elif workers > 1 and busy < 0.5:  # Whatever it waits for can serve no more.
+                self._settle(replace(self._before, reason="it mostly waits, and more threads made it no faster"))
+                return
+            self.settled = True
+            if busy < 0.5 or self._cpus == 1:
+                return
+        elif busy >= 0.8 * workers * self._share:
+            self._doubts = 0
+            return
+        elif (doubts := self._doubts + 1) < 2:
+            self._doubts = doubts
+            return
+        self._best = busy
+        if not self._await_processes(f"it holds the GIL: {workers} threads kept {busy:.1f} CPUs busy", left):
+            reason = self.barred or "it holds the GIL, but the work left would end before processes had started"
+            self.placement = replace(self.placement, reason=reason)
+
+    def _judge_processes(self, window: _Window, workers: int) -> None:
+        if workers < min(2, self.placement.workers) and (doubts := self._doubts + 1) < 50:
+            self._doubts = doubts  # The others are still starting.
+            return
+        self._share = window.share
+        busy = min(workers * window.cpu / window.turnaround, self._cpus)
+        best = self._best if self._before.executor == "thread" or not self._waits else 0
+        if busy >= 0.95 * best:
+            self._settle(self._full("process", self.placement.reason))
+        else:
+            self._settle(replace(self._before, reason="processes were slower, because its data is costly to move"))
+
+    def _await_processes(self, reason: str, left: float) -> bool:
+        worth = left * self.seconds / self.placement.workers >= _WORTH_PROCESSES
+        if worth and not self.barred:
+            self.awaited, self.settled, self._doubts = self._full("process", reason), False, 0
+        return self.awaited is not None
+
+    @property
+    def _waits(self) -> bool:
+        return self._share < 0.5 and self.stage.cpus == 1
+
+    def _demand(self) -> float:
+        """In powers of two, so that neighbours that are alike fuse."""
+        return 2.0 ** math.ceil(math.log2(max(self._share, 1e-4))) if self._waits else self.stage.cpus
+
+    def _width(self, executor: str) -> int:
+        if not self.stage.cpus:
+            return min(max(4, self._cpus), 16)  # Enough requests in flight to keep storage busy.
+        most = _MOST_THREADS if executor == "thread" else 4 * self._cpus
+        return max(1, min(int(self._cpus / self._demand()), max(most, self._cpus)))
+
+    def _full(self, executor: str, reason: str) -> Placement:
+        if executor == "inline":
+            return Placement(executor, 1, 0, reason)
+        return Placement(executor, self._width(executor), self._demand(), reason)
+
+    def _move(self, executor: str, workers: int, reason: str) -> None:
+        full = self._full(executor, reason)
+        self._before, self.placement = self.placement, replace(full, workers=min(workers, full.workers))
+
+    def _settle(self, placement: Placement) -> None:
+        self.placement, self.settled = placement, True
+
+
+def _blend(old: float, new: float) -> float:
+    """Follows a rise at once and a fall gradually, so tasks are too small more often than too large."""
+    return new if new > old else (old + 3 * new) / 4
+
+
+class Tuner:
+    def __init__(self, stages: Sequence[Stage], cpus: int) -> None:
+        self.stages = [StageTuner(stage, cpus) for stage in stages]
+        self._span = 1
+
+    def placements(self) -> list[Placement]:
+        """A cheap stage runs wherever its input already is."""
+        placements: list[Placement] = []
+        for tuner in self.stages:
+            previous = placements[-1] if placements else None
+            if tuner.cheap and previous and previous.executor != "inline" and not tuner.barred:
+                placements.append(replace(previous, reason="it is cheap, so it runs where its input is"))
+            else:
+                placements.append(tuner.placement)
+        return placements
+
+    def span(self, placements: Sequence[Placement], bytes_each: float, left: float) -> int:
+        """How many positions the next task should cover."""
+        limits = [4.0 * self._span, _LARGEST_SPAN, _TASK_BYTES / max(bytes_each, 1)]
+        for tuner, placement in zip(self.stages, placements, strict=True):
+            # With many workers, the hand-overs of all of them share one GIL.
+            seconds = _TASK_SECONDS[placement.executor] * max(1, placement.workers / 16)
+            limits.append(seconds / max(tuner.seconds, 1e-9))
+            if placement.workers > 1:
+                limits.append(left / (2 * placement.workers))  # The last tasks are small, so that all end together.
+        return max(1, int(min(limits)))
+
+    def task_ended(self, span: int) -> None:
+        self._span = span
+
+    def pieces(self, values: int, stage: int, placements: Sequence[Placement]) -> int:
+        """Into how many pieces to split the values that are about to enter `stage`."""
+        workers = max((placement.workers for placement in placements[stage:]), default=1)
+        each = sum(tuner.seconds_each or math.inf for tuner in self.stages[stage:])
+        return max(1, int(min(values, 4 * workers, values * each / _TASK_SECONDS["thread"])))

@@ -1,0 +1,44 @@
+"""Looks for what a run survives but should not hide: a job that is stuck, and workers pinned onto the same CPUs."""
+
+import contextlib
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from headrace.engine.workers import Worker
+from headrace.host.limits import allowed_cpus
+from headrace.units import count, format_seconds
+
+if TYPE_CHECKING:
+    from headrace.engine.processes import ProcessWorker
+
+
+def stall_report(stages: Sequence[str], keys: Sequence[Any], seconds: float, worker: Worker, thread: int) -> str:
+    stack = worker.stack() if hasattr(worker, "stack") else ""
+    if not stack and (frame := sys._current_frames().get(thread)):
+        stack = "".join(traceback.format_stack(frame, limit=12)).rstrip()
+    items = f"item {keys[0]}" if len(keys) == 1 else f"items {keys[0]} to {keys[-1]}"
+    return (
+        f"Stage {' or '.join(stages)} has made no progress on {items} for {format_seconds(seconds)}. "
+        f"The run goes on. It is here:\n{stack}"
+    )
+
+
+def pinning_reports(workers: Iterable["ProcessWorker"]) -> Iterator[str]:
+    """OpenMP's binding, for one, pins every process that loads it to the same first CPU."""
+    crowds: defaultdict[frozenset[int], list[int]] = defaultdict(list)
+    for worker in workers:
+        with contextlib.suppress(OSError, psutil.Error):
+            if (pid := worker.pid) and (cpus := allowed_cpus(pid)) < worker.cpus:
+                crowds[cpus].append(worker.threads)
+    for cpus, threads in crowds.items():
+        if len(threads) > 1 and sum(threads) > len(cpus):
+            yield (
+                f"Several worker processes are pinned onto the same {count(len(cpus), 'CPU')} "
+                f"({', '.join(map(str, sorted(cpus)))}), so they take turns. Look for OMP_PROC_BIND, OMP_PLACES, "
+                "GOMP_CPU_AFFINITY or KMP_AFFINITY in the environment, or for code that sets its own affinity."
+            )

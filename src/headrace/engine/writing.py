@@ -1,0 +1,90 @@
+"""Runs work into one or more sinks, so that a kill at any moment loses almost nothing."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from headrace.engine.options import Options
+from headrace.engine.output import Output
+from headrace.engine.plan import Chunk, Stage, Task, Work
+from headrace.engine.runner import Run
+from headrace.engine.trace import Trace
+from headrace.host.storage import file_system, is_remote
+
+_CHECKPOINT_SECONDS = 0.2
+
+
+def write(
+    work: Work, outputs: Sequence[Output], options: Options, trace: Trace, verify: Callable[[], None] = lambda: None
+) -> None:
+    """The outputs must have been checked. The last stage's values are `(key, value)`, under their task's key.
+
+    `verify` may raise, to keep a result from looking finished. So does any failure that was skipped.
+    """
+    failed: set[str] = set()
+    problems: list[BaseException] = []
+
+    def put(keyed: tuple[str, Any]) -> None:
+        if problems:
+            raise problems[0]
+        for output in outputs:
+            output.write(*keyed)
+
+    def collect(task: Task, chunk: Chunk, last: bool) -> None:
+        if chunk.failures:
+            failed.add(task.key)
+        if last:
+            for output in outputs:
+                output.task_ended(task.key, failed=task.key in failed)
+
+    def is_done(task: Task) -> bool:
+        return all(output.finished or task.key in output.done for output in outputs)
+
+    # A write that only copies into the page cache is work for a CPU, best done by the thread that holds the data.
+    # One that waits for storage gets threads of its own, so that computing goes on meanwhile.
+    waits = options.durable or any(is_remote(file_system(output.path)) for output in outputs)
+    last = Stage("write", put, cpus=0 if waits else 1, memory=0, executor="thread", builtin=True)
+    work = dataclasses.replace(work, stages=[*work.stages, last])
+    run = Run(work, options, trace, collect=collect, is_done=is_done)  # A budget is refused before anything is made.
+    with contextlib.ExitStack() as stack:
+        for output in outputs:
+            if not output.finished:
+                stack.callback(output.close)
+                output.open()
+        with _checkpointing(outputs, problems):
+            run.complete()
+        if failed:
+            trace.warn("Some tasks failed, so the output is not finished. The next run tries only those.")
+            return
+        verify()
+        for output in outputs:
+            output.finish()
+
+
+@contextlib.contextmanager
+def _checkpointing(outputs: Sequence[Output], problems: list[BaseException]) -> Iterator[None]:
+    """Now and then, and once more at the end, however the run ends."""
+    stop = threading.Event()
+
+    def keep_up() -> None:
+        try:
+            while True:
+                ending = stop.wait(_CHECKPOINT_SECONDS)
+                for output in outputs:
+                    output.checkpoint()
+                if ending:
+                    return
+        except Exception as error:
+            problems.append(error)
+
+    thread = threading.Thread(target=keep_up, name="headrace-journal", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+    if problems:
+        raise problems[0]
