@@ -1,0 +1,278 @@
+"""Portable vectors for Numba kernels. All the LLVM plumbing is here, so that a kernel reads like its formula.
+
+Lanes never mix in floating point, and nothing is reordered or contracted, so results do not depend on the width.
+Functions that take `like` give a vector of that vector's type.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, models, overload, register_model
+
+_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_X86 = _TRIPLE.startswith("x86_64")
+REGISTER_BYTES = 64 if "+avx512bw" in _FEATURES else 32
+_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+
+class Vector(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: Any, lanes: int) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"Vector({dtype}x{lanes})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: Vector) -> None:
+        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), kind.lanes))
+
+
+def _primitive(define: Callable[..., Any]) -> Callable[..., Any]:
+    """Registers `define(typing_context, *types)`, which returns a signature and the code that it stands for."""
+    registered: Callable[..., Any] = intrinsic(prefer_literal=True)(define)
+    return registered
+
+
+def _call(builder: Any, name: str, *arguments: Any, returns: Any = None) -> Any:
+    first = arguments[0].type
+    element = {"float": "f32", "double": "f64"}.get(str(first.element), str(first.element))
+    kind = ir.FunctionType(returns or first, [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{first.count}{element}")
+    return builder.call(function, arguments)
+
+
+def _filled(kind: Any, value: float) -> Any:
+    return ir.Constant(kind, [value] * kind.count)
+
+
+def _broadcast(builder: Any, value: Any, lanes: int) -> Any:
+    empty = ir.Constant(ir.VectorType(value.type, lanes), None)
+    first = builder.insert_element(empty, value, _I32(0))
+    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_I32, lanes), None))
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any, points_to: Any) -> Any:
+    """Of `array[row, column]`, from the first three arguments."""
+    kind = signature.args[0]
+    array = context.make_array(kind)(context, builder, arguments[0])
+    row = builder.mul(arguments[1], builder.extract_value(array.strides, 0))
+    offset = builder.add(row, builder.mul(arguments[2], _I64(kind.dtype.bitwidth // 8)))
+    return builder.bitcast(builder.gep(builder.bitcast(array.data, _I8.as_pointer()), [offset]), points_to.as_pointer())
+
+
+def _convert(context: Any, builder: Any, value: Any, source: Any, target: Any) -> Any:
+    """To a float type from any, or to a wider integer type."""
+    kind = ir.VectorType(context.get_value_type(target), value.type.count)
+    if source == target:
+        return value
+    if isinstance(source, types.Float):
+        return builder.fpext(value, kind) if target.bitwidth > source.bitwidth else builder.fptrunc(value, kind)
+    if isinstance(target, types.Float):
+        return builder.sitofp(value, kind) if source.signed else builder.uitofp(value, kind)
+    return builder.sext(value, kind) if source.signed else builder.zext(value, kind)
+
+
+def _quantise(builder: Any, value: Any, source: Any, target: Any) -> tuple[Any, Any]:
+    """16-bit integers, rounded half to even and saturated, with NaN as zero; and the lanes that did not fit."""
+    real, limits = np.dtype(source.name).type, np.iinfo(target.name)
+    lowest = _filled(value.type, limits.min - 0.5)
+    highest = _filled(value.type, float(np.nextafter(real(limits.max + 0.5), real(0))))
+    held = builder.select(builder.fcmp_ordered("ord", value, value), value, _filled(value.type, 0.0))
+    held = builder.select(builder.fcmp_ordered(">", held, lowest), held, lowest)
+    held = builder.select(builder.fcmp_ordered("<", held, highest), held, highest)
+    # Adding 1.5 * 2^mantissa makes the processor round, and leaves the integer in the low bits.
+    shifted = builder.fadd(held, _filled(value.type, 1.5 * 2.0 ** np.finfo(real).nmant))
+    bits = builder.bitcast(shifted, ir.VectorType(ir.IntType(source.bitwidth), value.type.count))
+    narrow = builder.trunc(bits, ir.VectorType(ir.IntType(target.bitwidth), value.type.count))
+    return narrow, builder.fcmp_unordered("!=", held, value)
+
+
+@_primitive
+def zeros(_: Any, array: Any, registers: Any) -> Any:
+    """A vector of `array`'s type that fills that many registers. With 0 it has a single lane."""
+    if not isinstance(registers, types.IntegerLiteral):
+        return None
+    kind = Vector(array.dtype, max(1, registers.literal_value * REGISTER_BYTES * 8 // array.dtype.bitwidth))
+    return kind(array, registers), lambda context, *_: ir.Constant(context.get_value_type(kind), None)
+
+
+@_primitive
+def no_counts(_: Any, like: Any) -> Any:
+    """Zeros, to which the results of `store` can be added."""
+    kind = Vector(types.int32, like.lanes)
+    return kind(like), lambda context, *_: ir.Constant(context.get_value_type(kind), None)
+
+
+@_primitive
+def lanes(_: Any, vector: Any) -> Any:
+    return types.int64(vector), lambda *_: _I64(vector.lanes)
+
+
+@_primitive
+def splat(_: Any, value: Any, like: Any) -> Any:
+    return like(like.dtype, like), lambda _, builder, __, arguments: _broadcast(builder, arguments[0], like.lanes)
+
+
+@_primitive
+def load(_: Any, array: Any, row: Any, column: Any, like: Any) -> Any:
+    """`array[row, column:column + lanes]`, converted."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        stored = ir.VectorType(context.get_value_type(array.dtype), like.lanes)
+        value = builder.load(_address(context, builder, signature, arguments, stored), align=1)
+        return _convert(context, builder, value, array.dtype, like.dtype)
+
+    return like(array, types.int64, types.int64, like), emit
+
+
+@_primitive
+def store(_: Any, array: Any, row: Any, column: Any, vector: Any) -> Any:
+    """Writes `array[row, column:column + lanes]`, rounding and saturating. Gives 1 in each lane that was clipped."""
+    counts = Vector(types.int32, vector.lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        clipped = ir.Constant(context.get_value_type(counts), None)
+        if isinstance(vector.dtype, types.Float) and isinstance(array.dtype, types.Integer):
+            value, mask = _quantise(builder, arguments[3], vector.dtype, array.dtype)
+            clipped = builder.zext(mask, clipped.type)
+        else:
+            value = _convert(context, builder, arguments[3], vector.dtype, array.dtype)
+        builder.store(value, _address(context, builder, signature, arguments, value.type), align=1)
+        return clipped
+
+    return counts(array, types.int64, types.int64, vector), emit
+
+
+@_primitive
+def row_of(_: Any, array: Any, row: Any) -> Any:
+    """A pointer to the start of `array[row]`, for plain loops that the compiler vectorises."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _address(context, builder, signature, (*arguments, _I64(0)), context.get_value_type(array.dtype))
+
+    return types.CPointer(array.dtype)(array, types.int64), emit
+
+
+@_primitive
+def prefetch(_: Any, array: Any, row: Any, column: Any) -> Any:
+    """Asks for the cache line of `array[row, column]`, which need not exist."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, signature, arguments, _I8)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _I32(0), _I32(3), _I32(1)])
+        return context.get_dummy_value()
+
+    return types.void(array, types.int64, types.int64), emit
+
+
+def _lanewise(on_floats: str | None, on_integers: str | None) -> Callable[..., Any]:
+    @_primitive
+    def operation(_: Any, a: Any, b: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            name = on_floats if isinstance(a.dtype, types.Float) else on_integers
+            assert name is not None, f"not defined for {a}"
+            return getattr(builder, name)(*arguments) if hasattr(builder, name) else _call(builder, name, *arguments)
+
+        return a(a, a), emit
+
+    return operation
+
+
+def _define_operator(symbol: Callable[..., Any], operation: Callable[..., Any]) -> None:
+    def choose(a, b):  # type: ignore[no-untyped-def]  # Numba wants the signature of the lambda
+        return (lambda a, b: operation(a, b)) if isinstance(a, Vector) and a == b else None
+
+    overload(symbol, jit_options={"forceinline": True, "_nrt": False})(choose)
+
+
+_add = _lanewise("fadd", "add")
+_define_operator(operator.add, _add)
+_define_operator(operator.iadd, _add)
+_define_operator(operator.sub, _lanewise("fsub", "sub"))
+_define_operator(operator.mul, _lanewise("fmul", "mul"))
+minimum = _lanewise(None, "smin")
+maximum = _lanewise(None, "smax")
+
+
+def _reduction(name: str) -> Callable[..., Any]:
+    @_primitive
+    def reduce(_: Any, vector: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            result = _call(builder, f"vector.reduce.{name}", arguments[0], returns=arguments[0].type.element)
+            return context.cast(builder, result, vector.dtype, types.int64)
+
+        return (types.int64(vector), emit) if isinstance(vector.dtype, types.Integer) else None
+
+    return reduce
+
+
+total, smallest, largest = _reduction("add"), _reduction("smin"), _reduction("smax")
+
+
+@_primitive
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, rounded once."""
+    return a(a, a, a), lambda _, builder, __, arguments: _call(builder, "fma", *arguments)
+
+
+@_primitive
+def add_products(_: Any, start: Any, factors: Any, vectors: Any) -> Any:
+    """`start` plus each number in the tuple `factors` times its vector, the last first. Spare vectors are ignored."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result = arguments[0]
+        for index in reversed(range(len(factors))):
+            factor = _broadcast(builder, builder.extract_value(arguments[1], index), start.lanes)
+            result = _call(builder, "fma", factor, builder.extract_value(arguments[2], index), result)
+        return result
+
+    return start(start, factors, vectors), emit
+
+
+@_primitive
+def where_above(_: Any, vector: Any, limit: Any, then: Any, otherwise: Any) -> Any:
+    """`then` in the lanes where the integer `vector` is above `limit`, and `otherwise` in the rest."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.select(builder.icmp_signed(">", *arguments[:2]), *arguments[2:])
+
+    return vector(vector, vector, vector, vector), emit
+
+
+@_primitive
+def count_above(_: Any, vector: Any, limit: Any) -> Any:
+    """How many lanes of an integer vector are above `limit`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        mask = builder.bitcast(builder.icmp_signed(">", *arguments), ir.IntType(vector.lanes))
+        return builder.ctpop(builder.zext(mask, _I64))
+
+    return types.int64(vector, vector), emit
+
+
+@_primitive
+def swap_float_mode(_: Any, mode: Any) -> Any:
+    """Sets x86's floating-point control word and gives the old one. Other processors need none of this."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        old, new = cgutils.alloca_once_value(builder, _I32(0)), cgutils.alloca_once_value(builder, arguments[0])
+        old.align = REGISTER_BYTES  # This makes the kernel align its stack, so no spilled vector straddles two lines.
+        for name, slot in (("stmxcsr", old), ("ldmxcsr", new)) if _X86 else ():
+            kind = ir.FunctionType(ir.VoidType(), [_I8.as_pointer()])
+            function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.sse.{name}")
+            builder.call(function, [builder.bitcast(slot, _I8.as_pointer())])
+        return builder.load(old)
+
+    return types.int32(types.int32), emit
+
+
+# Round to nearest, with subnormal numbers as zero. A filter that rings down on silence is otherwise 100 times slower.
+FLUSH_TO_ZERO = 0x9FC0
