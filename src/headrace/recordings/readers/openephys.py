@@ -1,0 +1,123 @@
+"""Open Ephys binary: `structure.oebin` lists streams, each a `continuous.dat` of interleaved int16."""
+
+import contextlib
+import functools
+import json
+import re
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+
+from headrace.engine.documents import read_text
+from headrace.errors import InputError
+from headrace.recordings.facts import INT16, Facts
+from headrace.recordings.readers.candidate import Candidate, DamagedMetadata
+from headrace.recordings.readers.neuropixels import probe_facts, read_probe
+from headrace.recordings.source import FileSource, Source, Table
+
+STRUCTURE, DATA = "structure.oebin", "continuous.dat"
+_MICROVOLTS = {"uV": 1.0, "µV": 1.0, "mV": 1e3, "V": 1e6}
+
+
+def candidates(structure: Path, *, name_node: bool = False) -> list[Candidate]:
+    """`name_node` tells apart the same stream in several record nodes."""
+    try:
+        streams = json.loads(read_text(structure))["continuous"]
+        folders = [str(stream["folder_name"]).strip("/\\") for stream in streams]
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise _damaged(structure, error) from None
+    node = f"{structure.parent.parent.parent.name}#" if name_node else ""
+    files = [structure.parent / "continuous" / folder / DATA for folder in folders]
+    return [
+        Candidate(node + folder, data, functools.partial(_open, structure, stream, data))
+        for folder, stream, data in zip(folders, streams, files, strict=True)
+    ]
+
+
+def _damaged(structure: Path, error: Exception) -> DamagedMetadata:
+    return DamagedMetadata(structure, f"it lacks {error}" if isinstance(error, KeyError) else str(error))
+
+
+def _open(structure: Path, stream: dict[str, Any], data: Path) -> Source:
+    if not data.is_file():
+        raise InputError(f"{structure} describes {data}, which is missing. Copy the whole recording folder.")
+    try:
+        channels = stream["channels"]
+        names = [str(channel["channel_name"]) for channel in channels]
+        if not names or len(names) != stream["num_channels"]:
+            raise ValueError(f"num_channels is {stream['num_channels']}, and it lists {len(names)} channels")
+        # Sync lines, and the ADC inputs of a headstage's stream, are not signals from the electrodes.
+        mixed = not all("ADC" in name or "SYNC" in name for name in names)
+        aside = [at for at, name in enumerate(names) if "SYNC" in name or (mixed and "ADC" in name)]
+        kept = [at for at in range(len(names)) if at not in aside]
+        fields = {
+            "rate": float(stream["sample_rate"]),
+            "channel_ids": tuple(names[at] for at in kept),
+            "sync_ids": tuple(names[at] for at in aside),
+            "gains": np.array([_gain(channels[at]) for at in kept]),
+        }
+        Facts(samples=0, dtype=INT16, **fields)  # type: ignore[arg-type]
+    except (ValueError, KeyError, TypeError) as error:
+        raise _damaged(structure, error) from None
+    samples, notes = _count_samples(data, len(names))
+    settings = _settings_file(structure)
+    fields |= _probe(settings, data.parent.name, len(kept), notes)
+    facts = Facts(samples=samples, dtype=INT16, **fields)  # type: ignore[arg-type]
+    trailing = kept == list(range(len(kept)))
+    return FileSource(
+        facts, Table(data, len(names), INT16), [structure, settings], notes, aside=() if trailing else aside
+    )
+
+
+def _gain(channel: dict[str, Any]) -> float:
+    units = channel.get("units") or ("V" if "ADC" in channel["channel_name"] else "uV")
+    return float(channel["bit_volts"]) * _MICROVOLTS.get(units, 1.0)
+
+
+def _count_samples(data: Path, columns: int) -> tuple[int, list[str]]:
+    size = data.stat().st_size
+    samples, extra = divmod(size, 2 * columns)
+    if extra:
+        raise InputError(
+            f"{data} holds {size:,} bytes, which is not a whole number of {columns}-channel samples: it is cut. "
+            f"Copy it again, or if the recording crashed, shorten it to its {samples:,} whole samples "
+            f"({size - extra} bytes)."
+        )
+    with contextlib.suppress(OSError, ValueError, EOFError):  # It is optional, and a crash leaves it unreadable.
+        numbered = len(np.load(data.with_name("sample_numbers.npy"), mmap_mode="r"))
+        if numbered > samples:
+            return samples, [
+                f"{data} holds {samples:,} samples, and sample_numbers.npy lists {numbered:,}. "
+                "If it was not cut on purpose, copy it again."
+            ]
+    return samples, []
+
+
+def _settings_file(structure: Path) -> Path:
+    experiment = structure.parent.parent
+    number = re.fullmatch(r"experiment([0-9]+)", experiment.name)
+    return experiment.parent / (f"settings_{number[1]}.xml" if number and number[1] != "1" else "settings.xml")
+
+
+def _probe(settings: Path, stream: str, channels: int, notes: list[str]) -> dict[str, Any]:
+    def read(copy: Path) -> Any:
+        import probeinterface
+
+        ElementTree.parse(copy)  # The check below takes a damaged file for one without probes.
+        if not probeinterface.has_neuropixels_probes(copy, stream_name=stream):
+            return None
+        return probeinterface.read_openephys_neuropixels(copy, stream_name=stream)
+
+    if "NI-DAQ" in stream or "ADC" in stream or not (settings.is_file() or re.search("Neuropix|OneBox", stream)):
+        return {}
+    try:
+        probe = read_probe(read, "settings.xml", re.sub(r"^\s*<\?xml[^>]*>", "", read_text(settings)))
+        if probe is None or probe.get_contact_count() == channels:
+            return probe_facts(probe) if probe else {}
+        problem = f"its probe has {probe.get_contact_count()} contacts, and the stream has {channels} channels"
+    except Exception as error:  # It has no errors of its own, and fails wherever the text first surprises it.
+        problem = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+    notes.append(f"Positions, shanks and ADC shifts are unknown, because {settings} cannot be used: {problem}.")
+    return {}

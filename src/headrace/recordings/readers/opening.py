@@ -1,0 +1,130 @@
+"""Works out what a path is, and opens it."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from headrace.engine.status import unfinished_work
+from headrace.errors import InputError
+from headrace.recordings.readers import headerless, openephys, outputs, spikeglx
+from headrace.recordings.readers.candidate import Candidate, DamagedMetadata, choose
+from headrace.recordings.readers.headerless import Described
+from headrace.recordings.source import Source
+
+_DEEPEST = 4  # Enough for SESSION/Record Node/experiment/recording, without searching a whole disk by mistake.
+_NOT_SAMPLES = {
+    ".cbin": "It is compressed: decompress it with mtscomp first.",
+    ".ch": "It describes a compressed file: decompress that with mtscomp first.",
+    ".continuous": "It is in Open Ephys's older format. Save it as binary first, for example with SpikeInterface.",
+    ".nwb": "Save it as binary first, for example with SpikeInterface.",
+    ".json": "It is not a sidecar that Headrace wrote, or it is damaged. Give the data file.",
+}
+
+
+def open_path(path: Path, stream: str | None, segment: int | None, given: Described) -> Source:
+    try:
+        source = _open(path, stream, segment, given)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
+    check_agrees(source, given)
+    return source
+
+
+def check_agrees(source: Source, given: Described) -> None:
+    """What the user says of a recording that describes itself must be the same."""
+    facts = source.facts
+    columns = facts.channels + len(facts.sync_ids)
+    if not facts.samples:
+        raise InputError(f"{source.name} holds no samples. If it is a copy, copy it again.")
+    for name, said, known, agrees in (
+        ("rate", given.rate, facts.rate, math.isclose(given.rate or 0, facts.rate, rel_tol=1e-4)),
+        ("channels", given.channels, columns, given.channels == columns),
+        ("dtype", given.dtype, facts.dtype, given.dtype == facts.dtype),
+    ):
+        if said is not None and not agrees:
+            hint = {"channels": " To keep fewer, use select.", "dtype": " To convert it, use astype (--astype)."}
+            raise InputError(
+                f"{name} is given as {said}, and {source.name} itself says {known}. "
+                f"Leave {name}= (--{name}) out: it is for headerless files.{hint.get(name, '')}"
+            )
+
+
+def find(path: Path) -> list[Candidate]:
+    """Every recording that `path` is, describes or holds. None for a file with no metadata."""
+    if not path.exists():
+        if work := unfinished_work(path):
+            raise InputError(
+                f"{path} is not finished: {work.done:,} of {work.tasks:,} tasks are done. Run its job again."
+            )
+        raise InputError(f"{path} does not exist. Check the path.")
+    if output := outputs.find_output(path):
+        return [outputs.candidate(*output)]
+    if path.is_dir() or path.name == "settings.xml":
+        return _search(path if path.is_dir() else path.parent)
+    if path.suffix == ".meta":
+        return [spikeglx.candidate(path)]
+    if path.suffix == ".oebin":
+        return _some(openephys.candidates(path), path)
+    if path.suffix in _NOT_SAMPLES:
+        raise InputError(f"{path} cannot be read as a recording. {_NOT_SAMPLES[path.suffix]}")
+    if path.name == openephys.DATA and (structure := path.parent.parent.parent / openephys.STRUCTURE).is_file():
+        return [each for each in openephys.candidates(structure) if each.data == path]
+    if path.suffix != ".npy" and path.with_suffix(".meta").is_file():
+        return [spikeglx.candidate(path.with_suffix(".meta"), path)]
+    return []
+
+
+def _open(path: Path, stream: str | None, segment: int | None, given: Described) -> Source:
+    data, notes = path, []
+    try:
+        if found := find(path):
+            chosen = choose(found, path, stream, segment)
+            data = chosen.data
+            return chosen.open()
+    except DamagedMetadata as damage:
+        if given.rate is None or given.channels is None or data.is_dir() or data == damage.path:
+            raise
+        notes.append(
+            f"{data.name} is read as a headerless file, because {damage.path.name} is damaged: {damage.problem}."
+        )
+    if not notes and (stream is not None or segment):
+        raise InputError(f"{path} has no metadata, and so no streams or segments. Leave out stream= and segment=.")
+    if not data.is_file():
+        raise InputError(f"{data} is not an ordinary file. A recording is read at many places at once.")
+    return headerless.open_npy(data, given) if data.suffix == ".npy" else headerless.open_binary(data, given, notes)
+
+
+def _search(folder: Path) -> list[Candidate]:
+    if (structure := folder.parent.parent / openephys.STRUCTURE).is_file():  # One stream's own folder.
+        if found := [each for each in openephys.candidates(structure) if each.data.parent == folder]:
+            return found
+    files = list(_walk(folder, _DEEPEST))
+    structures = [file for file in files if file.name == openephys.STRUCTURE]
+    several_nodes = len({structure.parent.parent.parent for structure in structures}) > 1
+    found = [each for structure in structures for each in openephys.candidates(structure, name_node=several_nodes)]
+    found += [spikeglx.candidate(file) for file in files if file.suffix == ".meta"]
+    # Outputs count only where there is nothing else, so that writing one beside its input changes nothing.
+    if not found:
+        sidecars = (file for file in files if file.parent == folder and file.suffix == ".json")
+        found = [outputs.candidate(*output) for file in sidecars if (output := outputs.find_output(file))]
+    return _some(found, folder)
+
+
+def _some(found: list[Candidate], where: Path) -> list[Candidate]:
+    if not found:
+        raise InputError(
+            f"{where} holds no SpikeGLX .meta file, no Open Ephys continuous stream and no finished Headrace output. "
+            "For a headerless file, give the file itself with rate= and channels= (--rate, --channels)."
+        )
+    return found
+
+
+def _walk(folder: Path, depth: int) -> Iterator[Path]:
+    for entry in list(os.scandir(folder)):
+        if entry.name.startswith(".") or entry.name.endswith((".partial", ".zarr")):
+            continue
+        if not entry.is_dir():
+            yield Path(entry.path)
+        elif depth and os.access(entry.path, os.R_OK | os.X_OK):
+            yield from _walk(Path(entry.path), depth - 1)

@@ -1,0 +1,178 @@
+"""SpikeGLX: a `.bin` of interleaved int16, described by a `.meta` of `key=value` lines."""
+
+import functools
+import math
+import re
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+
+from headrace.engine.documents import read_text
+from headrace.errors import InputError
+from headrace.recordings.facts import INT16, Facts
+from headrace.recordings.readers.candidate import Candidate, DamagedMetadata
+from headrace.recordings.readers.neuropixels import probe_facts, read_probe
+from headrace.recordings.source import FileSource, Source, Table
+
+_STREAM = re.compile(r"\.(imec\d*\.(?:ap|lf)|nidq|obx\d*)(?:\.obx)?$")
+_PROBE_KEYS = ("imroTbl", "imDatPrb_pn", "imProbeOpt", "imDatPrb_sn", "imProbeSN", "imDatPrb_port", "imDatPrb_slot")
+_MOST_CHANNELS = 65536
+
+
+def candidate(meta: Path, data: Path | None = None) -> Candidate:
+    data = data or meta.with_suffix(".bin")
+    named = _STREAM.search(meta.stem)
+    return Candidate(named[1] if named else meta.stem, data, functools.partial(_open, meta, data))
+
+
+class _Meta:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        lines = (line.partition("=") for line in read_text(path).splitlines())
+        self.fields = {key.strip().lstrip("~"): value.strip() for key, found, value in lines if found}
+
+    def damaged(self, problem: str) -> DamagedMetadata:
+        return DamagedMetadata(self._path, problem)
+
+    def text(self, key: str) -> str:
+        if not self.fields.get(key):
+            raise self.damaged(f"it has no {key}")
+        return self.fields[key]
+
+    def number(self, key: str, default: float | None = None) -> float:
+        if default and key not in self.fields:
+            return default
+        try:
+            value = float(self.text(key))
+        except ValueError:
+            value = math.nan
+        if not 0 < value < math.inf:
+            raise self.damaged(f"{key} is {self.fields[key][:40]!r}, which is not a number above zero")
+        return value
+
+    def counts(self, key: str, how_many: int) -> list[int]:
+        parts = [part.strip() for part in self.text(key).split(",")]
+        if len(parts) != how_many or not all(re.fullmatch(r"[0-9]{1,18}", part) for part in parts):
+            raise self.damaged(f"{key} is {self.fields[key][:40]!r}, which is not {how_many} whole numbers")
+        return list(map(int, parts))
+
+    def saved(self, columns: int) -> list[int]:
+        """The index that each column of the file has among all the acquired channels."""
+        text, indices = self.text("snsSaveChanSubset"), list[int]()
+        if text in ("all", "*"):
+            return list(range(columns))
+        for part in text.split(","):
+            if not (span := re.fullmatch(r"\s*([0-9]{1,5})(?:\s*:\s*([0-9]{1,5}))?\s*", part)):
+                raise self.damaged(f"snsSaveChanSubset holds {part[:40]!r}, which is not a channel or a range")
+            indices += range(int(span[1]), int(span[2] or span[1]) + 1)
+        return sorted(set(indices))
+
+
+def _open(path: Path, data: Path) -> Source:
+    if not data.is_file():
+        packed = " Decompress the .cbin with mtscomp first." if data.with_suffix(".cbin").exists() else ""
+        raise InputError(f"{path} describes {data.name}, which is not beside it. Keep the two together.{packed}")
+    meta = _Meta(path)
+    (columns,) = meta.counts("nSavedChans", 1)
+    if not 0 < columns <= _MOST_CHANNELS:
+        raise meta.damaged(f"nSavedChans is {columns}")
+    describe = _probe_stream if meta.fields.get("typeThis", "imec") == "imec" else _auxiliary_stream
+    fields = describe(meta, columns)
+    named = _STREAM.search(PureWindowsPath(meta.fields.get("fileName", "")).stem) or _STREAM.search(path.stem)
+    names = fields.pop("names")
+    ids = tuple(f"{named[1]}#{name}" if named else name for name in names)
+    channels = len(fields["gains"])
+    if len(ids) != columns or not channels:
+        raise meta.damaged(
+            f"nSavedChans is {columns}, and it lists {len(ids)} channels, {len(ids) - channels} for sync"
+        )
+    samples, notes = _count_samples(meta, data, columns)
+    facts = Facts(samples=samples, dtype=INT16, channel_ids=ids[:channels], sync_ids=ids[channels:], **fields)
+    return FileSource(facts, Table(data, columns, INT16), [path], notes)
+
+
+def _probe_stream(meta: _Meta, columns: int) -> dict[str, Any]:
+    ap, lf, sync = meta.counts("snsApLfSy", 3)
+    band, saved = "ap" if ap else "lf", meta.saved(columns)[: ap + lf]
+    if len(saved) != ap + lf or ap + lf + sync != columns or (ap and lf) or not saved:
+        raise meta.damaged(f"snsApLfSy ({ap},{lf},{sync}) and snsSaveChanSubset do not fit nSavedChans ({columns})")
+    meta.text("imroTbl")
+    lines = [f"{key}={meta.fields[key]}" for key in _PROBE_KEYS if key in meta.fields]
+    try:
+        whole = _whole_probe("\n".join([*lines, "snsSaveChanSubset=all", f"nSavedChans={_MOST_CHANNELS}"]))
+    except OSError:
+        raise
+    except Exception as error:  # It has no errors of its own, and fails wherever the text first surprises it.
+        part = meta.fields.get("imDatPrb_pn")
+        raise meta.damaged(
+            f"its imroTbl is cut, or probeinterface does not know the probe {part!r} ({type(error).__name__}: {error})"
+        ) from None
+    if whole.get_contact_count() != meta.counts("acqApLfSy", 3)[0]:
+        raise meta.damaged(f"its imroTbl has {whole.get_contact_count()} channels, which acqApLfSy contradicts")
+    numbers = np.array(saved) % whole.get_contact_count()  # LF channels are numbered after the AP channels.
+    if np.unique(numbers).size < numbers.size:
+        raise meta.damaged("snsSaveChanSubset names channels that the probe does not have")
+    probe = whole.get_slice(numbers)
+
+    # Version 1 probes have a gain for each channel. Later ones have one, also for an LF band that CatGT has made.
+    amplification = probe.contact_annotations.get(f"{band}_gains")
+    if amplification is None:
+        fixed = probe.annotations.get(f"{band}_gain") or probe.annotations.get("ap_gain")
+        amplification = np.full(numbers.size, meta.number(f"imChan0{band}Gain", fixed))
+    if not (amplification > 0).all():
+        raise meta.damaged("its imroTbl holds a gain of zero")
+    full_scale = meta.number("imMaxInt", 2 ** (probe.annotations.get("adc_bit_depth", 10) - 1))
+    return {
+        "rate": meta.number("imSampRate"),
+        "names": [*(f"{band.upper()}{number}" for number in numbers), *(f"SY{number}" for number in range(sync))],
+        "gains": meta.number("imAiRangeMax") / full_scale / amplification * 1e6,
+        **probe_facts(probe),
+    }
+
+
+@functools.lru_cache(8)  # The files of one run share it, and building it takes far longer than the rest.
+def _whole_probe(text: str) -> Any:
+    import probeinterface
+
+    return read_probe(probeinterface.read_spikeglx, "probe.meta", text)
+
+
+def _auxiliary_stream(meta: _Meta, columns: int) -> dict[str, Any]:
+    """A National Instruments card, or a OneBox's own inputs. Digital words count as channels, as in SpikeInterface."""
+    if meta.text("typeThis") == "obx":
+        device, (analogue, digital, sync) = "ob", meta.counts("snsXaDwSy", 3)
+        kinds = [(analogue + digital, 1.0)]
+    else:
+        device, sync, (neural, muxed, analogue, digital) = "ni", 0, meta.counts("snsMnMaXaDw", 4)
+        kinds = [(neural, meta.number("niMNGain", 1)), (muxed, meta.number("niMAGain", 1)), (analogue + digital, 1.0)]
+    if sum(count for count, _ in kinds) + sync != columns:
+        raise meta.damaged(f"its counts of each kind of channel do not add up to nSavedChans ({columns})")
+    volts = meta.number(f"{device}AiRangeMax") / meta.number(f"{device}MaxInt", 32768)
+    return {
+        "rate": meta.number(f"{device}SampRate"),
+        "names": re.findall(r"\(([^;()]+);", meta.text("snsChanMap")),
+        "gains": np.concatenate([np.full(count, volts / gain * 1e6) for count, gain in kinds]),
+    }
+
+
+def _count_samples(meta: _Meta, data: Path, columns: int) -> tuple[int, list[str]]:
+    size = data.stat().st_size
+    samples, extra = divmod(size, 2 * columns)
+    if "fileSizeBytes" not in meta.fields:  # It is written when a recording is stopped.
+        dropped = f", and the {extra} bytes of a last, partial one are not" if extra else ""
+        return samples, [
+            f"{data.name} was interrupted or is still being recorded. Its {samples:,} samples are read{dropped}."
+        ]
+    (expected,) = meta.counts("fileSizeBytes", 1)
+    sizes = f"{data.name} holds {size:,} bytes, and its metadata says {expected:,}"
+    if extra and size != expected:
+        raise InputError(
+            f"{sizes}: it is cut in the middle of a sample. Copy it again. To use its {samples:,} whole samples "
+            f"instead, delete the fileSizeBytes line from {data.with_suffix('.meta').name}."
+        )
+    if extra:
+        raise meta.damaged(f"its {size:,} bytes are not a whole number of samples of nSavedChans ({columns})")
+    if size != expected:  # An accident rarely cuts exactly between two samples, so this is usually an excerpt.
+        return samples, [f"{sizes}. Its {samples:,} samples are read. If it was not cut on purpose, copy it again."]
+    return samples, []

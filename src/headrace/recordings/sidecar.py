@@ -1,0 +1,95 @@
+"""The description that is stored with every output, and where each format keeps it and its other parts."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from headrace._version import __version__
+from headrace.engine.documents import of_format, read_json
+from headrace.engine.sink import Stored
+from headrace.errors import InputError
+from headrace.recordings.facts import Facts
+
+FORMAT, VERSION = "headrace-recording", 1
+SYNC_HEADER = 4096  # Bytes before the samples in a sync file: a .npy header, padded to a page.
+ZARR_TRACES, ZARR_SYNC = "traces_seg0", "sync_seg0"
+
+
+class Layout(NamedTuple):
+    samples: Path
+    sync: Path
+    sidecar: Path
+
+
+def flat_layout(path: Path) -> Layout:
+    return Layout(path, path.with_name(f"{path.name}.sync.npy"), path.with_name(f"{path.name}.json"))
+
+
+def folder_layout(path: Path) -> Layout:
+    return Layout(path / "traces_cached_seg0.raw", path / "sync.npy", path / "headrace.json")
+
+
+def zarr_layout(path: Path) -> Layout:
+    return Layout(path / ZARR_TRACES, path / ZARR_SYNC, path / "zarr.json")
+
+
+def zarr_chunk(array: Path, index: int) -> Path:
+    return array / f"c.{index}.0"
+
+
+class Provenance(NamedTuple):
+    inputs: list[str]
+    steps: list[str]
+
+
+class Sidecar(NamedTuple):
+    facts: Facts
+    provenance: Provenance
+    stored: Stored
+    chunk_rows: int | None = None  # In Zarr.
+
+    def to_json(self) -> dict[str, Any]:
+        """With no time and no path in it, so that the same job gives the same bytes."""
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "written_by": f"headrace {__version__}",
+            **self.provenance._asdict(),
+            "fingerprint": self.stored.fingerprint,
+            "counts": self.stored.counts,
+            "chunk_rows": self.chunk_rows,
+            **self.facts.to_json(),
+        }
+
+
+def read_sidecar(path: Path) -> Sidecar | None:
+    """None where the file is absent or is not one of ours."""
+    document = read_json(path)
+    if path.name == "zarr.json" and isinstance(document, dict) and isinstance(document.get("attributes"), dict):
+        document = document["attributes"].get("headrace")
+    if not (fields := of_format(document, FORMAT, VERSION, path)):
+        return None
+    try:
+        provenance = Provenance(list(map(str, fields["inputs"])), list(map(str, fields["steps"])))
+        stored = Stored(dict(fields["fingerprint"]), dict(fields["counts"]))
+        return Sidecar(Facts.from_json(fields), provenance, stored, fields["chunk_rows"] and int(fields["chunk_rows"]))
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise InputError(f"{path} is damaged: {problem}. Restore it, or write the output again.") from None
+
+
+def find_damage(layout: Layout, sidecar: Sidecar) -> str | None:
+    """What is missing or cut, as a phrase."""
+    facts = sidecar.facts
+    parts = [(layout.samples, facts.samples * facts.channels * facts.dtype.itemsize)]
+    if facts.sync_ids:
+        parts.append((layout.sync, SYNC_HEADER + facts.samples * len(facts.sync_ids) * facts.sync_dtype.itemsize))
+    for path, size in parts:
+        if not path.exists():
+            return f"{path.name} is missing"
+        if sidecar.chunk_rows:
+            expected, found = -(-facts.samples // sidecar.chunk_rows), sum(1 for _ in path.glob("c.*"))
+            if found != expected:
+                return f"{path.name} holds {found:,} chunks in place of {expected:,}"
+        elif path.stat().st_size != size:
+            return f"{path.name} holds {path.stat().st_size:,} bytes in place of {size:,}"
+    return None

@@ -1,0 +1,236 @@
+"""Where samples come from: the protocol, and the sources that are not file formats."""
+
+import bisect
+import itertools
+import mmap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.engine.fingerprint import array_identity, file_identity
+from headrace.errors import InputError
+from headrace.host.storage import File, file_system, is_remote
+from headrace.recordings.facts import Facts
+from headrace.recordings.workspace import Workspace, room
+
+
+class Rows(NamedTuple):
+    """The same times of the channels and of the sync channels. Each row is contiguous."""
+
+    samples: NDArray[Any]
+    sync: NDArray[Any]
+
+
+class Source:
+    facts: Facts
+    name: str  # For messages and provenance.
+    files: Sequence[Path] = ()  # All that it reads, metadata included. No output may replace them.
+    parts: Sequence["Source"] = ()
+    notes: Sequence[str] = ()  # What its reader had to warn of.
+
+    def room(self, rows: int) -> int:
+        """The workspace that `read` takes for that many rows."""
+        return rows_room(self.facts, rows)
+
+    def read(self, start: int, stop: int, space: Workspace) -> Rows:
+        raise NotImplementedError
+
+    def identity(self) -> Any:
+        """JSON that changes when the samples do."""
+        raise NotImplementedError
+
+    def may_wait(self) -> bool:
+        """Whether reading is likely to wait for storage, and so deserves threads of its own."""
+        return False
+
+    def prepare(self) -> None:
+        """Compiles and imports whatever `read` needs."""
+
+    def walk(self) -> Iterator["Source"]:
+        """The sources that this one draws on, and then itself."""
+        for part in self.parts:
+            yield from part.walk()
+        yield self
+
+
+def rows_room(facts: Facts, rows: int) -> int:
+    return room((rows, facts.channels), facts.dtype) + room((rows, len(facts.sync_ids)), facts.sync_dtype)
+
+
+def cut_rows(facts: Facts, rows: int, space: Workspace) -> Rows:
+    return Rows(
+        space.cut((rows, facts.channels), facts.dtype), space.cut((rows, len(facts.sync_ids)), facts.sync_dtype)
+    )
+
+
+@dataclass(frozen=True)
+class Table:
+    """A file of rows with a fixed number of columns."""
+
+    path: Path
+    columns: int
+    dtype: np.dtype[Any]
+    offset: int = 0
+
+    def fill(self, rows: NDArray[Any], start: int) -> None:
+        try:
+            with File(self.path) as file:
+                got = file.read_into(rows, self.offset + start * self.columns * self.dtype.itemsize)
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path}: {error.strerror}.") from error
+        if got < rows.nbytes:
+            raise InputError(f"{self.path} has become shorter since it was opened. Open it again.")
+
+    def may_wait(self) -> bool:
+        size = self.path.stat().st_size
+        with File(self.path) as file:
+            cached = all(file.is_cached(size * eighth // 8) for eighth in (1, 3, 5, 7))
+        kind = file_system(self.path)
+        return is_remote(kind) or not (cached or kind == "tmpfs")
+
+
+@dataclass(frozen=True, eq=False)
+class FileSource(Source):
+    """Interleaved samples. The sync channels are the table's last columns, or those of `aside`, or `sync_table`."""
+
+    facts: Facts
+    table: Table
+    metadata: Sequence[Path] = ()
+    notes: Sequence[str] = ()
+    sync_table: Table | None = None
+    aside: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        tables = [table.path for table in (self.table, self.sync_table) if table]
+        object.__setattr__(self, "name", self.table.path.name)
+        object.__setattr__(self, "files", [*tables, *self.metadata])
+
+    def room(self, rows: int) -> int:
+        apart = (
+            rows_room(self.facts, rows) if self.aside else room((rows, len(self.facts.sync_ids)), self.facts.sync_dtype)
+        )
+        return room((rows, self.table.columns), self.table.dtype) + apart
+
+    def read(self, start: int, stop: int, space: Workspace) -> Rows:
+        facts, raw = self.facts, space.cut((stop - start, self.table.columns), self.table.dtype)
+        self.table.fill(raw, start)
+        if self.aside:
+            rows = cut_rows(facts, stop - start, space)
+            np.take(raw, np.delete(np.arange(raw.shape[1]), self.aside), axis=1, out=rows.samples, mode="clip")
+            np.take(raw, self.aside, axis=1, out=rows.sync, mode="clip")
+            return rows
+        if not self.sync_table:
+            return Rows(raw[:, : facts.channels], raw[:, facts.channels :])
+        sync = space.cut((stop - start, self.sync_table.columns), self.sync_table.dtype)
+        self.sync_table.fill(sync, start)
+        return Rows(raw, sync)
+
+    def identity(self) -> Any:
+        return [file_identity(table.path) for table in (self.table, self.sync_table) if table]
+
+    def may_wait(self) -> bool:
+        return self.table.may_wait()
+
+
+class ArraySource(Source):
+    def __init__(self, array: NDArray[Any], facts: Facts) -> None:
+        self._array, self.facts, self.name = array, facts, "an array"
+        owner = array
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        self._mapped = owner if isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap) else None
+        if self._mapped is not None and self._mapped.filename:
+            self.files = [Path(self._mapped.filename)]
+
+    def read(self, start: int, stop: int, space: Workspace) -> Rows:
+        rows = cut_rows(self.facts, stop - start, space)
+        rows.samples[:] = self._array[start:stop]
+        return rows
+
+    def identity(self) -> Any:
+        mapped, array = self._mapped, self._array
+        if mapped is None or mapped.mode != "r" or not self.files or not self.files[0].exists():
+            return array_identity(array)
+        # A mapped file may be far too large to read twice.
+        return [file_identity(self.files[0]), mapped.offset + array.ctypes.data - mapped.ctypes.data, array.strides]
+
+    def may_wait(self) -> bool:
+        return bool(self.files)
+
+
+class Wrapper(Source):
+    """A source that draws on others."""
+
+    def __init__(self, parts: Sequence[Source], facts: Facts) -> None:
+        self.parts, self.facts = parts, facts
+        self.name = ", ".join(part.name for part in parts)
+        self.files = [file for part in parts for file in part.files]
+        self.notes = [note for part in parts for note in part.notes]
+
+    def identity(self) -> Any:
+        return [type(self).__name__, *(part.identity() for part in self.parts)]
+
+    def may_wait(self) -> bool:
+        return any(part.may_wait() for part in self.parts)
+
+    def prepare(self) -> None:
+        for part in self.parts:
+            part.prepare()
+
+
+class SyncSource(Wrapper):
+    """Another source's sync channels, as channels."""
+
+    def __init__(self, whole: Source) -> None:
+        super().__init__([whole], whole.facts.of_sync())
+
+    def room(self, rows: int) -> int:
+        return self.parts[0].room(rows)
+
+    def read(self, start: int, stop: int, space: Workspace) -> Rows:
+        sync = self.parts[0].read(start, stop, space).sync
+        return Rows(sync, sync[:, :0])
+
+
+class Concatenation(Wrapper):
+    def __init__(self, parts: Sequence[Source]) -> None:
+        for part in parts[1:]:
+            _check_alike(parts[0], part)
+        self._starts = [0, *itertools.accumulate(part.facts.samples for part in parts)]
+        super().__init__(parts, replace(parts[0].facts, samples=self._starts[-1]))
+
+    def room(self, rows: int) -> int:
+        return rows_room(self.facts, rows) + max(part.room(min(rows, part.facts.samples)) for part in self.parts)
+
+    def read(self, start: int, stop: int, space: Workspace) -> Rows:
+        starts = self._starts
+        first, last = bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop) - 1
+        if first == last:
+            return self.parts[first].read(start - starts[first], stop - starts[first], space)
+        whole = cut_rows(self.facts, stop - start, space)
+        for index in range(first, last + 1):
+            begin, end = max(start, starts[index]), min(stop, starts[index + 1])
+            with space.briefly():
+                rows = self.parts[index].read(begin - starts[index], end - starts[index], space)
+                for into, values in zip(whole, rows, strict=True):
+                    into[begin - start : end - start] = values
+        return whole
+
+
+def _check_alike(first: Source, other: Source) -> None:
+    def traits(facts: Facts) -> dict[str, Any]:
+        numbers = {"channels": facts.channels, "sync channels": len(facts.sync_ids), "rate": facts.rate}
+        arrays = {name: getattr(facts, name) for name in ("gains", "positions", "shanks", "sample_shifts")}
+        return {**numbers, "dtype": facts.dtype.name, **arrays, "sync dtype": facts.sync_dtype.name}
+
+    for (trait, ours), theirs in zip(traits(first.facts).items(), traits(other.facts).values(), strict=True):
+        if not np.array_equal(ours, theirs):
+            values = f" ({ours!s} and {theirs!s})" if np.isscalar(ours) else ""
+            raise InputError(
+                f"{first.name} and {other.name} cannot be joined: they differ in {trait.replace('_', ' ')}{values}. "
+                "Process them separately."
+            )

@@ -1,0 +1,74 @@
+"""Generates a Neuropixels 1.0 recording in SpikeGLX's format, for the demo and the benchmarks.
+
+It holds what preprocessing is for: spikes, under offsets, slow waves, and noise that all channels share and that
+each samples a little late.
+"""
+
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+RATE, CHANNELS = 30000, 384
+_BLOCK = 6000  # Rows made at a time. Every wave below fits a whole number of times.
+_UNITS, _SPIKES_PER_BLOCK = 120, 4
+
+
+def write_spikeglx(folder: Path, seconds: float, seed: int = 0) -> Path:
+    random, samples = np.random.default_rng(seed), round(seconds * RATE)
+    path = folder / "demo_g0_t0.imec0.ap.bin"
+    offsets, homes = random.normal(0, 25, CHANNELS), random.uniform(0, CHANNELS, _UNITS)
+    sizes, time = random.uniform(35, 110, _UNITS), np.arange(_BLOCK)[:, None] / RATE
+    slow = 30 * np.sin(2 * np.pi * 10 * time + np.arange(CHANNELS) / 60) + 12 * np.sin(2 * np.pi * 50 * time)
+    steady = (offsets + slow).astype(np.float32)
+    with path.open("wb") as file:
+        for start in range(0, samples, _BLOCK):
+            signal = 4 * random.standard_normal((_BLOCK, CHANNELS), np.float32) + steady + _common_noise(random)
+            for home, size in zip(homes, sizes, strict=True):
+                _add_spikes(signal, random, home, size)
+            rows = np.empty((_BLOCK, CHANNELS + 1), np.int16)
+            rows[:, :-1] = np.rint(signal)
+            rows[:, -1] = (start + np.arange(_BLOCK)) // (RATE // 2) % 2 * 64  # A square wave of 1 Hz, on bit 6.
+            file.write(rows[: samples - start].data)
+    path.with_suffix(".meta").write_text(_meta(path, samples), encoding="ascii")
+    return path
+
+
+def _common_noise(random: np.random.Generator) -> NDArray[np.float32]:
+    frequencies = np.fft.rfftfreq(_BLOCK)[:, None]
+    spectrum = np.fft.rfft(random.normal(0, 40, (_BLOCK, 1)), axis=0) / (1 + (frequencies * RATE / 3000) ** 4)
+    turns = np.fft.irfft(spectrum * np.exp(2j * np.pi * frequencies * np.arange(12) / 13), axis=0).astype(np.float32)
+    return turns[:, np.arange(CHANNELS) // 2 % 12]
+
+
+def _add_spikes(signal: NDArray[np.float32], random: np.random.Generator, home: float, size: float) -> None:
+    near, time = np.arange(max(0, int(home) - 8), min(CHANNELS, int(home) + 9)), np.arange(-20, 40)[:, None]
+    shape = 0.3 * np.exp(-(((time - 12) / 9) ** 2)) - np.exp(-((time / 4) ** 2))
+    spike = size * shape * np.exp(-(((near - home) / 3) ** 2))
+    for start in random.integers(0, _BLOCK - len(time), random.poisson(_SPIKES_PER_BLOCK)):
+        signal[start : start + len(time), near[0] : near[-1] + 1] += spike
+
+
+def _meta(path: Path, samples: int) -> str:
+    channels = range(CHANNELS)
+    fields = {
+        "acqApLfSy": "384,384,1",
+        "appVersion": "20230815",
+        "fileName": path.name,
+        "fileSizeBytes": samples * (CHANNELS + 1) * 2,
+        "fileTimeSecs": samples / RATE,
+        "firstSample": 0,
+        "imAiRangeMax": 0.6,
+        "imAiRangeMin": -0.6,
+        "imDatPrb_pn": "NP1000",
+        "imDatPrb_type": 0,
+        "imMaxInt": 512,
+        "imSampRate": RATE,
+        "nSavedChans": CHANNELS + 1,
+        "snsApLfSy": "384,0,1",
+        "snsSaveChanSubset": "0:383,768",
+        "typeThis": "imec",
+        "~imroTbl": "(0,384)" + "".join(f"({channel} 0 0 500 250 1)" for channel in channels),
+        "~snsChanMap": "(384,384,1)" + "".join(f"(AP{n};{n}:{n})" for n in channels) + "(SY0;768:768)",
+    }
+    return "".join(f"{key}={value}\n" for key, value in fields.items())

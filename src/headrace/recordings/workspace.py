@@ -1,0 +1,57 @@
+"""A task's memory: one recycled buffer, from which every array that the task needs is cut.
+
+Readers and steps declare their sizes with `room`, and cutting more than was declared fails. So the budget is exact.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_LINE = 64
+
+
+def room(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    return -(-math.prod(shape) * dtype.itemsize // _LINE) * _LINE
+
+
+class Workspaces:
+    """There are never more buffers than tasks in flight. Reusing them saves a page fault for every 4 kB."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._spare: list[NDArray[np.uint8]] = []
+
+    def take(self) -> "Workspace":
+        try:
+            buffer = self._spare.pop()
+        except IndexError:
+            raw = np.empty(self.size + _LINE, np.uint8)
+            buffer = raw[-raw.ctypes.data % _LINE :][: self.size]
+        return Workspace(buffer, self._spare)
+
+
+class Workspace:
+    """Its arrays are valid for as long as it lives."""
+
+    def __init__(self, buffer: NDArray[np.uint8], spare: list[NDArray[np.uint8]]) -> None:
+        self.clipped = 0
+        self._buffer, self._spare, self._used = buffer, spare, 0
+
+    def __del__(self) -> None:
+        self._spare.append(self._buffer)
+
+    def cut(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        array: NDArray[Any] = np.ndarray(shape, dtype, self._buffer.data, self._used)
+        self._used += room(shape, dtype)
+        return array
+
+    @contextlib.contextmanager
+    def briefly(self) -> Iterator[None]:
+        """What is cut inside is handed back at the end."""
+        used = self._used
+        yield
+        self._used = used

@@ -1,0 +1,94 @@
+"""What the sinks for recordings share."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.engine.sink import Stored
+from headrace.recordings.facts import Facts
+from headrace.recordings.sidecar import Layout, Provenance, find_damage, read_sidecar
+from headrace.recordings.source import Rows, rows_room
+from headrace.recordings.workspace import Workspace
+
+
+@dataclass
+class Block:
+    """A task's result on its way to a sink."""
+
+    start: int
+    parts: Sequence[Any]  # The samples and the sync channels, as the sink's `encode` made them.
+    space: Workspace  # Where they lie.
+    nbytes: ClassVar[int] = 0  # Tells the engine that this holds nothing beyond what the task has declared.
+
+
+class RecordingSink:
+    format: ClassVar[str]
+
+    def __init__(self, path: Path, facts: Facts, provenance: Provenance, task_rows: int) -> None:
+        self.path, self.facts, self.provenance, self.task_rows = path, facts, provenance, task_rows
+
+    @staticmethod
+    def layout(path: Path) -> Layout:
+        raise NotImplementedError
+
+    @property
+    def raw_size(self) -> int:
+        return rows_room(self.facts, self.facts.samples)
+
+    def room(self) -> int:
+        """The workspace that `encode` takes."""
+        return rows_room(self.facts, self.task_rows)
+
+    def memory_outside(self) -> int:
+        """What `encode` allocates besides."""
+        return 0
+
+    def prepare(self) -> None:
+        """Imports what it needs, so that the budget can take that into account."""
+
+    def encode(self, rows: Rows, space: Workspace) -> Sequence[Any]:
+        """The part of writing that is work for a CPU."""
+        return [contiguous(part, len(part), space) for part in rows]
+
+    def stored(self) -> Stored | None:
+        layout = self.layout(self.path)
+        sidecar = read_sidecar(layout.sidecar)
+        return sidecar and sidecar.stored._replace(damage=find_damage(layout, sidecar))
+
+    def may_replace_folder(self) -> bool:
+        return any((self.path / name).is_file() for name in ("headrace.json", "si_folder.json", "zarr.json", ".zgroup"))
+
+
+def contiguous(part: NDArray[Any], rows: int, space: Workspace) -> NDArray[Any]:
+    """With that many rows: zeros follow its own."""
+    if part.flags.c_contiguous and len(part) == rows:
+        return part
+    whole = space.cut((rows, part.shape[1]), part.dtype)
+    whole[: len(part)], whole[len(part) :] = part, 0
+    return whole
+
+
+def spikeinterface_properties(facts: Facts) -> dict[str, NDArray[Any]]:
+    properties = {
+        "gain_to_uV": facts.gains,
+        "offset_to_uV": None if facts.gains is None else np.zeros(facts.channels),
+        "inter_sample_shift": facts.sample_shifts,
+        "group": None if facts.shanks is None else np.unique(facts.shanks, return_inverse=True)[1],
+    }
+    return {name: values for name, values in properties.items() if values is not None}
+
+
+def spikeinterface_class(name: str) -> dict[str, str]:
+    """How it names the class that reads something, with the version whose layout we follow."""
+    return {"class": f"spikeinterface.core.{name}", "module": "spikeinterface", "version": "0.106.0"}
+
+
+def write_json(path: Path, document: dict[str, Any]) -> None:
+    """A line for each field: short enough to read, however many channels there are."""
+    fields = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in document.items())
+    path.write_bytes(f"{{\n{fields}\n}}\n".encode())

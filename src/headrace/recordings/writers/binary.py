@@ -1,0 +1,122 @@
+"""Flat binary with a sidecar, and the SpikeInterface folder that wraps the same bytes."""
+
+import struct
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.engine.sink import Counts, Stored
+from headrace.host.storage import File
+from headrace.recordings import sidecar
+from headrace.recordings.sidecar import SYNC_HEADER, Sidecar
+from headrace.recordings.writers.base import (
+    Block,
+    RecordingSink,
+    spikeinterface_class,
+    spikeinterface_properties,
+    write_json,
+)
+
+
+class _Part(NamedTuple):
+    path: Path
+    header: bytes
+    row_bytes: int
+
+
+class FlatSink(RecordingSink):
+    format = "binary"
+    layout = staticmethod(sidecar.flat_layout)
+    _files: Sequence[tuple[File, _Part]] = ()
+
+    @property
+    def names(self) -> Sequence[str]:
+        return [path.name for path in reversed(self.layout(self.path))]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.raw_size, self.raw_size
+
+    def holds(self, folder: Path, keys: Collection[str]) -> bool:
+        return all(part.path.is_file() and part.path.stat().st_size == self._size(part) for part in self._parts(folder))
+
+    def open(self, folder: Path, *, durable: bool) -> None:
+        self._folder, self._durable = folder, durable
+        for part in self._parts(folder):
+            part.path.parent.mkdir(exist_ok=True)
+            file = File(part.path, write=True)
+            self._files = [*self._files, (file, part)]
+            file.reserve(self._size(part))
+            file.write_at(part.header, 0)
+
+    def write(self, key: str, block: Block) -> Counts:
+        for (file, part), rows in zip(self._files, block.parts, strict=False):
+            file.write_at(rows, len(part.header) + block.start * part.row_bytes)
+        if self._durable:  # Or unsynced pages would pile up, and every checkpoint would take longer than the last.
+            file, part = self._files[0]
+            file.write_back(block.start * part.row_bytes, block.parts[0].nbytes)
+        return {"clipped": block.space.clipped}
+
+    def flush(self) -> None:
+        for file, _ in self._files:
+            file.sync()
+
+    def commit(self, stored: Stored) -> None:
+        path = self.layout(self._folder / self.path.name).sidecar
+        write_json(path, Sidecar(self.facts, self.provenance, stored).to_json())
+
+    def close(self) -> None:
+        for file, _ in self._files:
+            file.close()
+
+    def _size(self, part: _Part) -> int:
+        return len(part.header) + self.facts.samples * part.row_bytes
+
+    def _parts(self, folder: Path) -> list[_Part]:
+        facts, layout = self.facts, self.layout(folder / self.path.name)
+        parts = [_Part(layout.samples, b"", facts.channels * facts.dtype.itemsize)]
+        if sync := len(facts.sync_ids):
+            fields = {"descr": facts.sync_dtype.str, "fortran_order": False, "shape": (facts.samples, sync)}
+            header = b"\x93NUMPY\x01\x00" + struct.pack("<H", SYNC_HEADER - 10) + repr(fields).encode()
+            parts.append(_Part(layout.sync, header.ljust(SYNC_HEADER - 1) + b"\n", sync * facts.sync_dtype.itemsize))
+        return parts
+
+
+class FolderSink(FlatSink):
+    format = "folder"
+    layout = staticmethod(sidecar.folder_layout)
+
+    @property
+    def names(self) -> Sequence[str]:
+        return [self.path.name]
+
+    def commit(self, stored: Stored) -> None:
+        super().commit(stored)
+        facts, folder = self.facts, self._folder / self.path.name
+        properties = spikeinterface_properties(facts)
+        (folder / "properties").mkdir(exist_ok=True)
+        for name, values in properties.items():
+            np.save(folder / "properties" / f"{name}.npy", values)
+        if facts.probe:
+            probes = {"specification": "probeinterface", "version": "0.5.0", "probes": [facts.probe]}
+            write_json(folder / "probegroup.json", probes)
+        traces = {
+            "file_paths": [self.layout(folder).samples.name],
+            "sampling_frequency": facts.rate,
+            "num_channels": facts.channels,
+            "dtype": facts.dtype.str,
+            "channel_ids": list(facts.channel_ids),
+            "time_axis": 0,
+            "file_offset": 0,
+            "is_filtered": facts.filtered,
+        }
+        write_json(folder / "binary.json", self._extractor("binaryrecordingextractor.BinaryRecordingExtractor", traces))
+        write_json(
+            folder / "si_folder.json", self._extractor("binaryfolder.BinaryFolderRecording", {"folder_path": "."})
+        )
+
+    def _extractor(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        described = {"kwargs": arguments, "annotations": {"is_filtered": self.facts.filtered}, "properties": {}}
+        return {**spikeinterface_class(name), **described, "relative_paths": True}

@@ -1,0 +1,118 @@
+"""Zarr version 3 as SpikeInterface lays it out. Each task compresses and writes one chunk; zarr writes the metadata."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from headrace.engine.sink import Counts, Stored
+from headrace.host.storage import File, sync_path
+from headrace.recordings import sidecar
+from headrace.recordings.sidecar import ZARR_SYNC, ZARR_TRACES, Sidecar, zarr_chunk
+from headrace.recordings.source import Rows
+from headrace.recordings.workspace import Workspace
+from headrace.recordings.writers.base import (
+    Block,
+    RecordingSink,
+    contiguous,
+    spikeinterface_class,
+    spikeinterface_properties,
+)
+
+_LEVEL = 1
+_BLOSC_BLOCK = 1 << 18
+
+
+class ZarrSink(RecordingSink):
+    format = "zarr"
+    layout = staticmethod(sidecar.zarr_layout)
+
+    @property
+    def names(self) -> Sequence[str]:
+        return [self.path.name]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.raw_size // 5, self.raw_size  # Real recordings compress by 1.5 to 3.
+
+    def memory_outside(self) -> int:
+        return self.room() + 4 * _BLOSC_BLOCK + 2_000_000  # The chunk at worst, Blosc's blocks, and zstd's tables.
+
+    def prepare(self) -> None:
+        import numcodecs.blosc  # noqa: F401
+        import zarr  # noqa: F401
+
+    def encode(self, rows: Rows, space: Workspace) -> Sequence[Any]:
+        from numcodecs import blosc
+
+        # Every chunk has the full shape, the last one too.
+        chunks = (contiguous(part, self.task_rows, space) for part in rows if part.size)
+        return [blosc.compress(chunk, b"zstd", _LEVEL, blosc.BITSHUFFLE, _BLOSC_BLOCK) for chunk in chunks]
+
+    def holds(self, folder: Path, keys: Collection[str]) -> bool:
+        for array in self._arrays(folder):
+            present = set(array.glob("c.*"))
+            if any(zarr_chunk(array, int(key.partition("-")[0]) // self.task_rows) not in present for key in keys):
+                return False
+        return True
+
+    def open(self, folder: Path, *, durable: bool) -> None:
+        self._folder, self._durable, self._open_arrays = folder, durable, self._arrays(folder)
+        for array in self._open_arrays:
+            array.mkdir(parents=True, exist_ok=True)
+        if durable:
+            sync_path(folder / self.path.name)
+
+    def write(self, key: str, block: Block) -> Counts:
+        for array, packed in zip(self._open_arrays, block.parts, strict=True):
+            with File(zarr_chunk(array, block.start // self.task_rows), write=True) as file:
+                file.write_at(packed, 0)
+                file.resize(len(packed))  # Afterwards, so that a second writer of this task never empties the file.
+                if self._durable:
+                    file.sync()
+        return {"clipped": block.space.clipped}
+
+    def flush(self) -> None:
+        for array in self._open_arrays:
+            sync_path(array)
+
+    def commit(self, stored: Stored) -> None:
+        import zarr
+        from zarr.codecs import BloscCodec
+
+        facts, path = self.facts, self._folder / self.path.name
+        for earlier in (*path.rglob("zarr.json"), *path.rglob("*.partial")):  # From a commit that was cut off.
+            earlier.unlink()
+        attributes = {
+            "zarr_class_info": spikeinterface_class("zarrextractors.ZarrRecordingExtractor"),
+            "sampling_frequency": facts.rate,
+            "num_segments": 1,
+            "annotations": {"is_filtered": facts.filtered},
+            **({"probegroup": {"probes": [facts.probe]}} if facts.probe else {}),
+            "headrace": Sidecar(facts, self.provenance, stored, self.task_rows).to_json(),
+        }
+        root = zarr.create_group(zarr.storage.LocalStore(path), zarr_format=3, attributes=attributes)
+        shapes = {ZARR_TRACES: (facts.channels, facts.dtype), ZARR_SYNC: (len(facts.sync_ids), facts.sync_dtype)}
+        for array in self._open_arrays:
+            channels, dtype = shapes[array.name]
+            codec = BloscCodec(cname="zstd", clevel=_LEVEL, shuffle="bitshuffle", blocksize=_BLOSC_BLOCK)
+            root.create_array(
+                array.name,
+                shape=(facts.samples, channels),
+                dtype=dtype,
+                chunks=(self.task_rows, channels),
+                compressors=codec,
+                chunk_key_encoding={"name": "default", "separator": "."},
+            )
+        root.create_array("channel_ids", data=np.array(facts.channel_ids, np.dtypes.StringDType()), compressors=None)
+        properties = root.create_group("properties")
+        for name, values in spikeinterface_properties(facts).items():
+            properties.create_array(name, data=values, compressors=None)
+
+    def close(self) -> None:
+        """Each chunk's file is closed as it is written."""
+
+    def _arrays(self, folder: Path) -> list[Path]:
+        layout = self.layout(folder / self.path.name)
+        return [layout.samples, layout.sync] if self.facts.sync_ids else [layout.samples]
