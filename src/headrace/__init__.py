@@ -15,20 +15,50 @@ from headrace.errors import (
 )
 
 # Loaded on first use, so that `import headrace` costs no NumPy or Numba.
-_LAZY: dict[str, str] = {}
+_LAZY = {
+    "Loader": "headrace.api.loader",
+    "Pipeline": "headrace.api.pipeline",
+    "items": "headrace.api.pipeline",
+    "Recording": "headrace.api.recording",
+    "recording": "headrace.api.recording",
+    "Report": "headrace.engine.report",
+    "Receiver": "headrace.transport.channel",
+    "Sender": "headrace.transport.channel",
+    "channel": "headrace.transport.channel",
+    "connect": "headrace.transport.rendezvous",
+    "listen": "headrace.transport.rendezvous",
+}
 
 __all__ = [
     "BudgetError",
     "HeadraceError",
     "HeadraceWarning",
     "InputError",
+    "Loader",
     "OutputError",
+    "Pipeline",
+    "Receiver",
+    "Recording",
+    "Report",
+    "Sender",
     "StageError",
     "UsageError",
     "__version__",
+    "channel",
+    "connect",
+    "items",
+    "listen",
+    "recording",
 ]
 
-if not _TYPE_CHECKING:
+if _TYPE_CHECKING:
+    from headrace.api.loader import Loader
+    from headrace.api.pipeline import Pipeline, items
+    from headrace.api.recording import Recording, recording
+    from headrace.engine.report import Report
+    from headrace.transport.channel import Receiver, Sender, channel
+    from headrace.transport.rendezvous import connect, listen
+else:
 
     def __getattr__(name: str) -> object:
         if name not in _LAZY:

@@ -1,0 +1,227 @@
+"""`Recording`: a lazy array of (samples, channels), and the steps that clean it."""
+
+import builtins
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Union, Unpack
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from headrace.api.pickling import pickled_by_value
+from headrace.engine.options import Options, RunArguments, WriteArguments, positive_number, whole_number
+from headrace.engine.report import Report
+from headrace.errors import HeadraceWarning, UsageError
+from headrace.recordings import steps
+from headrace.recordings.facts import Facts, sample_type
+from headrace.recordings.readers.headerless import Described, open_array
+from headrace.recordings.readers.opening import check_agrees, open_path
+from headrace.recordings.source import Concatenation, Source, SyncSource
+from headrace.units import count, format_seconds
+
+if TYPE_CHECKING:
+    from headrace.recordings.chain import Chain
+
+Single = Union[str, "os.PathLike[str]", NDArray[Any], "Recording"]
+
+
+def recording(
+    source: Single | Sequence[Single],
+    *,
+    stream: str | None = None,
+    segment: int | None = None,
+    rate: float | None = None,
+    channels: int | None = None,
+    dtype: DTypeLike | None = None,
+) -> "Recording":
+    """Opens a data file, its metadata file or its folder; an array; or a list of these, joined in that order.
+
+    `stream` and `segment` choose among several. `rate`, `channels` and `dtype` describe a headerless file.
+    """
+    given = Described(
+        None if rate is None else positive_number(rate, "rate"),
+        None if channels is None else whole_number(channels, "channels", least=1),
+        None if dtype is None else sample_type(dtype),
+    )
+    segment = None if segment is None else whole_number(segment, "segment")
+    sources = list(source) if isinstance(source, (list, tuple)) else [source]
+    if not sources:
+        raise UsageError("The list of sources is empty. If it came from a pattern, no file matched.")
+    parts = [_open(each, None if stream is None else str(stream), segment, given) for each in sources]
+    return Recording(parts[0] if len(parts) == 1 else Concatenation(parts))
+
+
+def _open(source: object, stream: str | None, segment: int | None, given: Described) -> Source:
+    if isinstance(source, (str, os.PathLike)):
+        opened = open_path(_path(source), stream, segment, given)
+        for note in opened.notes:
+            warnings.warn(note, HeadraceWarning, stacklevel=4)
+        return opened
+    if isinstance(source, Recording):
+        opened = source._chain() if source._steps else source._source
+    elif isinstance(source, np.ndarray):
+        opened = open_array(source, given)
+    else:
+        raise UsageError(
+            f"A recording comes from a path, an array or a list of them, not from a {type(source).__name__}."
+        )
+    check_agrees(opened, given)
+    return opened
+
+
+def _path(path: "str | os.PathLike[str]") -> Path:
+    if not isinstance(path, (str, os.PathLike)) or not os.fspath(path) or "\0" in os.fsdecode(path):
+        raise UsageError(f"{path!r} is not a path.")
+    if "://" in os.fsdecode(path):
+        raise UsageError(f"{path} is a URL. Recordings are read from, and written to, a mounted file system.")
+    return Path(os.path.expanduser(path)).absolute()  # The working directory may change before the work is done.
+
+
+class Recording:
+    """Lazy, immutable and picklable: each step returns a new recording. Make one with `headrace.recording`."""
+
+    def __init__(self, source: Source, applied: tuple[steps.Step, ...] = ()) -> None:
+        self._source, self._steps = source, applied
+        self._facts: Facts = applied[-1].after if applied else source.facts
+        self._compiled: Chain | None = None
+
+    @property
+    def rate(self) -> float:
+        """In Hz."""
+        return self._facts.rate
+
+    @property
+    def samples(self) -> int:
+        return self._facts.samples
+
+    @property
+    def channels(self) -> int:
+        """How many there are, sync channels aside."""
+        return self._facts.channels
+
+    @property
+    def channel_ids(self) -> list[str]:
+        return list(self._facts.channel_ids)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._facts.dtype
+
+    @property
+    def gains(self) -> NDArray[np.float64] | None:
+        """In µV per bit. This and the next three are None where the source does not say."""
+        return self._facts.gains
+
+    @property
+    def sample_shifts(self) -> NDArray[np.float64] | None:
+        """How late each channel is sampled, in samples. Zero after `phase_shift()`."""
+        return self._facts.sample_shifts
+
+    @property
+    def positions(self) -> NDArray[np.float64] | None:
+        """In µm, as (channels, 2)."""
+        return self._facts.positions
+
+    @property
+    def shanks(self) -> NDArray[np.int64] | None:
+        return self._facts.shanks
+
+    @property
+    def sync(self) -> "Recording | None":
+        """The sync channels over the same samples, untouched by any step. None where there are none."""
+        if not self._facts.sync_ids:
+            return None
+        start = sum(step.start for step in self._steps if isinstance(step, steps.Slicing))
+        return Recording(SyncSource(self._source)).slice(start, start + self.samples)
+
+    def bandpass(self, low: float, high: float, order: int = 5) -> "Recording":
+        """A Butterworth filter, run forwards and backwards so that it shifts no phase. Frequencies are in Hz."""
+        return self._then(steps.butterworth(self._facts, "bandpass", (low, high), order))
+
+    def highpass(self, freq: float, order: int = 5) -> "Recording":
+        return self._then(steps.butterworth(self._facts, "highpass", (freq,), order))
+
+    def lowpass(self, freq: float, order: int = 5) -> "Recording":
+        return self._then(steps.butterworth(self._facts, "lowpass", (freq,), order))
+
+    def notch(self, freq: float, q: float = 30) -> "Recording":
+        """Removes a band `freq / q` wide, forwards and backwards."""
+        return self._then(steps.notch(self._facts, freq, q))
+
+    def phase_shift(self, shifts: ArrayLike | None = None) -> "Recording":
+        """Delays each channel by its shift in samples, by default `sample_shifts`, so that all are simultaneous."""
+        return self._then(steps.phase_shift(self._facts, shifts))
+
+    def reference(
+        self, operator: Literal["median", "mean"] = "median", by: Literal["shank"] | ArrayLike | None = None
+    ) -> "Recording":
+        """Subtracts the exact median or mean over all channels, over each shank, or over channels with equal labels."""
+        return self._then(steps.reference(self._facts, operator, by))
+
+    def select(self, indices: ArrayLike | builtins.slice) -> "Recording":
+        """These channels, in this order: indices, ids, a slice or a mask."""
+        return self._then(steps.select(self._facts, indices))
+
+    def slice(self, start: int | None = 0, stop: int | None = None) -> "Recording":
+        """In samples. Earlier steps still see what lies outside it, and later ones do not."""
+        return self._then(steps.slice_samples(self._facts, start, stop))
+
+    def astype(self, dtype: DTypeLike) -> "Recording":
+        """To an integer type it rounds, half to even, and saturates."""
+        return self._then(steps.astype(self._facts, dtype))
+
+    def map(
+        self, fn: Callable[[NDArray[np.float32]], ArrayLike], margin: int = 0, *, version: object = None
+    ) -> "Recording":
+        """`fn` gets blocks of float32, with `margin` more samples at each end, and returns the same shape.
+
+        `version` stands in for the function's code in the job's fingerprint.
+        """
+        return self._then(steps.map_blocks(self._facts, fn, margin, version))
+
+    def read(self, start: int | None = 0, stop: int | None = None, **options: Unpack[RunArguments]) -> NDArray[Any]:
+        """The same values as these rows of the written file."""
+        from headrace.recordings import jobs
+
+        return jobs.read(self._chain(), *steps.sample_range(self._facts, start, stop), Options.parse(options))
+
+    def write(
+        self,
+        path: "str | os.PathLike[str]",
+        *,
+        format: Literal["binary", "folder", "zarr"] | None = None,
+        **options: Unpack[WriteArguments],
+    ) -> Report:
+        """To `x.bin` or `x.dat` (flat), `x.zarr`, or a name with no suffix (a SpikeInterface folder).
+
+        Run again, the same job does only what is left.
+        """
+        return self._write(path, format, Options.parse(options, writing=True))
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self.read(), dtype)
+
+    def __repr__(self) -> str:
+        size = f"{count(self.channels, 'channel')}, {format_seconds(self.samples / self.rate)} at {self.rate:g} Hz"
+        return (
+            f"<Recording {self._source.name}{''.join(f'.{step.text}' for step in self._steps)}: {size}, {self.dtype}>"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickled_by_value(Recording, self._source, self._steps)
+
+    def _write(self, path: "str | os.PathLike[str]", format: str | None, options: Options) -> Report:
+        from headrace.recordings import jobs
+
+        return jobs.write(self._chain(), _path(path), format, options)
+
+    def _then(self, step: steps.Step) -> "Recording":
+        return Recording(self._source, (*self._steps, step))
+
+    def _chain(self) -> "Chain":
+        from headrace.recordings.chain import Chain  # Looking at a recording's facts needs no Numba.
+
+        self._compiled = self._compiled or Chain(self._source, self._steps)
+        return self._compiled

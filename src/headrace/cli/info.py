@@ -1,0 +1,89 @@
+"""`headrace info`."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from headrace.cli.shared import add_input_arguments, input_options
+from headrace.errors import InputError
+from headrace.units import count, format_seconds, format_size, printable
+
+SUMMARY = "Describe a recording, or every stream and segment in a folder."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="INPUT", help="a data file, its metadata or its folder")
+    add_input_arguments(parser)
+
+
+def run(given: argparse.Namespace) -> int:
+    options, path = input_options(given), Path(given.path).expanduser().absolute()
+    choices = _choices(path, given.stream, given.segment)
+    if len(choices) <= 1:
+        described = _describe(path, options)
+        print(json.dumps(described, indent=2) if given.json else printable(_text(described)))
+        return 0
+    entries = []
+    for choice in choices:
+        try:
+            entries.append(choice | _describe(path, options | choice))
+        except InputError as error:  # One damaged stream must not hide the others.
+            entries.append(choice | {"error": str(error)})
+    text = "\n\n".join(map(_text, entries))
+    print(json.dumps({"recordings": entries}, indent=2) if given.json else printable(text))
+    return int(any("error" in entry for entry in entries))
+
+
+def _choices(path: Path, stream: str | None, segment: int | None) -> list[dict[str, Any]]:
+    from headrace.recordings.readers.candidate import by_stream, matching_streams
+    from headrace.recordings.readers.opening import find
+
+    try:
+        streams = by_stream(find(path))
+    except (InputError, OSError):  # Opening it gives the message, or finds a way.
+        return []
+    return [
+        {"stream": name, "segment": index}
+        for name in matching_streams(list(streams), stream)
+        for index in range(len(streams[name]))
+        if segment in (None, index)
+    ]
+
+
+def _describe(path: Path, options: dict[str, Any]) -> dict[str, Any]:
+    from headrace.api.recording import recording
+    from headrace.recordings.readers.outputs import find_output
+
+    opened = recording(path, **options)
+    described = {"name": opened._source.name, "seconds": opened.samples / opened.rate, **opened._facts.to_json()}
+    probe = described["probe"]
+    described["probe"] = probe and probe.get("annotations", {}).get("model_name")
+    if output := find_output(path):
+        described |= output[1].provenance._asdict()
+    return described
+
+
+def _text(entry: dict[str, Any]) -> str:
+    import numpy as np
+
+    def spread(values: list[float]) -> str:
+        return f"{min(values):.4g}" + (f" to {max(values):.4g}" if max(values) > min(values) else "")
+
+    heading = f"stream {entry['stream']}, segment {entry['segment']}" if "stream" in entry else entry["name"]
+    if "error" in entry:
+        return f"{heading}\n  error: {entry['error']}"
+    size = entry["samples"] * entry["channels"] * np.dtype(entry["dtype"]).itemsize
+    shanks = entry["shanks"] and count(len(set(entry["shanks"])), "shank")
+    rows = {
+        "channels": f"{entry['channels']:,}"
+        + (f", and {len(entry['sync_ids'])} for sync" if entry["sync_ids"] else ""),
+        "samples": f"{entry['samples']:,} at {entry['rate']:.12g} Hz ({format_seconds(entry['seconds'])})",
+        "type": f"{entry['dtype']} ({format_size(size)})",
+        "gain": entry["gains"] and f"{spread(entry['gains'])} µV per bit",
+        "probe": shanks and f"{entry['probe'] or 'unnamed'}, {shanks}",
+        "ADC shifts": entry["sample_shifts"] and f"{spread(entry['sample_shifts'])} samples",
+        "made from": ", ".join(entry.get("inputs", ())),
+        "steps": ", ".join(entry.get("steps", ())),
+    }
+    return "\n".join([heading, *(f"  {name:<11}{value}" for name, value in rows.items() if value)])

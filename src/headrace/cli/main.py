@@ -1,0 +1,67 @@
+"""Parses the command line, runs the command, and turns whatever happens into one message and an exit code."""
+
+import argparse
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from headrace._version import __version__
+from headrace.cli import demo, info, preprocess, status
+from headrace.errors import HeadraceError, UsageError
+from headrace.units import printable
+
+
+class _Terminated(KeyboardInterrupt):
+    """A scheduler's SIGTERM ends a run as Ctrl-C does: what is finished is recorded first."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="headrace", description="A fast engine for data pipelines.")
+    parser.add_argument("--version", action="version", version=f"headrace {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
+    for module in (demo, preprocess, info, status):
+        name, summary = module.__name__.rpartition(".")[2], module.SUMMARY
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        command.set_defaults(run=module.run)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if not words or words[0] not in commands.choices:
+        parser.parse_args(words)
+    given = commands.choices[words[0]].parse_intermixed_args(words[1:])  # Options may stand between the files.
+
+    signal.signal(signal.SIGTERM, _terminate)
+    warnings.showwarning = _show_warning
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A job's locale may be plain ASCII.
+    try:
+        code: int = given.run(given)
+        sys.stdout.flush()
+        return code
+    except HeadraceError as error:
+        _say(f"error: {error}")
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt as interrupt:
+        _say("Stopped. The same command will do only what is left." if words[0] == "preprocess" else "Stopped.")
+        return 128 + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (OSError, MemoryError) as error:
+        _say(f"error: {error or 'the system is out of memory'}")
+        return 1
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    _say(f"warning: {message}")
+
+
+def _say(text: str) -> None:
+    print(printable(f"headrace: {text}"), file=sys.stderr)
