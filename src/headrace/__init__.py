@@ -22,6 +22,7 @@ _LAZY = {
     "Recording": "headrace.api.recording",
     "recording": "headrace.api.recording",
     "Report": "headrace.engine.report",
+    "ChannelError": "headrace.transport.errors",
     "Receiver": "headrace.transport.channel",
     "Sender": "headrace.transport.channel",
     "channel": "headrace.transport.channel",
@@ -31,6 +32,7 @@ _LAZY = {
 
 __all__ = [
     "BudgetError",
+    "ChannelError",
     "HeadraceError",
     "HeadraceWarning",
     "InputError",
@@ -57,6 +59,7 @@ if _TYPE_CHECKING:
     from headrace.api.recording import Recording, recording
     from headrace.engine.report import Report
     from headrace.transport.channel import Receiver, Sender, channel
+    from headrace.transport.errors import ChannelError
     from headrace.transport.rendezvous import connect, listen
 else:
 

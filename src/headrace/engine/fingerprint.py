@@ -1,7 +1,7 @@
 """Digests of inputs, parameters and users' code, by which a job recognises its own earlier work.
 
 Code is digested as normalised source and the values that it captures. Comments, layout, docstrings and an upgrade
-of a library therefore change nothing; an edit to the function, or to a helper or a constant that it uses, does.
+of Python therefore change nothing; an edit to the function, or to a helper or a constant that it uses, does.
 """
 
 import ast
@@ -22,6 +22,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace.errors import UsageError
 from headrace.host.storage import File
 
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
@@ -57,7 +58,10 @@ class CodeIdentity:
     def __init__(self, function: Any) -> None:
         self.without_source: list[str] = []  # Functions that had to be digested as bytecode.
         self._seen: dict[int, tuple[int, Any]] = {}
-        self.digest = digest(self._of(function))
+        try:
+            self.digest = digest(self._of(function))
+        except RecursionError:
+            raise UsageError("The function captures data that is nested too deeply. Name it with version=.") from None
 
     def _of(self, value: Any) -> Any:
         if value is None or isinstance(value, (bool, int, float, complex, str, PurePath, range, slice, np.dtype)):
@@ -74,7 +78,8 @@ class CodeIdentity:
         try:
             return [type(value).__qualname__, self._contents(value)]
         finally:
-            del self._seen[id(value)]
+            if not isinstance(value, (type, types.FunctionType)):  # Whether equal data is shared is an accident.
+                del self._seen[id(value)]
 
     def _contents(self, value: Any) -> Any:
         if isinstance(value, (list, tuple)):
@@ -109,7 +114,7 @@ class CodeIdentity:
         return self._of((type(value), state[1:3], items))
 
     def _class(self, kind: type) -> Any:
-        if _is_library(getattr(sys.modules.get(kind.__module__), "__file__", None), kind.__module__):
+        if _is_library_module(sys.modules.get(kind.__module__)):
             return kind.__qualname__
         members = {
             name: member
@@ -123,15 +128,15 @@ class CodeIdentity:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # Not assigned yet.
                 captured[name] = cell.cell_contents
-        if _is_library(code.co_filename, function.__module__):
-            return [function.__qualname__, self._of(captured)]
+        if _is_library(code.co_filename):  # Its own source counts, since the package may be the user's. No deeper.
+            return [function.__qualname__, _normalised_source(code), self._of(captured)]
         instructions = [each for inner in _code_within(code) for each in dis.get_instructions(inner)]
         for name in sorted({each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}):
             if name in function.__globals__:
                 captured[name] = function.__globals__[name]
         attributes = sorted({each.argval for each in instructions if each.opname in ("LOAD_ATTR", "LOAD_METHOD")})
         for name, module in list(captured.items()):  # As in `helpers.scale(x)`, where `helpers` is the user's own.
-            if isinstance(module, types.ModuleType) and not _is_library(getattr(module, "__file__", None), ""):
+            if isinstance(module, types.ModuleType) and not _is_library_module(module):
                 captured |= {f"{name}.{used}": vars(module)[used] for used in attributes if used in vars(module)}
         source = _normalised_source(code)
         if source is None:
@@ -154,12 +159,16 @@ def _code_within(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _code_within(constant)
 
 
-def _is_library(file: str | None, module: str | None) -> bool:
-    if module == "__main__":
+def _is_library_module(module: types.ModuleType | None) -> bool:
+    if module is None or module.__name__ == "__main__":
         return False
+    return module.__name__ in sys.builtin_module_names or _is_library(getattr(module, "__file__", None) or "")
+
+
+def _is_library(file: str) -> bool:
     paths = sysconfig.get_paths()
     roots = tuple(paths[name] + os.sep for name in ("stdlib", "purelib", "platlib"))
-    return file is None or file.startswith((*roots, "<frozen")) or f"{os.sep}site-packages{os.sep}" in file
+    return file.startswith((*roots, "<frozen")) or f"{os.sep}site-packages{os.sep}" in file
 
 
 def _normalised_source(code: types.CodeType) -> str | None:

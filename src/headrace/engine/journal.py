@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 from headrace.engine.documents import of_format, read_json
 from headrace.engine.sink import Counts, Fingerprint
 from headrace.host.process import boot_id
-from headrace.host.storage import File, replace_file, sync_path
+from headrace.host.storage import File, replace_file
 
 FORMAT, VERSION = "headrace-journal", 1
+_RESERVE = 1 << 15
 
 
 class Job(NamedTuple):
@@ -36,7 +37,8 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder, self.attempt = folder, os.urandom(8).hex()
         self._log: File | None = None
-        self._size = 0
+        self._size = self._reserved = 0
+        self._durable = False
 
     def job(self) -> Job | None:
         path = self.folder / "job.json"
@@ -61,6 +63,8 @@ class Journal:
             if header.get("fingerprint") != fingerprint:
                 continue
             tasks = {key: counts for entry in entries for key, counts in entry.items() if isinstance(counts, dict)}
+            if not tasks:
+                continue
             if header.get("durable") or header.get("boot") == boot_id():
                 done |= tasks
                 unsynced |= not header.get("durable")
@@ -68,20 +72,27 @@ class Journal:
                 lost.update(tasks)
         return Progress(done, unsynced, len(lost - done.keys()))
 
-    def record(self, fingerprint: Fingerprint, tasks: Mapping[str, Counts], *, durable: bool) -> None:
-        """Call it only when the tasks' own bytes are as safe as `durable` says."""
-        entries: list[Mapping[str, Any]] = [tasks]
-        if not self._size:
-            self._log = self._log or File(self.folder / f"done-{self.attempt}.jsonl", write=True)
-            entries.insert(0, {"fingerprint": fingerprint, "durable": durable, "boot": boot_id()})
+    def open(self, fingerprint: Fingerprint, *, durable: bool) -> None:
+        """Starts this attempt's log."""
+        self._log, self._durable = File(self.folder / f"done-{self.attempt}.jsonl", write=True), durable
+        self._append({"fingerprint": fingerprint, "durable": durable, "boot": boot_id()})
+
+    def record(self, tasks: Mapping[str, Counts]) -> None:
+        """Call it only when the tasks' own bytes are as safe as `durable` has promised."""
+        self._append(tasks)
+
+    def _append(self, entry: Mapping[str, Any]) -> None:
         assert self._log
-        content = "".join(json.dumps(entry, separators=(",", ":")) + "\n" for entry in entries).encode()
-        self._log.write_at(content, self._size)
-        if durable:
+        line = json.dumps(entry, separators=(",", ":")).encode() + b"\n"
+        self._log.write_at(line, self._size)
+        self._size += len(line)
+        if self._size + _RESERVE // 2 > self._reserved:
+            # Blanks keep room ahead, so that what was finished before a disk filled up can still be recorded.
+            with contextlib.suppress(OSError):
+                self._log.write_at(b" " * _RESERVE, self._size)
+                self._reserved = self._size + _RESERVE
+        if self._durable:
             self._log.sync()
-            if not self._size:
-                sync_path(self.folder)
-        self._size += len(content)
 
     def fitted(self, name: str, fit: Callable[[], Any]) -> Any:
         """The JSON value that a fitting pass gives. It runs once, however often the job is resumed."""

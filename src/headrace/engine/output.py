@@ -58,6 +58,7 @@ class Output:
                 return
             self._resume_or_begin()
             self._check_space()
+            self._journal.open(self._job.fingerprint, durable=self._options.durable)
             self._staging.files.mkdir(exist_ok=True)
             self.sink.open(self._staging.files, durable=self._options.durable)
             if self._options.durable:
@@ -88,7 +89,7 @@ class Output:
             if tasks:
                 if self._options.durable:
                     self.sink.flush()
-                self._journal.record(self._job.fingerprint, tasks, durable=self._options.durable)
+                self._journal.record(tasks)
                 self.done.update(tasks)
 
     def finish(self) -> None:
@@ -114,7 +115,7 @@ class Output:
         self._journal.close()
         if self._claim:
             with contextlib.suppress(OSError):
-                if not self._staging.sealed and not any(self._staging.folder.glob("done-*.jsonl")):
+                if not self._staging.sealed and not self._holds_work():
                     self._staging.remove()
                 self._claim.release()
 
@@ -161,6 +162,10 @@ class Output:
         if stored.damage:
             raise OutputError(f"{path} is this job's output, but {stored.damage}. Pass {_OVERWRITE} to write it again.")
         self.finished = stored
+
+    def _holds_work(self) -> bool:
+        job = self._journal.job()
+        return job is not None and any(self._journal.progress(job.fingerprint))
 
     def _has_own_work(self) -> bool:
         job = self._journal.job()

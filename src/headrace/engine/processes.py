@@ -28,6 +28,7 @@ from headrace.engine.trace import Timing
 from headrace.engine.worker_main import Fatal, Job, Load
 from headrace.engine.workers import Outcome, Unplaceable, describe
 from headrace.errors import HeadraceError
+from headrace.host.process import start_mark
 from headrace.transport.channel import Receiver, Sender
 from headrace.transport.errors import ChannelError, MessageError
 from headrace.units import format_seconds
@@ -223,7 +224,6 @@ class _Child:
         if os.name != "posix":
             raise OSError("worker processes need Linux or macOS")
         self.loaded: set[int] = set()
-        self._reaping = threading.Lock()
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             pairs = []
             for _ in range(3):
@@ -255,7 +255,7 @@ class _Child:
         deadline = time.monotonic() + (timeout or float("inf"))
         while True:
             # A child of the worker may keep the channel open, so the worker's own end is looked for too.
-            ended = self.process.poll() is not None
+            ended = self._has_ended()
             with contextlib.suppress(TimeoutError):
                 reply: Outcome | Unplaceable | Fatal = self.receiver.recv(min(0.5, max(0, deadline - time.monotonic())))
                 return reply
@@ -265,14 +265,17 @@ class _Child:
                 raise ItemTimeout(f"It ran past the timeout of {format_seconds(timeout)}, here:\n{self.stack()}")
 
     def stack(self) -> str:
-        self.process.send_signal(signal.SIGUSR1)
+        self._signal(os.kill, signal.SIGUSR1)
         return self._read_stack(0.5)
 
     def cause_of_death(self) -> str:
-        try:
-            code = self.process.wait(2)
-        except subprocess.TimeoutExpired:
-            return "closed its channel."
+        deadline = time.monotonic() + 2
+        while not self._has_ended():
+            if time.monotonic() > deadline:
+                return "closed its channel."
+            time.sleep(0.002)
+        self.kill()  # Whatever it has left running.
+        code = self.process.wait()
         if code >= 0:
             return f"exited with code {code}."
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
@@ -280,9 +283,7 @@ class _Child:
         return f"was killed by {name}{hint}.\n{self._read_stack(0)}".rstrip()
 
     def kill(self) -> None:
-        with self._reaping, contextlib.suppress(ProcessLookupError, PermissionError):
-            if self.process.returncode is None:  # Once it is reaped, its id may be another's.
-                os.killpg(self.process.pid, signal.SIGKILL)
+        self._signal(os.killpg, signal.SIGKILL)
 
     def close(self) -> None:
         self._ends.close()
@@ -291,6 +292,14 @@ class _Child:
         except subprocess.TimeoutExpired:
             self.kill()
             self.process.wait()
+
+    def _has_ended(self) -> bool:
+        return start_mark(self.process.pid) is None  # Without reaping it, so that its group's id stays its own.
+
+    def _signal(self, send: Callable[[int, int], None], number: int) -> None:
+        if self.process.returncode is None:  # Once it is reaped, its id may be another's.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                send(self.process.pid, number)
 
     def _read_stack(self, patience: float) -> str:
         text, waiting = b"", select.poll()

@@ -5,11 +5,12 @@ import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import psutil
 
-from headrace.engine.workers import Worker
+from headrace.engine import workers
+from headrace.engine.workers import LocalWorker, Worker
 from headrace.host.limits import allowed_cpus
 from headrace.units import count, format_seconds
 
@@ -18,9 +19,12 @@ if TYPE_CHECKING:
 
 
 def stall_report(stages: Sequence[str], keys: Sequence[Any], seconds: float, worker: Worker, thread: int) -> str:
-    stack = worker.stack() if hasattr(worker, "stack") else ""
-    if not stack and (frame := sys._current_frames().get(thread)):
-        stack = "".join(traceback.format_stack(frame, limit=12)).rstrip()
+    if isinstance(worker, LocalWorker):
+        frames = traceback.extract_stack(sys._current_frames().get(thread))
+        ours = [at for at, frame in enumerate(frames) if frame.filename == workers.__file__]
+        stages, stack = [worker.busy_with], "".join(traceback.format_list(frames[max(ours, default=0) :])).rstrip()
+    else:
+        stack = cast("ProcessWorker", worker).stack()
     items = f"item {keys[0]}" if len(keys) == 1 else f"items {keys[0]} to {keys[-1]}"
     return (
         f"Stage {' or '.join(stages)} has made no progress on {items} for {format_seconds(seconds)}. "
@@ -28,10 +32,10 @@ def stall_report(stages: Sequence[str], keys: Sequence[Any], seconds: float, wor
     )
 
 
-def pinning_reports(workers: Iterable["ProcessWorker"]) -> Iterator[str]:
+def pinning_reports(processes: Iterable["ProcessWorker"]) -> Iterator[str]:
     """OpenMP's binding, for one, pins every process that loads it to the same first CPU."""
     crowds: defaultdict[frozenset[int], list[int]] = defaultdict(list)
-    for worker in workers:
+    for worker in processes:
         with contextlib.suppress(OSError, psutil.Error):
             if (pid := worker.pid) and (cpus := allowed_cpus(pid)) < worker.cpus:
                 crowds[cpus].append(worker.threads)

@@ -57,6 +57,7 @@ class LocalWorker:
         self._stages, self._skip, self._cap_threads = stages, skip, cap_threads
         self._functions: dict[int, Callable[..., Any]] = {}
         self._built: dict[int, int] = {}
+        self.busy_with = ""  # The name of the stage that it is in.
 
     def prepare(self, stages: Sequence[int]) -> None:
         for index in stages:
@@ -75,6 +76,7 @@ class LocalWorker:
             stage, values = self._stages[index], len(outcome.chunk.keys)
             if not values:
                 break
+            self.busy_with = stage.name
             capping = self._cap_threads and not stage.builtin
             with native.capped(max(1, stage.cpus)) if capping else contextlib.nullcontext():
                 started, cpu = time.perf_counter(), time.thread_time()
@@ -95,6 +97,7 @@ class LocalWorker:
 
     def _build(self, index: int) -> Callable[..., Any]:
         stage = self._stages[index]
+        self.busy_with = stage.name
         if not is_class_stage(stage.function):
             return stage.function
         before = footprint().private

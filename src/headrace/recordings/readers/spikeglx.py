@@ -7,6 +7,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.engine.documents import read_text
 from headrace.errors import InputError
@@ -100,20 +101,14 @@ def _probe_stream(meta: _Meta, columns: int) -> dict[str, Any]:
     meta.text("imroTbl")
     lines = [f"{key}={meta.fields[key]}" for key in _PROBE_KEYS if key in meta.fields]
     try:
-        whole = _whole_probe("\n".join([*lines, "snsSaveChanSubset=all", f"nSavedChans={_MOST_CHANNELS}"]))
-    except OSError:
+        probe, numbers, facts = _saved_probe("\n".join(lines), meta.counts("acqApLfSy", 3)[0], tuple(saved))
+    except (OSError, InputError):
         raise
     except Exception as error:  # It has no errors of its own, and fails wherever the text first surprises it.
         part = meta.fields.get("imDatPrb_pn")
         raise meta.damaged(
             f"its imroTbl is cut, or probeinterface does not know the probe {part!r} ({type(error).__name__}: {error})"
         ) from None
-    if whole.get_contact_count() != meta.counts("acqApLfSy", 3)[0]:
-        raise meta.damaged(f"its imroTbl has {whole.get_contact_count()} channels, which acqApLfSy contradicts")
-    numbers = np.array(saved) % whole.get_contact_count()  # LF channels are numbered after the AP channels.
-    if np.unique(numbers).size < numbers.size:
-        raise meta.damaged("snsSaveChanSubset names channels that the probe does not have")
-    probe = whole.get_slice(numbers)
 
     # Version 1 probes have a gain for each channel. Later ones have one, also for an LF band that CatGT has made.
     amplification = probe.contact_annotations.get(f"{band}_gains")
@@ -127,15 +122,22 @@ def _probe_stream(meta: _Meta, columns: int) -> dict[str, Any]:
         "rate": meta.number("imSampRate"),
         "names": [*(f"{band.upper()}{number}" for number in numbers), *(f"SY{number}" for number in range(sync))],
         "gains": meta.number("imAiRangeMax") / full_scale / amplification * 1e6,
-        **probe_facts(probe),
+        **facts,
     }
 
 
-@functools.lru_cache(8)  # The files of one run share it, and building it takes far longer than the rest.
-def _whole_probe(text: str) -> Any:
+@functools.lru_cache(8)  # The files of one run share it, and it takes far more time and memory than the rest.
+def _saved_probe(text: str, acquired: int, saved: tuple[int, ...]) -> tuple[Any, NDArray[np.int64], dict[str, Any]]:
+    """The saved contacts, their channel numbers, and the facts that they give."""
     import probeinterface
 
-    return read_probe(probeinterface.read_spikeglx, "probe.meta", text)
+    text += f"\nsnsSaveChanSubset=all\nnSavedChans={_MOST_CHANNELS}"
+    whole = read_probe(probeinterface.read_spikeglx, "probe.meta", text)
+    if whole.get_contact_count() != acquired:
+        raise ValueError(f"it has {whole.get_contact_count()} channels, and acqApLfSy says {acquired}")
+    numbers = np.array(saved) % acquired  # LF channels are numbered after the AP channels.
+    probe = whole.get_slice(numbers)
+    return probe, numbers, probe_facts(probe)
 
 
 def _auxiliary_stream(meta: _Meta, columns: int) -> dict[str, Any]:
