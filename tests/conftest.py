@@ -1,0 +1,27 @@
+"""Fixtures for every layer."""
+
+import threading
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def samples():
+    folder = Path(__file__).resolve().parents[2] / "shared" / "samples"
+    if not folder.is_dir():
+        pytest.skip("the public sample files are not in ../shared/samples")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _no_threads_left_behind():
+    yield
+    ours = [thread for thread in threading.enumerate() if thread.name.startswith("headrace-")]
+    for thread in ours:
+        thread.join(10)
+    assert not [thread.name for thread in ours if thread.is_alive()]

@@ -1,0 +1,92 @@
+"""Where `executor="auto"` puts each kind of function. Each run goes on until the choice is made, however slow."""
+
+import hashlib
+import os
+import threading
+import time
+
+import pytest
+
+import headrace as hr
+from headrace.host.limits import cpu_limit
+
+pytestmark = pytest.mark.skipif(cpu_limit().amount < 2, reason="with one CPU there is little to choose")
+BLOCK = bytes(2_000_000)
+
+
+def spin(x):
+    total = 0
+    for number in range(30_000):
+        total += number
+    return x
+
+
+def run_until(pipeline, chosen, stage=1):
+    deadline = time.monotonic() + 60
+    with pipeline.loader() as loader:
+        for expected, x in enumerate(loader):
+            assert x == expected
+            if expected % 16 == 15 and chosen(loader.report().stages[stage]):
+                return loader.report()
+            assert time.monotonic() < deadline, loader.report()
+    raise AssertionError(loader.report())
+
+
+def test_a_trivial_function_stays_inline():
+    loader = hr.items(range(200_000)).map(lambda x: x + 1).loader()
+    assert sum(loader) == 200_000 * 200_001 // 2
+    stage = loader.report().stages[1]
+    assert (stage.executor, "handing it over" in stage.reason, loader.report().done < 2000) == ("inline", True, True)
+
+
+def test_a_function_that_releases_the_gil_gets_a_thread_for_each_cpu():
+    pipeline = hr.items(range(10**9)).map(lambda x: hashlib.sha256(BLOCK) and x)
+    stage = run_until(pipeline, lambda stage: stage.items > 100 and stage.workers > 1).stages[1]
+    assert (stage.executor, stage.workers, stage.reason) == ("thread", cpu_limit().amount, "it releases the GIL")
+
+
+def test_a_function_that_holds_the_gil_gets_processes_and_a_cheap_one_follows_it():
+    pipeline = hr.items(range(10**9)).map(spin).map(int)
+    report = run_until(pipeline, lambda stage: stage.executor == "process", stage=2)
+    assert [stage.executor for stage in report.stages] == ["inline", "process", "process"]
+    assert "holds the GIL" in str(report)
+
+
+def test_a_function_that_sleeps_gets_many_more_threads_than_cpus():
+    pipeline = hr.items(range(10**9)).map(lambda x: time.sleep(0.02) or x)
+    stage = run_until(pipeline, lambda stage: stage.workers >= 32).stages[1]
+    assert (stage.executor, stage.reason) == ("thread", "it mostly waits")
+
+
+def test_threads_are_not_piled_onto_a_lock():
+    lock = threading.Lock()
+
+    def serial(x):
+        with lock:
+            time.sleep(0.003)
+        return x
+
+    report = run_until(hr.items(range(10**9)).map(serial), lambda stage: "no faster" in stage.reason)
+    assert report.stages[1].workers <= 8
+
+
+def test_a_function_that_cannot_be_pickled_stays_on_threads_and_the_report_says_so():
+    lock = threading.Lock()
+    report = run_until(hr.items(range(10**9)).map(lambda x: spin(lock) and x), lambda stage: "pickled" in stage.reason)
+    assert (report.stages[1].executor, "stays in this process" in str(report)) == ("thread", True)
+
+
+def test_a_slow_data_set_goes_to_processes_and_never_to_threads():
+    class Slow:
+        def __len__(self):
+            return 10**9
+
+        def __getitem__(self, index):
+            assert threading.current_thread() is threading.main_thread()
+            return spin(index)
+
+    assert run_until(hr.items(Slow()), lambda stage: stage.executor == "process", stage=0).stages[0].workers > 1
+
+
+def test_short_work_starts_no_process():
+    assert set(hr.items(range(5)).map(lambda x: spin(os.getpid()))) == {os.getpid()}

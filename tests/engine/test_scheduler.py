@@ -1,0 +1,143 @@
+"""The scheduler as a state machine: whatever finishes, fails or fans out, in whatever order."""
+
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from headrace.engine.scheduler import INLINE, Demand, Scheduler
+
+DEMANDS = st.builds(
+    Demand,
+    pool=st.sampled_from([INLINE, "a", "b"]),
+    cpus=st.sampled_from([0, 0.25, 1, 1, 2, 9]),
+    gpus=st.sampled_from([0, 0, 0.5, 1]),
+    scratch=st.integers(0, 60),
+    fans_out=st.booleans(),
+)
+
+
+class Machine(RuleBasedStateMachine):
+    """Keeps its own books, from nothing but the calls and their answers."""
+
+    @initialize(
+        demands=st.lists(DEMANDS, min_size=1, max_size=4),
+        cpus=st.integers(1, 4),
+        gpus=st.integers(1, 2),
+        workers=st.integers(1, 5),
+        window=st.integers(1, 8),
+        ordered=st.booleans(),
+    )
+    def build(self, demands, cpus, gpus, workers, window, ordered):
+        self.scheduler = Scheduler(len(demands), cpus=cpus, gpus=gpus, memory=100, ordered=ordered)
+        self.scheduler.demands, self.scheduler.window = demands, window
+        self.scheduler.workers |= {"a": workers, "b": 2}
+        self.ordered, self.stages = ordered, len(demands)
+        self.peaks, self.at, self.running, self.held, self.taken = {}, {}, [], [], []
+
+    @rule(peak=st.integers(0, 130))
+    def admit(self, peak):
+        if self.scheduler.has_room(peak):
+            piece = self.scheduler.admit(peak)
+            self.peaks[piece[0]], self.at[piece] = peak, 0
+        else:
+            assert self.peaks
+
+    @rule()
+    def start_all(self):
+        while job := self.scheduler.start() or self.scheduler.start(inline=True):
+            assert job.stages.start == self.at[job.piece]
+            assert job.piece not in [other.piece for other in self.running]
+            assert all(self.scheduler.demands[stage] == job.demand for stage in job.stages)
+            self.running.append(job)
+
+    @precondition(lambda self: self.running)
+    @rule(
+        which=st.integers(0, 99),
+        ending=st.sampled_from(["finish", "finish", "fail", "retry"]),
+        pieces=st.integers(1, 3),
+    )
+    def end(self, which, ending, pieces):
+        job = self.running.pop(which % len(self.running))
+        if ending == "finish":
+            del self.at[job.piece]
+            fans_out = self.scheduler.demands[job.stages[-1]].fans_out
+            self.at |= dict.fromkeys(self.scheduler.finish(job, pieces if fans_out else 1), job.stages.stop)
+        elif ending == "fail":
+            self.scheduler.fail(job)
+            self.at[job.piece] = self.stages
+        else:
+            self.scheduler.retry(job)
+
+    @rule(stage=st.integers(0, 99), demand=DEMANDS)
+    def move_a_stage(self, stage, demand):
+        self.scheduler.demands[stage % self.stages] = demand
+
+    @rule()
+    def take(self):
+        if piece := self.scheduler.take():
+            assert not self.ordered or piece == min(self.at)
+            assert self.at.pop(piece) == self.stages
+            self.held.append(piece)
+            self.taken.append(piece)
+
+    @precondition(lambda self: self.held)
+    @rule()
+    def release(self):
+        piece = self.held.pop(0)
+        last = all(other[0] != piece[0] for other in (*self.at, *self.held))
+        assert self.scheduler.release(piece) == last
+        if last:
+            del self.peaks[piece[0]]
+
+    @invariant()
+    def no_ledger_is_exceeded_except_by_one_that_could_never_fit(self):
+        for resource in ("cpus", "gpus"):
+            held = [amount for job in self.running if (amount := getattr(job.demand, resource))]
+            assert sum(held) <= getattr(self.scheduler, resource) or len(held) == 1
+        for pool, busy in Counter(job.demand.pool for job in self.running).items():
+            assert busy <= self.scheduler.workers[pool]
+        memory = sum(self.peaks.values()) + sum(job.extra or 0 for job in self.running)
+        assert memory == self.scheduler.memory_held
+        assert memory <= 100 or (len(self.peaks) == 1 and not any(job.extra for job in self.running))
+        assert max(Counter(job.piece[0] for job in self.running if job.extra is None).values(), default=1) == 1
+        assert len(self.peaks) <= self.scheduler.window
+
+    def teardown(self):
+        """From any state it runs to the end, and gives every piece once."""
+        while getattr(self, "at", None) or getattr(self, "held", None):
+            self.start_all()
+            self.take()
+            assert self.running or self.held, "deadlock"
+            if self.running:
+                self.end(0, "finish", 1)
+            if self.held:
+                self.release()
+        if hasattr(self, "scheduler"):
+            assert (self.scheduler.in_flight, self.scheduler.memory_held, self.scheduler.cpus_held) == (0, 0, 0)
+            assert len(set(self.taken)) == len(self.taken)
+            assert not self.ordered or self.taken == sorted(self.taken)
+
+
+TestScheduler = Machine.TestCase
+TestScheduler.settings = settings(max_examples=400, stateful_step_count=80)
+
+
+def test_a_wide_job_is_not_starved_by_narrow_ones_and_other_resources_go_on():
+    scheduler = Scheduler(3, cpus=2, gpus=1, memory=100, ordered=True)
+    scheduler.demands = [Demand("a", gpus=1), Demand("b", cpus=1), Demand("c", cpus=2)]
+    scheduler.workers |= dict.fromkeys("abc", 9)
+    scheduler.window = 9
+    for _ in range(5):
+        scheduler.admit(1)
+    narrow = []
+    for _ in range(2):
+        scheduler.finish(scheduler.start())
+        narrow.append(scheduler.start())
+    scheduler.finish(scheduler.start())
+    scheduler.finish(narrow[0])  # One CPU is free, with a wide job and a narrow one both ready.
+    assert scheduler.start().demand.pool == "a"
+    assert scheduler.start() is None
+    scheduler.finish(narrow[1])
+    assert scheduler.start()[:2] == ((0,), range(2, 3))
