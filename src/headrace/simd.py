@@ -198,6 +198,7 @@ _define_operator(operator.add, _add)
 _define_operator(operator.iadd, _add)
 _define_operator(operator.sub, _lanewise("fsub", "sub"))
 _define_operator(operator.mul, _lanewise("fmul", "mul"))
+_define_operator(operator.and_, _lanewise(None, "and_"))
 minimum = _lanewise(None, "smin")
 maximum = _lanewise(None, "smax")
 

@@ -34,7 +34,7 @@ class Output:
         self._claim: Claim | None = None
         self._unsynced = False
         self._lock = threading.Lock()
-        self._written: dict[str, Counts] = {}  # By tasks that are still running.
+        self._written: dict[str, dict[str, int]] = {}  # By tasks that are still running.
         self._unrecorded: dict[str, Counts] = {}
 
     def check(self, inputs: Collection[Path]) -> None:
@@ -71,7 +71,8 @@ class Output:
         with self._explaining():
             counts = self.sink.write(key, value)
         with self._lock:
-            self._written[key] = dict(Counter(self._written.get(key)) + Counter(counts))
+            totals = self._written.setdefault(key, {})
+            totals.update({name: totals.get(name, 0) + amount for name, amount in counts.items() if amount})
 
     def task_ended(self, key: str, *, failed: bool) -> None:
         with self._lock:

@@ -59,6 +59,7 @@ class Stage:
     executor: Executor = "auto"
     timeout: float | None = None
     shareable: bool = True  # Whether several threads may call the one function at once.
+    weighed: bool = True  # False where its output lies within `Work.task_memory`.
     builtin: bool = False  # Ours: it starts no native threads, and its HeadraceErrors end the run as they are.
 
 

@@ -75,6 +75,7 @@ class Run:
         self._closed = self._watcher_asleep = False
         self._error: BaseException | None = None
         self._longest_job = 0.0
+        self._adapts = not work.fixed_grid or not all(stage.builtin for stage in work.stages)
         trace.emit(Began([stage.name for stage in work.stages], allowance.cpus, allowance.memory))
 
     def __iter__(self) -> Generator[Chunk, None, None]:
@@ -199,11 +200,7 @@ class Run:
         )
         self._longest_job = max(self._longest_job, event.turnaround)
         self._trace.emit(event)
-        changed = self._tune(job, event)
-        costs = budget.costs()
-        surprise = budget.learn(job.piece, job.stages, outcome, piece.positions)
-        if surprise > 0.05 * budget.total and scheduler.memory_held + surprise > scheduler.memory:
-            budget.report_overrun(job.stages)
+        changed = self._adapts and self._adapt(job, event, outcome)
 
         if not chunk.keys:
             scheduler.fail(job)
@@ -212,15 +209,20 @@ class Run:
         else:
             size = outcome.timings[-1].size
             scheduler.finish(job, holds=self._work.task_memory + size if len(job.piece) == 1 else None)
-        if changed or costs != budget.costs():
+        if changed:
             self._restaff()
         while self._collect and (done := scheduler.take()):
             task, chunk = self._pieces[done].task, self._pieces[done].chunk
             self._record_failures(done, chunk)
             self._collect(task, chunk, self._release(done))
 
-    def _tune(self, job: Job, event: JobEnded) -> bool:
-        changed, length = False, self._work.plan.length
+    def _adapt(self, job: Job, event: JobEnded, outcome: Outcome) -> bool:
+        """Learns from a job. True if the workers should be counted again."""
+        budget, costs = self._budget, self._budget.costs()
+        surprise = budget.learn(job.piece, job.stages, outcome, event.positions)
+        if surprise > 0.05 * budget.total and self._scheduler.memory_held + surprise > self._scheduler.memory:
+            budget.report_overrun(job.stages)
+        changed, length = costs != budget.costs(), self._work.plan.length
         # With no end in sight, a run is expected to go on for as long as it already has.
         left = self._position if length is None else length - self._position
         for stage, timing in zip(job.stages, event.timings, strict=False):

@@ -85,7 +85,8 @@ class LocalWorker:
                 except EndOfSource:
                     outcome.chunk, outcome.source_ended = Chunk((), ()), True
                 seconds, cpu = time.perf_counter() - started, time.thread_time() - cpu
-            outcome.timings.append(Timing(values, seconds, cpu, size_of_all(outcome.chunk.values)))
+            size = size_of_all(outcome.chunk.values) if stage.weighed else 0
+            outcome.timings.append(Timing(values, seconds, cpu, size))
         outcome.queued = 0.0 if ours else seconds_queued() - queued
         return outcome
 

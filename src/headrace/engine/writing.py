@@ -45,7 +45,7 @@ def write(
     # A write that only copies into the page cache is work for a CPU, best done by the thread that holds the data.
     # One that waits for storage gets threads of its own, so that computing goes on meanwhile.
     waits = options.durable or any(is_remote(file_system(output.path)) for output in outputs)
-    last = Stage("write", put, cpus=0 if waits else 1, memory=0, executor="thread", builtin=True)
+    last = Stage("write", put, cpus=0 if waits else 1, memory=0, executor="thread", weighed=False, builtin=True)
     work = dataclasses.replace(work, stages=[*work.stages, last])
     run = Run(work, options, trace, collect=collect, is_done=is_done)  # A budget is refused before anything is made.
     with contextlib.ExitStack() as stack:

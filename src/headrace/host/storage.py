@@ -14,6 +14,7 @@ import psutil
 _NETWORK = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "panfs", "wekafs", "afs", "9p", "fuse")
 _WRITE_AND_WAIT = 7  # SYNC_FILE_RANGE_WAIT_BEFORE | WRITE | WAIT_AFTER
 
+PAGE = 4096
 LIBC = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
 
 
@@ -83,14 +84,6 @@ class File:
     def resize(self, size: int) -> None:
         os.ftruncate(self._descriptor, size)
 
-    def write_back(self, offset: int, size: int) -> None:
-        """Sends a range to storage and waits, so that a later `sync` has little left to do."""
-        start, length = ctypes.c_int64(offset), ctypes.c_int64(size)
-        if LIBC and LIBC.sync_file_range(self._descriptor, start, length, _WRITE_AND_WAIT):
-            # A failed write-back is reported once only: `sync` would not see it again.
-            if (code := ctypes.get_errno()) not in (errno.ENOSYS, errno.EINVAL, errno.ESPIPE, errno.EPERM):
-                raise OSError(code, os.strerror(code))
-
     def sync(self) -> None:
         getattr(os, "fdatasync", os.fsync)(self._descriptor)
 
@@ -107,6 +100,46 @@ class File:
         with self._cursor:
             os.lseek(self._descriptor, offset, os.SEEK_SET)
             return os.write(self._descriptor, view)
+
+
+class DirectFile(File):
+    """For bytes that must reach the disk anyway. Each write waits for it, so a later `sync` has little left to do.
+
+    Whole pages bypass the page cache where a local file system allows: that takes no CPU, and no lock on the file.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, write=True)
+        self._direct = -1
+        if LIBC and file_system(path) in ("ext4", "xfs"):
+            with contextlib.suppress(OSError):
+                self._direct = os.open(path, os.O_WRONLY | os.O_DIRECT)
+
+    def close(self) -> None:
+        super().close()
+        descriptor, self._direct = self._direct, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    def _write_some(self, view: memoryview, offset: int) -> int:
+        if self._direct >= 0 and not view.readonly:
+            address = ctypes.addressof(ctypes.c_char.from_buffer(view))
+            try:
+                if not (address | offset | len(view)) % PAGE:
+                    return os.pwrite(self._direct, view, offset)
+            except OSError as error:
+                if error.errno != errno.EINVAL:  # As when the device's blocks are larger than a page.
+                    raise
+        written = super()._write_some(view, offset)
+        self._write_back(offset, written)
+        return written
+
+    def _write_back(self, offset: int, size: int) -> None:
+        start, length = ctypes.c_int64(offset), ctypes.c_int64(size)
+        if LIBC and LIBC.sync_file_range(self._descriptor, start, length, _WRITE_AND_WAIT):
+            # A failed write-back is reported once only: `sync` would not see it again.
+            if (code := ctypes.get_errno()) not in (errno.ENOSYS, errno.EINVAL, errno.ESPIPE, errno.EPERM):
+                raise OSError(code, os.strerror(code))
 
 
 def _bytes_of(buffer: Any) -> memoryview:

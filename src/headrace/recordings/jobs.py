@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,7 +61,6 @@ class _Parcel:
     space: Workspace
     loaded: Loaded
     rows: Rows | None = None
-    nbytes: ClassVar[int] = 0  # It holds nothing beyond what the task has declared.
 
 
 def read(chain: Chain, start: int, stop: int, options: Options) -> NDArray[Any]:
@@ -146,13 +145,17 @@ def _work(chain: Chain, plan: WindowPlan, room: int, name: str, last: Callable[[
     steps = "+".join(step.text.partition("(")[0] for step in chain.steps) or "pass"
     stages = [
         # A read from the page cache is a copy, best made by the thread that will use it.
-        Stage(
-            "read", load, cpus=0 if waits else 1, memory=None if nested else 0, executor="thread", builtin=not nested
-        ),
-        Stage(steps, compute, memory=None if theirs else 0, executor="thread", builtin=not theirs),
-        Stage(name, last, memory=0, executor="thread", builtin=True),
+        _stage("read", load, cpus=0 if waits else 1, theirs=nested),
+        _stage(steps, compute, theirs=theirs),
+        _stage(name, last),
     ]
     return Work(plan, stages, task_memory=room, fixed_grid=True)
+
+
+def _stage(name: str, function: Callable[[Any], Any], *, cpus: int = 1, theirs: bool = False) -> Stage:
+    """`theirs` says that it calls a user's function, whose memory is then measured."""
+    memory = None if theirs else 0
+    return Stage(name, function, cpus=cpus, memory=memory, executor="thread", weighed=False, builtin=not theirs)
 
 
 def _sink_type(path: Path, kind: str | None) -> type[FlatSink | ZarrSink]:

@@ -100,7 +100,7 @@ class Strips(Operation):
         filters = [step for step in steps if isinstance(step, Filter)]
         spread = sum(max(-delay.lag, delay.lag + len(delay.taps)) for delay in delays)
         self.margin = sum(step.margin for step in filters) + spread
-        self._guard = 2 * spread + sum(step.padding for step in filters) + 4 * strips.ROWS_AT_ONCE
+        self._guard = 2 * spread + sum(step.padding + len(step.sections) for step in filters) + 4 * strips.ROWS_AT_ONCE
         self._reach = sum(delay.reach + delay.taper.size for delay in delays)
         self._table_rows = max((len(each.taps) + 2 * each.taper.size + len(each.ringing) for each in delays), default=1)
         self._kernel: Callable[..., Any]
@@ -122,8 +122,8 @@ class Strips(Operation):
     def room(self, rows: int) -> int:
         longest = self.most_rows(rows)
         padded = room((longest, self._width), self._source) if self._channels < self._lanes else 0
-        scratch = room((longest + 2 * self._guard + self._table_rows, self._lanes), self._real)
-        return room((rows, self._width), self._target) + padded + scratch + room((1, self._width), _INT32) + 64
+        scratch = sum(room((each, self._lanes), self._real) for each in (longest + 2 * self._guard, self._table_rows))
+        return room((rows, self._width), self._target) + padded + scratch + room((1, self._width), _INT32)
 
     def prepare(self) -> None:
         source, target, real, counts = (
@@ -157,15 +157,13 @@ class Strips(Operation):
         if isinstance(step, Shift):
             shifts = np.pad(step.shifts, (0, self._width - self._channels), mode="edge")
             return design_delay(shifts, step.band, self._samples, self._real)
-        sections = tuple(
-            (
-                tuple(real(-coefficient) for coefficient in section.denominator),
-                (real(section.slope),) if section.slope else (),
-                (real(section.level),) if section.level else (),
-            )
-            for section in step.sections
-        )
-        return Cascade(real(step.gain), sections, min(step.padding, self._samples - 1))
+        sections: list[tuple[tuple[Any, ...], ...]] = []
+        for index, section in enumerate(step.sections):
+            slope, level = ((real(term),) if term else () for term in (section.slope, section.level))
+            sections += [strips.HOLD] * (index % 2)
+            sections.append((tuple(real(-coefficient) for coefficient in section.denominator), slope, level))
+        holds = len(sections) - len(step.sections)
+        return Cascade(real(step.gain), tuple(sections), holds, min(step.padding, self._samples - 1))
 
 
 @dataclass
@@ -178,15 +176,17 @@ class Reference(Operation):
     _kernel: Callable[..., Any] = field(init=False)
 
     def __post_init__(self) -> None:
-        self._members = np.argsort(self.groups, kind="stable").astype(np.int64)
-        self._bounds = np.cumsum([0, *np.bincount(self.groups)]).astype(np.int64)
+        starts = np.flatnonzero(np.diff(self.groups, prepend=-1))
+        runs = np.column_stack([starts, np.diff(starts, append=self.groups.size)])
+        self._runs = runs[np.argsort(self.groups[starts], kind="stable")].astype(np.int64)
+        self._bounds = np.cumsum([0, *np.bincount(self.groups[starts])]).astype(np.int64)
         rows, keys = reference.ROWS_AT_ONCE, _INT32 if self.source == FLOAT32 else _INT16
-        padded = (int(np.diff(self._bounds).max()) // 32 + 2) * 32
+        padded = (int(np.bincount(self.groups).max()) // 32 + 2) * 32
         # A median of 16-bit numbers is exact in float32. A mean is not.
         centre = FLOAT32 if self.median else _FLOAT64
         self._scratch = [
             ((rows, padded), keys),
-            ((3, rows), _INT64),
+            ((reference.SEARCH_ROWS, rows), _INT64),
             ((self._bounds.size - 1, rows), _FLOAT64),
             ((1, self.groups.size), centre),
         ]
@@ -202,16 +202,14 @@ class Reference(Operation):
     def prepare(self) -> None:
         blocks = np.empty((1, 1), self.source), np.empty((1, 1), self.target)
         scratch = (np.empty(*each) for each in self._scratch)
-        self._kernel = reference.subtract_reference.prepare(
-            *blocks, True, self._members, self._bounds, (0, 0), *scratch
-        )
+        self._kernel = reference.subtract_reference.prepare(*blocks, True, self._runs, self._bounds, (0, 0), *scratch)
 
     def run(self, block: NDArray[Any], window: tuple[int, ...], counted: Span, space: Workspace) -> NDArray[Any]:
         assert (block.shape[1], block.dtype) == (self.groups.size, self.source)
         target = block if self._in_place else space.cut(block.shape, self.target)
         scratch = [space.cut(*each) for each in self._scratch]
         rows = (counted[0] - window[0], counted[1] - window[0])
-        space.clipped += self._kernel(block, target, self.median, self._members, self._bounds, rows, *scratch)
+        space.clipped += self._kernel(block, target, self.median, self._runs, self._bounds, rows, *scratch)
         return target
 
 

@@ -23,7 +23,9 @@ def write_spikeglx(folder: Path, seconds: float, seed: int = 0) -> Path:
     steady = (offsets + slow).astype(np.float32)
     with path.open("wb") as file:
         for start in range(0, samples, _BLOCK):
-            signal = 4 * random.standard_normal((_BLOCK, CHANNELS), np.float32) + steady + _common_noise(random)
+            white = random.standard_normal((_BLOCK + 2, CHANNELS), np.float32)
+            own = 1.7 * (white[:-2] + 2 * white[1:-1] + white[2:])  # An amplifier passes little near Nyquist.
+            signal = own + steady + _common_noise(random)
             for home, size in zip(homes, sizes, strict=True):
                 _add_spikes(signal, random, home, size)
             rows = np.empty((_BLOCK, CHANNELS + 1), np.int16)

@@ -11,11 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_LINE = 64
+from headrace.host.storage import PAGE
 
 
 def room(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
-    return -(-math.prod(shape) * dtype.itemsize // _LINE) * _LINE
+    size = math.prod(shape) * dtype.itemsize
+    return size + _alignment(size)
+
+
+def _alignment(size: int) -> int:
+    """Large arrays start on a page, from which they can go to a disk with no copy. Others start on a cache line."""
+    return PAGE if size >= 16 * PAGE else 64
 
 
 class Workspaces:
@@ -29,8 +35,8 @@ class Workspaces:
         try:
             buffer = self._spare.pop()
         except IndexError:
-            raw = np.empty(self.size + _LINE, np.uint8)
-            buffer = raw[-raw.ctypes.data % _LINE :][: self.size]
+            raw = np.empty(self.size + PAGE, np.uint8)
+            buffer = raw[-raw.ctypes.data % PAGE :][: self.size]
         return Workspace(buffer, self._spare)
 
 
@@ -45,9 +51,10 @@ class Workspace:
         self._spare.append(self._buffer)
 
     def cut(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-        array: NDArray[Any] = np.ndarray(shape, dtype, self._buffer.data, self._used)
-        self._used += room(shape, dtype)
-        return array
+        size = math.prod(shape) * dtype.itemsize
+        start = self._used + -self._used % _alignment(size)
+        self._used = start + size
+        return np.ndarray(shape, dtype, self._buffer, start)
 
     @contextlib.contextmanager
     def briefly(self) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """Subtracts from each sample the exact median, or the mean, of its group of channels at that time.
 
-Groups are given as `members`, the channels sorted by group, and `bounds`, where each group starts and ends in it.
+Groups are given as `runs`, each a first channel and a count, and `bounds`, where each group's runs start and end.
 """
 
 from typing import Any
@@ -13,6 +13,7 @@ from headrace.jit import Kernel, by_type, inline
 from headrace.simd import count_above, lanes, load, maximum, minimum, no_counts, prefetch, splat, store, where_above
 
 ROWS_AT_ONCE = 8  # One row's search waits on its last count; several rows' searches keep the processor busy.
+_LOWER, _START, _LEAST, _MOST, _MEAN, _ERROR, SEARCH_ROWS = range(7)  # The rows of `search`.
 _INFINITY = 0x7F800000  # As a key. Only NaN lies beyond it.
 
 
@@ -42,73 +43,110 @@ def _middle(keys: Any, source: Any) -> Any:
 
 
 @inline
-def _copy_keys(source: Any, row: int, members: Any, keys: Any, slot: int) -> None:
-    values, into = simd.row_of(source, row), simd.row_of(keys, slot)
-    first = np.uint64(members[0])
-    if members[-1] - members[0] == members.size - 1:
-        for i in range(members.size):
-            into[i] = _key(values[first + np.uint64(i)])
-    else:
-        for i in range(members.size):
-            into[i] = _key(values[np.uint64(members[i])])
+def _copy_keys(source: Any, row: int, runs: Any, keys: Any, slot: int) -> int:
+    """Returns how many there are."""
+    values, into, size = simd.row_of(source, row), simd.row_of(keys, slot), 0
+    for run in range(runs.shape[0]):
+        first, count = runs[run, 0], runs[run, 1]
+        for i in range(count):
+            into[size + i] = _key(values[first + i])
+        size += count
+    return size
 
 
 @inline
-def _medians(source: Any, first: int, rows: int, members: Any, keys: Any, search: Any, centres: Any) -> None:
-    """Bisects between each row's extremes, counting the keys above the probe."""
+def _summary(keys: Any, slot: int, size: int) -> tuple[int, int, int]:
+    """The least, the greatest, and a sum that is only a hint: the keys of floats may wrap it."""
+    into = simd.row_of(keys, slot)
     like = simd.zeros(keys, 1)
-    size, width = members.size, lanes(like)
-    padded = (size + width - 1) // width * width
-    lower, least, most = search[0], search[1], search[2]
-    spread = 0
-    for row in range(rows):
-        _copy_keys(source, first + row, members, keys, row)
-        # Padding repeats a key while the extremes are found, and then the least, which no probe lies below.
-        store(keys, row, size, splat(keys[row, 0], like))
-        low = high = load(keys, row, 0, like)
-        for column in range(width, padded, width):
-            low, high = minimum(low, load(keys, row, column, like)), maximum(high, load(keys, row, column, like))
-        lower[row] = least[row] = simd.smallest(low)
-        most[row] = simd.largest(high)
-        store(keys, row, size, splat(least[row], like))
-        spread = max(spread, most[row] - least[row])
+    low = high = splat(into[0], like)
+    whole, sums = size - size % lanes(like), no_counts(like)
+    for column in range(0, whole, lanes(like)):
+        vector = load(keys, slot, column, like)
+        low, high, sums = minimum(low, vector), maximum(high, vector), sums + load(keys, slot, column, sums)
+    least, most, total = simd.smallest(low), simd.largest(high), simd.total(sums)
+    for i in range(whole, size):
+        least, most, total = min(least, into[i]), max(most, into[i]), total + into[i]
+    return least, most, total
 
-    allowed_above = size // 2  # The lower middle key is the least that has no more than this many above it.
+
+@inline
+def _bisect(keys: Any, rows: range, size: int, search: Any, step: int) -> None:
+    """Raises each `lower`, by less than `2 * step`, to the least key that has no more than half the keys above it."""
+    like, lower, most = simd.zeros(keys, 1), search[_LOWER], search[_MOST]
+    while step:
+        for row in rows:
+            probe, above = splat(min(lower[row] + step - 1, most[row]), like), 0
+            for column in range(0, size, lanes(like)):
+                above += count_above(load(keys, row, column, like), probe)
+            lower[row] += step * (above > size // 2)
+        step >>= 1
+
+
+@inline
+def _next_above(keys: Any, row: int, size: int, search: Any) -> tuple[int, int]:
+    """How many keys lie above `lower`, and the least of them."""
+    like = simd.zeros(keys, 1)
+    found, ceiling = splat(min(search[_LOWER, row], search[_MOST, row]), like), splat(search[_MOST, row], like)
+    following, above = ceiling, 0
+    for column in range(0, size, lanes(like)):
+        vector = load(keys, row, column, like)
+        above += count_above(vector, found)
+        following = minimum(following, where_above(vector, found, vector, ceiling))
+    return above, simd.smallest(following)
+
+
+@inline
+def _half_of_power_above(spread: int) -> int:
     step = 1
     while step * 2 <= spread:
         step *= 2
-    while step:
-        for row in range(rows):
-            probe, above = splat(min(lower[row] + step - 1, most[row]), like), 0
-            for column in range(0, padded, width):
-                above += count_above(load(keys, row, column, like), probe)
-            lower[row] += step * (above > allowed_above)
-        step >>= 1
-
-    for row in range(rows):
-        found, ceiling, above = splat(lower[row], like), splat(most[row], like), 0
-        following = ceiling
-        for column in range(0, padded, width):
-            vector = load(keys, row, column, like)
-            above += count_above(vector, found)
-            following = minimum(following, where_above(vector, found, vector, ceiling))
-        upper = simd.smallest(following) if 2 * above == size else lower[row]
-        centres[row] = _middle((least[row], lower[row], upper, most[row]), source)
+    return step
 
 
 @inline
-def _means(source: Any, first: int, rows: int, members: Any, centres: Any) -> None:
+def _medians(source: Any, first: int, rows: int, runs: Any, keys: Any, search: Any, centres: Any) -> int:
+    """Bisects within a window round each row's mean key, and between its extremes if the median is not there.
+
+    The window follows how far from the mean recent medians were. Returns the widest range of keys in any row.
+    """
+    like, size, spread = simd.zeros(keys, 1), 0, 0
+    lower, start, least, most, mean = search[_LOWER], search[_START], search[_LEAST], search[_MOST], search[_MEAN]
+    step = _half_of_power_above(2 * search[_ERROR, 0] + 2)
+    for row in range(rows):
+        size = _copy_keys(source, first + row, runs, keys, row)
+    for row in range(rows):
+        low, high, total = _summary(keys, row, size)
+        store(keys, row, size, splat(low, like))  # Padding that no probe lies below.
+        least[row], most[row], spread = low, high, max(spread, high - low)
+        mean[row] = min(max(int(total / size), low), high)
+        lower[row] = start[row] = max(mean[row] - step, low)
+    _bisect(keys, range(rows), size, search, step)
+
+    error = search[_ERROR, 0] * 3 // 4
+    for row in range(rows):
+        above, following = _next_above(keys, row, size, search)
+        if least[row] < lower[row] == start[row] or above > size // 2:
+            lower[row] = least[row]
+            _bisect(keys, range(row, row + 1), size, search, _half_of_power_above(most[row] - least[row]))
+            above, following = _next_above(keys, row, size, search)
+        upper = following if 2 * above == size else lower[row]
+        centres[row] = _middle((least[row], lower[row], upper, most[row]), source)
+        error = max(error, abs(lower[row] - mean[row]))
+    search[_ERROR, 0] = error
+    return spread
+
+
+@inline
+def _means(source: Any, first: int, rows: int, runs: Any, centres: Any) -> None:
     for row in range(rows):
         values = simd.row_of(source, first + row)
-        total = _zero_sum(source)
-        start = np.uint64(members[0])
-        if members[-1] - members[0] == members.size - 1:
-            for i in range(members.size):
-                total += values[start + np.uint64(i)]
-        else:
-            for i in range(members.size):
-                total += values[np.uint64(members[i])]
-        centres[row] = total / members.size
+        total, size = _zero_sum(source), 0
+        for run in range(runs.shape[0]):
+            for i in range(runs[run, 1]):
+                total += values[runs[run, 0] + i]
+            size += runs[run, 1]
+        centres[row] = total / size
 
 
 @by_type
@@ -116,6 +154,17 @@ def _zero_sum(source: Any) -> Any:
     """Integers are summed exactly, and floats in float64, in channel order."""
     zero = 0.0 if source.dtype.name == "float32" else 0
     return lambda source: zero
+
+
+@inline
+def _fill(array: Any, first: int, count: int, value: float) -> None:
+    wide, single = simd.zeros(array, 1), simd.zeros(array, 0)
+    if count < lanes(wide):
+        for i in range(count):
+            store(array, 0, first + i, splat(value, single))
+    else:
+        for i in range(0, count, lanes(wide)):
+            store(array, 0, first + min(i, count - lanes(wide)), splat(value, wide))
 
 
 @inline
@@ -128,12 +177,31 @@ def _subtract(source: Any, target: Any, row: int, start: int, stop: int, centre:
     return simd.total(clipped)  # type: ignore[no-any-return]
 
 
+@by_type
+def _subtract_in_int16(source: Any, target: Any, row: int, median: float) -> Any:
+    """Does the row and returns True if it is int16 in and out. The differences must be known to fit."""
+
+    def exactly(source: Any, target: Any, row: int, median: float) -> bool:
+        like, floor = simd.zeros(source, 1), int(np.floor(median))
+        # Rounding x - floor - 1/2 to even is clearing the lowest bit of x - floor.
+        below, mask = splat(floor, like), -1 if floor == median else -2
+        whole = target.shape[1] - target.shape[1] % lanes(like)
+        for column in range(0, whole, lanes(like)):
+            prefetch(source, row + 2 * ROWS_AT_ONCE, column)
+            store(target, row, column, (load(source, row, column, like) - below) & splat(mask, like))
+        for column in range(whole, target.shape[1]):
+            target[row, column] = (source[row, column] - floor) & mask
+        return True
+
+    return exactly if source.dtype.name == target.dtype.name == "int16" else lambda source, target, row, median: False
+
+
 @Kernel
 def subtract_reference(
     source: NDArray[Any],
     target: NDArray[Any],
     median: bool,
-    members: NDArray[Any],
+    runs: NDArray[Any],
     bounds: NDArray[Any],
     counted: tuple[int, int],
     keys: NDArray[Any],
@@ -149,19 +217,23 @@ def subtract_reference(
     samples, channels = target.shape
     wide, single = simd.zeros(centre, 2), simd.zeros(centre, 0)
     whole, groups, clipped = channels - channels % lanes(wide), bounds.size - 1, 0
+    spread = search[_ERROR, 0] = 0
     for first in range(0, samples, ROWS_AT_ONCE):
         rows = min(ROWS_AT_ONCE, samples - first)
         for group in range(groups):
-            chosen = members[bounds[group] : bounds[group + 1]]
+            chosen = runs[bounds[group] : bounds[group + 1]]
             if median:
-                _medians(source, first, rows, chosen, keys, search, centres[group])
+                spread = _medians(source, first, rows, chosen, keys, search, centres[group])
             else:
                 _means(source, first, rows, chosen, centres[group])
+        fits = median and groups == 1 and spread < 32767
         for row in range(first, first + rows):
+            if fits and _subtract_in_int16(source, target, row, centres[0, row - first]):
+                continue
             centre[0, 0] = centres[0, row - first]
             for group in range(groups if groups > 1 else 0):
-                for i in range(bounds[group], bounds[group + 1]):
-                    centre[0, np.uint64(members[np.uint64(i)])] = centres[group, row - first]
+                for run in range(bounds[group], bounds[group + 1]):
+                    _fill(centre, runs[run, 0], runs[run, 1], centres[group, row - first])
             over = _subtract(source, target, row, 0, whole, centre, groups == 1, wide)
             over += _subtract(source, target, row, whole, channels, centre, groups == 1, single)
             if counted[0] <= row < counted[1]:

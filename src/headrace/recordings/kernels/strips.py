@@ -17,6 +17,7 @@ from headrace.simd import add_products, fma, lanes, load, no_counts, prefetch, s
 REGISTERS = 2  # Two independent vectors hide the latency of a filter's feedback.
 ROWS_AT_ONCE = 4  # Of a delay's output. Its taps and tapers are multiples of this too.
 _AHEAD = 12  # Rows to prefetch: a strip's rows lie too far apart for the processor to guess.
+HOLD = ((), (), ())
 
 
 class Copy(NamedTuple):
@@ -28,10 +29,14 @@ class Cascade(NamedTuple):
 
     Each section is `(feedback, slope, level)`, as in `filters.Section` with the denominator negated. `slope` and
     `level` are tuples of one number or none, so that a term that is zero costs nothing.
+
+    A `HOLD` among the sections passes each sample on one step late. That changes no value, but lets the processor
+    work on the sections before and after it at once. `holds` counts them.
     """
 
     gain: Any
     sections: tuple[tuple[tuple[Any, ...], ...], ...]
+    holds: int
     padding: int
     lag: int = 0
 
@@ -81,6 +86,10 @@ def _step(sections: Any, states: Any, x: Any) -> Any:
     def none_left(sections: Any, states: Any, x: Any) -> Any:
         return (), x
 
+    def hold(sections: Any, states: Any, x: Any) -> Any:
+        rest, y = _step(sections[1:], states[1:], states[0][0])
+        return ((x,),) + rest, y  # noqa: RUF005
+
     def first_order(sections: Any, states: Any, x: Any) -> Any:
         (feedback, slope, _), state = sections[0], states[0]
         change = add_products(x, feedback, state)
@@ -94,7 +103,7 @@ def _step(sections: Any, states: Any, x: Any) -> Any:
         rest, y = _step(sections[1:], states[1:], add_products(add_products(change, slope, state), level, after[1:]))
         return (after,) + rest, y  # noqa: RUF005
 
-    return none_left if len(sections) == 0 else first_order if len(sections[0][0]) == 1 else second_order
+    return (hold, first_order, second_order)[len(sections[0][0])] if len(sections) else none_left
 
 
 @by_type
@@ -103,6 +112,9 @@ def _settle(sections: Any, x: Any) -> Any:
 
     def none_left(sections: Any, x: Any) -> Any:
         return ()
+
+    def hold(sections: Any, x: Any) -> Any:
+        return ((x,),) + _settle(sections[1:], x)  # noqa: RUF005
 
     def first_order(sections: Any, x: Any) -> Any:
         (feedback, slope, _), zero = sections[0], splat(0, x)
@@ -114,7 +126,7 @@ def _settle(sections: Any, x: Any) -> Any:
         state = (zero, x * splat(-1 / feedback[1], x))
         return (state,) + _settle(sections[1:], add_products(zero, level, state[1:]))  # noqa: RUF005
 
-    return none_left if len(sections) == 0 else first_order if len(sections[0][0]) == 1 else second_order
+    return (hold, first_order, second_order)[len(sections[0][0])] if len(sections) else none_left
 
 
 def _copy(copy: Copy, source: Any, scratch: Any, target: Any, spans: Any, frame: Any) -> Any:
@@ -130,7 +142,7 @@ def _copy(copy: Copy, source: Any, scratch: Any, target: Any, spans: Any, frame:
 def _filter(cascade: Cascade, source: Any, scratch: Any, target: Any, spans: Any, frame: Any) -> Any:
     first, last, start, stop = spans
     samples, counted, _, _, like = frame
-    sections, gain = cascade.sections, splat(cascade.gain, like)
+    sections, gain, late = cascade.sections, splat(cascade.gain, like), cascade.holds
     # At the recording's own ends, the signal is continued by its reflection through the end point.
     head = cascade.padding if first == 0 else 0
     tail = cascade.padding if last == samples else 0
@@ -142,18 +154,18 @@ def _filter(cascade: Cascade, source: Any, scratch: Any, target: Any, spans: Any
     states = _settle(sections, gain * (twice_first - _read(source, first + head, like)))
     for t in range(first + head, first, -1):
         states, _ = _step(sections, states, gain * (twice_first - _read(source, t, like)))
-    for t in range(first, last + tail):
+    for t in range(first, last + tail + late):
         _expect(source, t + _AHEAD, like)
         states, y = _step(sections, states, gain * (_read(source, t, like) if t < last else _read(scratch, t, like)))
-        _write(scratch, t, y)
+        _write(scratch, t - late, y)
 
     clipped = no_counts(like)
     states = _settle(sections, gain * _read(scratch, last + tail - 1, like))
-    for t in range(last + tail - 1, start - 1, -1):
+    for t in range(last + tail - 1, start - 1 - late, -1):
         _expect(target, t - _AHEAD, like)
         states, y = _step(sections, states, gain * _read(scratch, t, like))
-        if t < stop:
-            clipped = _emit(target, t, y, counted, clipped)
+        if t + late < stop:
+            clipped = _emit(target, t + late, y, counted, clipped)
     return clipped
 
 

@@ -23,7 +23,6 @@ class Block:
     start: int
     parts: Sequence[Any]  # The samples and the sync channels, as the sink's `encode` made them.
     space: Workspace  # Where they lie.
-    nbytes: ClassVar[int] = 0  # Tells the engine that this holds nothing beyond what the task has declared.
 
 
 class RecordingSink:
@@ -38,7 +37,8 @@ class RecordingSink:
 
     @property
     def raw_size(self) -> int:
-        return rows_room(self.facts, self.facts.samples)
+        facts = self.facts
+        return facts.samples * (facts.channels * facts.dtype.itemsize + len(facts.sync_ids) * facts.sync_dtype.itemsize)
 
     def room(self) -> int:
         """The workspace that `encode` takes."""

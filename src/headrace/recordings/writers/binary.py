@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.engine.sink import Counts, Stored
-from headrace.host.storage import File
+from headrace.host.storage import DirectFile, File
 from headrace.recordings import sidecar
 from headrace.recordings.sidecar import SYNC_HEADER, Sidecar
 from headrace.recordings.writers.base import (
@@ -43,10 +43,11 @@ class FlatSink(RecordingSink):
         return all(part.path.is_file() and part.path.stat().st_size == self._size(part) for part in self._parts(folder))
 
     def open(self, folder: Path, *, durable: bool) -> None:
-        self._folder, self._durable = folder, durable
+        self._folder = folder
         for part in self._parts(folder):
             part.path.parent.mkdir(exist_ok=True)
-            file = File(part.path, write=True)
+            # Unsynced samples would otherwise pile up, and every checkpoint would take longer than the last.
+            file = DirectFile(part.path) if durable and not part.header else File(part.path, write=True)
             self._files = [*self._files, (file, part)]
             file.reserve(self._size(part))
             file.write_at(part.header, 0)
@@ -54,9 +55,6 @@ class FlatSink(RecordingSink):
     def write(self, key: str, block: Block) -> Counts:
         for (file, part), rows in zip(self._files, block.parts, strict=False):
             file.write_at(rows, len(part.header) + block.start * part.row_bytes)
-        if self._durable:  # Or unsynced pages would pile up, and every checkpoint would take longer than the last.
-            file, part = self._files[0]
-            file.write_back(block.start * part.row_bytes, block.parts[0].nbytes)
         return {"clipped": block.space.clipped}
 
     def flush(self) -> None:
