@@ -17,13 +17,14 @@ from headrace.units import format_size
 
 _OURS = 4_000_000  # Threads' stacks and the engine's own objects.
 _DRIFT = 6_000_000  # How much a process's size differs from one start to the next.
+_CROWD = 16
 _SLACK = 1.05  # On what was measured.
 
 
 class Budget:
     def __init__(self, work: Work, allowance: Allowance, trace: Trace, *, whole_process: bool) -> None:
         self._work, self._allowance, self._trace, self._whole_process = work, allowance, trace, whole_process
-        self._start = footprint()
+        self._start = self._latest = footprint()
         self._held = self._start.resident if whole_process and not allowance.memory_source else 0
         self.total = max(1, allowance.memory - self._held - work.fixed_memory - min(_OURS, allowance.memory // 8))
         self.scratch = [stage.memory or 0 for stage in work.stages]
@@ -82,12 +83,12 @@ class Budget:
 
     def watch(self, piece: Piece) -> None:
         """A job that must be measured starts in this process."""
-        now = footprint()
+        now = self._now()
         self._watched[piece] = (now, now.private)
         self._most_watched = max(self._most_watched, len(self._watched)) if len(self._watched) > 1 else 1
 
     def sample(self, workers: Iterable[int]) -> None:
-        now = footprint()
+        now = self._latest = footprint()
         self._raise_peaks(now.private)
         others = sum(footprint(pid).private for pid in workers)
         self._seen(now, others)
@@ -103,7 +104,7 @@ class Budget:
         self.process = max(self.process, outcome.resident)
         expected, scratch = max(self.scratch), outcome.scratch
         if watched := self._watched.pop(piece, None):
-            (before, peak), after = watched, footprint()
+            (before, peak), after = watched, self._now()
             if after.peak > before.peak:
                 peak = max(peak, after.private_peak)
                 self._seen(after._replace(private=peak), 0)
@@ -131,6 +132,12 @@ class Budget:
                 f"{format_size(self._allowance.memory)}. Fewer items now run at once, down to one. "
                 "Raise the budget, or declare the stage's peak with map(memory=...)."
             )
+
+    def _now(self) -> Footprint:
+        # Among a crowd of jobs one's share cannot be told anyway, and looking lets go of the GIL under the run's lock.
+        if len(self._watched) < _CROWD:
+            self._latest = footprint()
+        return self._latest
 
     def _raise_peaks(self, private: int) -> None:
         for piece, (before, peak) in self._watched.items():

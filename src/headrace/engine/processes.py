@@ -217,6 +217,11 @@ class ProcessWorker:
         return reply
 
 
+def _recycling(capacity: int) -> dict[str, str]:
+    """Has glibc keep a job's freed arrays for the next, instead of returning them and faulting them in again."""
+    return {"MALLOC_MMAP_THRESHOLD_": str(min(capacity, 32 << 20)), "MALLOC_TRIM_THRESHOLD_": str(capacity)}
+
+
 class _Child:
     """One life of a worker process. Made and closed by one thread, whose end would also end the process."""
 
@@ -244,7 +249,7 @@ class _Child:
             # In a group of its own, Ctrl-C reaches only the driver, and ending a worker ends what it has started.
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, json.dumps(settings)],
-                env={**os.environ, **dict.fromkeys(native.VARIABLES, str(threads))},
+                env={**_recycling(capacity), **os.environ, **dict.fromkeys(native.VARIABLES, str(threads))},
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 process_group=0,

@@ -21,7 +21,7 @@ _WINDOW = 0.02  # Seconds of work, for each worker, that one judgement rests on.
 _WORTH_PROCESSES = 0.75  # Seconds of work left. Less would end about when the processes had started.
 _MOST_THREADS = 256
 _TASK_SECONDS = {"inline": 0.01, "thread": 0.01, "process": 0.04}
-_TASK_BYTES = 4 << 20
+_TASK_BYTES = {"inline": 4 << 20, "thread": 4 << 20, "process": 32 << 20}  # A process idles during each hand-over.
 _LARGEST_SPAN = 4096
 
 
@@ -56,6 +56,7 @@ class StageTuner:
         self.seconds_each = 0.0  # For one value.
         self._window, self._warm = _Window(), False
         self._share, self._best, self._doubts = 1.0, 0.0, 0
+        self._holds_gil = ""  # The evidence.
         self._before = self.placement = Placement("inline", 1, 0, "there was too little work to judge by")
         if stage.executor == "inline":
             self._settle(Placement("inline", 1, 0, "built in" if stage.builtin else "you chose it"))
@@ -117,6 +118,9 @@ class StageTuner:
         if self.cheap:
             self.placement = replace(self.placement, reason="an item takes less time than handing it over would")
             return
+        if self._holds_gil:
+            self._await_processes(self._holds_gil, left)
+            return
         if was_cheap:  # It was measured beside its neighbour. The next window is its own.
             return
         self._share = self._best = window.share
@@ -154,20 +158,22 @@ class StageTuner:
             self._doubts = doubts
             return
         self._best = busy
-        if not self._await_processes(f"it holds the GIL: {workers} threads kept {busy:.1f} CPUs busy", left):
-            reason = self.barred or "it holds the GIL, but the work left would end before processes had started"
+        self._holds_gil = f"it holds the GIL: {workers} threads kept {busy:.1f} CPUs busy"
+        if busy < 1.25 and not self._waits:  # Threads that take turns only get in each other's way.
+            self.placement = self._full("inline", "")
+        if not self._await_processes(self._holds_gil, left):
+            reason = "it holds the GIL, but the work left would end before processes had started"
             self.placement = replace(self.placement, reason=reason)
 
     def _judge_processes(self, window: _Window, workers: int) -> None:
-        if workers < min(2, self.placement.workers) and (doubts := self._doubts + 1) < 50:
-            self._doubts = doubts  # The others are still starting.
-            return
         self._share = window.share
         busy = min(workers * window.cpu / window.turnaround, self._cpus)
-        best = self._best if self._before.executor == "thread" or not self._waits else 0
-        if busy >= 0.95 * best:
+        best = self._best if self._holds_gil or not self._waits else 0
+        # New workers fault their memory in, and the others may still be starting, so one poor window proves nothing.
+        self._doubts += 10 if workers >= min(2, self.placement.workers) else 1
+        if busy >= best:
             self._settle(self._full("process", self.placement.reason))
-        else:
+        elif self._doubts >= 80:
             self._settle(replace(self._before, reason="processes were slower, because its data is costly to move"))
 
     def _await_processes(self, reason: str, left: float) -> bool:
@@ -226,10 +232,11 @@ class Tuner:
 
     def span(self, placements: Sequence[Placement], bytes_each: float, left: float) -> int:
         """How many positions the next task should cover."""
-        limits = [4.0 * self._span, _LARGEST_SPAN, _TASK_BYTES / max(bytes_each, 1)]
+        most_bytes = max(_TASK_BYTES[placement.executor] for placement in placements)
+        limits = [4.0 * self._span, _LARGEST_SPAN, most_bytes / max(bytes_each, 1)]
         for tuner, placement in zip(self.stages, placements, strict=True):
             # With many workers, the hand-overs of all of them share one GIL.
-            seconds = _TASK_SECONDS[placement.executor] * max(1, placement.workers / 16)
+            seconds = _TASK_SECONDS[placement.executor] * max(1, placement.workers / 8)
             limits.append(seconds / max(tuner.seconds, 1e-9))
             if placement.workers > 1:
                 limits.append(left / (2 * placement.workers))  # The last tasks are small, so that all end together.
