@@ -118,7 +118,8 @@ def test_kernels_are_cached_outside_the_install_and_a_damaged_cache_is_rebuilt(t
     files = sorted(install.rglob("*"))
     env = {**os.environ, "PYTHONPATH": str(install), "PYTHONDONTWRITEBYTECODE": "1", "XDG_CACHE_HOME": str(tmp_path)}
     env.pop("HEADRACE_CACHE_DIR", None)
-    code = "import headrace as hr, numpy as np; print(hr.__file__, hr.recording(np.float32([1.5]), rate=1).astype('int16').read())"
+    code = "import headrace as hr, numpy as np\n"
+    code += "print(hr.__file__, hr.recording(np.float32([1.5]), rate=1).astype('int16').read())"
     assert python(code, env=env) == f"{install / 'headrace' / '__init__.py'} [[2]]\n"
     (kernel,) = (tmp_path / "headrace").iterdir()
     compiled = kernel.stat().st_mtime_ns

@@ -43,7 +43,9 @@ def test_streams_segments_and_nodes_are_chosen_and_never_guessed(tmp_path):
         data[node, number] = noise(40, 3, seed=seed)
         streams = {"Board-100.AP": (30000, NAMES, data[node, number]), "Board-100.LFP": (2500, NAMES, noise(4, 3))}
         openephys(tmp_path / f"Record Node {node}" / "experiment1" / f"recording{number}", streams)
-    with pytest.raises(hr.InputError, match="2 streams that match 'AP': Record Node 101#Board-100.AP, Record Node 102"):
+    with pytest.raises(
+        hr.InputError, match=r"2 streams that match 'AP': Record Node 101#Board-100.AP, Record Node 102"
+    ):
         hr.recording(tmp_path, stream="AP")
     np.testing.assert_array_equal(hr.recording(tmp_path, stream="102#Board-100.AP").read(), data[102, 1])
     node = tmp_path / "Record Node 101"
@@ -75,5 +77,5 @@ def test_cut_and_damaged_files_are_named(tmp_path):
             hr.recording(tmp_path)
     structure.write_text(text)
     data.write_bytes(data.read_bytes()[:-2])
-    with pytest.raises(hr.InputError, match="it is cut.*39 whole samples"):
+    with pytest.raises(hr.InputError, match=r"it is cut.*39 whole samples"):
         hr.recording(tmp_path)

@@ -244,7 +244,7 @@ def test_an_old_output_survives_until_its_replacement_is_finished(job, out):
         job.highpass(1000).map(Breaker()).write(out, overwrite=True)
     np.testing.assert_array_equal(read_independently(out)[0], job.read())
     hr.recording(noise(10, 2), rate=RATE).write(out, overwrite=True)
-    assert not [path for path in out.parent.rglob("*sync*")]
+    assert not list(out.parent.rglob("*sync*"))
 
 
 def test_a_damaged_output_is_neither_read_nor_called_finished(job, out):
