@@ -291,6 +291,9 @@ def test_a_newer_format_and_an_unknown_suffix_are_refused(job, tmp_path):
     sidecar.write_text(sidecar.read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(hr.InputError, match=r"version 2.*Upgrade"):
         hr.recording(tmp_path / "out.raw")
+    sidecar.write_text(sidecar.read_text()[:100])
+    with pytest.raises(hr.InputError, match=r"out\.raw\.json is damaged"):
+        hr.recording(tmp_path / "out.raw")
 
 
 def test_writing_works_without_the_calls_that_only_linux_has(job, out, tmp_path, monkeypatch):

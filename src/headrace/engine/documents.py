@@ -27,7 +27,7 @@ def of_format(document: Any, name: str, version: int, path: Path) -> dict[str, A
         return None
     if document.get("version") not in range(1, version + 1):
         raise InputError(
-            f"{path} is version {document.get('version')} of the format {name}, and this Headrace reads up to "
+            f"{path} is version {document.get('version')!r} of the format {name}, and this Headrace reads up to "
             f"version {version}. Upgrade Headrace."
         )
     return document

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from headrace.engine.background import in_background
 from headrace.engine.trace import TaskEnded, Trace
 from headrace.units import format_seconds, printable
 
@@ -18,22 +19,17 @@ def showing_progress(
     if wanted is False or sys.stderr is None:
         yield
         return
-    meter, stop = _Meter(total, speed), threading.Event()
+    meter = _Meter(total, speed)
     trace.listen(TaskEnded, meter.add)
     show = _show_bar if sys.stderr.isatty() else _show_lines
 
-    def display() -> None:
+    def display(stop: threading.Event) -> None:
         with contextlib.suppress(OSError, ValueError):  # A closed or full log is no reason to stop the work.
             if wanted or not stop.wait(1.0 if show is _show_bar else 5.0):
                 show(meter, printable(label), stop)
 
-    thread = threading.Thread(target=display, name="headrace-progress", daemon=True)
-    thread.start()
-    try:
+    with in_background("progress", display):
         yield
-    finally:
-        stop.set()
-        thread.join()
 
 
 class _Meter:

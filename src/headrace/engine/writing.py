@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from headrace.engine.background import in_background
 from headrace.engine.options import Options
 from headrace.engine.output import Output
 from headrace.engine.plan import Chunk, Stage, Task, Work
@@ -53,8 +55,10 @@ def write(
             if not output.finished:
                 stack.callback(output.close)
                 output.open()
-        with _checkpointing(outputs, problems):
+        with in_background("journal", functools.partial(_keep_journals, outputs, problems)):
             run.complete()
+        if problems:
+            raise problems[0]
         if failed:
             trace.warn("Some tasks failed, so the output is not finished. The next run tries only those.")
             return
@@ -63,28 +67,13 @@ def write(
             output.finish()
 
 
-@contextlib.contextmanager
-def _checkpointing(outputs: Sequence[Output], problems: list[BaseException]) -> Iterator[None]:
+def _keep_journals(outputs: Sequence[Output], problems: list[BaseException], stop: threading.Event) -> None:
     """Now and then, and once more at the end, however the run ends."""
-    stop = threading.Event()
-
-    def keep_up() -> None:
-        try:
-            while True:
-                ending = stop.wait(_CHECKPOINT_SECONDS)
-                for output in outputs:
-                    output.checkpoint()
-                if ending:
-                    return
-        except Exception as error:
-            problems.append(error)
-
-    thread = threading.Thread(target=keep_up, name="headrace-journal", daemon=True)
-    thread.start()
     try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
-    if problems:
-        raise problems[0]
+        ending = False
+        while not ending:
+            ending = stop.wait(_CHECKPOINT_SECONDS)
+            for output in outputs:
+                output.checkpoint()
+    except Exception as error:
+        problems.append(error)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from headrace.errors import InputError, UsageError
 from headrace.recordings.facts import FLOAT32, INT16, UINT16, Facts, numbered
+from headrace.recordings.sidecar import flat_layout
 from headrace.recordings.source import ArraySource, FileSource, Source, Table
 
 _NEARBY = 8  # A wrong count usually forgets, or adds, a few sync or auxiliary channels.
@@ -25,8 +26,10 @@ class Described(NamedTuple):
 def open_binary(path: Path, given: Described, notes: list[str]) -> Source:
     if given.rate is None or given.channels is None:
         expected = "structure.oebin two folders up" if path.name == "continuous.dat" else path.with_suffix(".meta").name
+        sidecar = flat_layout(path).sidecar
+        ours = f"{sidecar.name} is damaged or is not Headrace's" if sidecar.exists() else f"no {sidecar.name}"
         raise InputError(
-            f"{path} has no metadata: there is no {expected}, and no {path.name}.json. Restore it, or describe the "
+            f"{path} has no metadata: there is no {expected}, and {ours}. Restore it, or describe the "
             "samples, as in rate=30000, channels=385 (--rate 30000 --channels 385)."
         )
     channels, dtype, size = given.channels, given.dtype or INT16, path.stat().st_size

@@ -46,7 +46,7 @@ def _open(structure: Path, stream: dict[str, Any], data: Path) -> Source:
     try:
         channels = stream["channels"]
         names = [str(channel["channel_name"]) for channel in channels]
-        if not names or len(names) != stream["num_channels"]:
+        if not names or len(names) != int(stream["num_channels"]):
             raise ValueError(f"num_channels is {stream['num_channels']}, and it lists {len(names)} channels")
         # Sync lines, and the ADC inputs of a headstage's stream, are not signals from the electrodes.
         mixed = not all("ADC" in name or "SYNC" in name for name in names)
