@@ -74,3 +74,22 @@ identity = CodeIdentity(lambda x: [y * {} for y in x if y in names or y in {{"p"
 print(identity.digest)"""
     assert python(code.format(2)) == python(code.format(2)) != python(code.format(3))
     assert CodeIdentity(eval("lambda x: x")).without_source == ["<lambda>"]
+
+
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "import lab.steps\njob = lambda x: lab.steps.scale(x)",
+        "def job(x):\n    from lab.steps import scale\n    return scale(x)",
+        "def job(x):\n    from lab import steps\n    return steps.scale(x)",
+    ],
+)
+def test_a_change_in_the_users_own_package_is_noticed_however_it_is_imported(tmp_path, definition):
+    (tmp_path / "lab").mkdir()
+    (tmp_path / "script.py").write_text(definition)
+    code = "import script, headrace.engine.fingerprint as f; print(f.CodeIdentity(script.job).digest)"
+    digests = []
+    for factor in ("2", "2  # twice", "30"):
+        (tmp_path / "lab" / "steps.py").write_text(f"def scale(x):\n    return x * {factor}\n")
+        digests.append(python(code, cwd=tmp_path))
+    assert digests[0] == digests[1] != digests[2]

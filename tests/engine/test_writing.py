@@ -19,6 +19,7 @@ from headrace.engine.plan import EndOfSource, Stage, Task, Work
 from headrace.engine.report import Recorder
 from headrace.engine.runner import Run
 from headrace.engine.sink import Stored
+from headrace.engine.staging import Staging
 from headrace.engine.trace import Trace
 from headrace.host.process import pid_space, start_mark
 
@@ -105,6 +106,17 @@ def test_each_sink_resumes_from_its_own_journal(tmp_path):
     one, two = write([tmp_path / "one", tmp_path / "two"], three_pieces)
     assert (set(one.sink.written), len(two.sink.written)) == ({"007"}, 60)
     assert one.path.read_text() == two.path.read_text() == EXPECTED
+
+
+def test_a_file_that_appears_between_sealing_and_publishing_is_not_replaced(tmp_path):
+    staging = Staging(tmp_path / "out")
+    staging.files.mkdir(parents=True)
+    (staging.files / "out").write_text("ours")
+    staging.seal(["out"], durable=False)
+    (tmp_path / "out").write_text("precious")
+    with pytest.raises(hr.OutputError, match="has appeared"):
+        staging.publish(durable=False)
+    assert (tmp_path / "out").read_text() == "precious"
 
 
 def test_a_fitting_pass_runs_once_for_all_attempts(tmp_path):

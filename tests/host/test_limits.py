@@ -81,7 +81,7 @@ def test_real_affinity_and_rlimits_bound_a_default_run():
 import os, resource, psutil, headrace as hr
 loader = hr.items([1]).map(str).loader()
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 400_000_000,) * 2)
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 1_200_000_000,) * 2)
 list(loader)
 print(loader.report().cpus, loader.report().budget)"""
     cpus, budget = map(int, python(code).split())

@@ -32,6 +32,8 @@ def test_a_wrong_channel_count_is_met_with_the_right_one(tmp_path):
         hr.InputError, match=r"(?s)770,000 bytes.*exactly 1,000 samples of 385 channels. Pass channels=385"
     ):
         hr.recording(path, rate=RATE, channels=384)
+    with pytest.raises(hr.InputError, match="Pass channels=385"):
+        hr.recording(path, rate=RATE, channels=64)
     noise(384 * 2, 385).tofile(path)  # Both counts divide this one.
     with pytest.warns(hr.HeadraceWarning, match="line up better as 385"):
         hr.recording(path, rate=RATE, channels=384)
@@ -58,3 +60,16 @@ def test_a_wrong_channel_count_is_met_with_the_right_one(tmp_path):
 def test_what_cannot_be_a_recording_is_named(source, options, message):
     with pytest.raises(hr.HeadraceError, match=message):
         hr.recording(source, **options)
+
+
+def test_other_channels_are_not_joined_and_a_file_that_has_gone_is_named(tmp_path):
+    np.save(tmp_path / "x.npy", noise(100, 4))
+    opened = hr.recording(tmp_path / "x.npy", rate=RATE)
+    with pytest.raises(hr.InputError, match="differ in channel ids"):
+        hr.recording([opened.select([0, 1]), opened.select([3, 2])])
+    (tmp_path / "x.npy").unlink()
+    with pytest.raises(hr.InputError, match="Cannot read"):
+        opened.read()
+    (tmp_path / "x.npy").write_bytes(b"PK\x03\x04 an archive")
+    with pytest.raises(hr.InputError, match=r"not a whole \.npy"):
+        hr.recording(tmp_path / "x.npy", rate=RATE)

@@ -225,6 +225,26 @@ def test_a_strangers_files_are_never_replaced_unasked(job, out):
     assert job.write(folder).done == TASKS  # Empty folders are nobody's.
 
 
+@pytest.mark.parametrize("name", ["out", "out.zarr"])
+def test_a_sorters_results_in_an_output_and_the_working_folder_are_never_replaced(job, tmp_path, monkeypatch, name):
+    job.write(tmp_path / name)
+    (tmp_path / name / "kilosort4").mkdir()
+    assert job.write(tmp_path / name).done == 0
+    with pytest.raises(hr.OutputError, match="other files, such as kilosort4"):
+        job.write(tmp_path / name, overwrite=True)
+    zarr.open_group(tmp_path / "mine")
+    with pytest.raises(hr.OutputError, match="never replaced"):
+        job.write(tmp_path / "mine", overwrite=True)
+    monkeypatch.chdir(tmp_path / name / "kilosort4")
+    for path in (".", "/"):
+        with pytest.raises(hr.HeadraceError, match=r"Name (an output in it|a file)"):
+            job.write(path)
+
+
+def test_a_short_output_needs_no_room_for_long_margins(raw, out):
+    assert hr.recording(raw).highpass(0.5).slice(100, 200).write(out, memory="60MB").done == 1
+
+
 def test_the_input_is_never_the_output_by_any_name(job, raw, out):
     before = tree_bytes(raw.parent)
     os.link(raw, raw.parent.with_name("hard.bin"))
@@ -240,9 +260,14 @@ def test_the_input_is_never_the_output_by_any_name(job, raw, out):
 
 def test_an_old_output_survives_until_its_replacement_is_finished(job, out):
     job.write(out)
+    breaker = Breaker()
+    other = job.highpass(1000).map(breaker, version=1)
     with pytest.raises(hr.StageError):
-        job.highpass(1000).map(Breaker()).write(out, overwrite=True)
+        other.write(out, overwrite=True, cpus=1)
     np.testing.assert_array_equal(read_independently(out)[0], job.read())
+    breaker.armed = False
+    assert other.write(out).reused > 0  # It was begun to replace this very output.
+    np.testing.assert_array_equal(read_independently(out)[0], other.read())
     hr.recording(noise(10, 2), rate=RATE).write(out, overwrite=True)
     assert not list(out.parent.rglob("*sync*"))
 

@@ -78,6 +78,12 @@ def test_clipped_samples_in_margins_and_outside_a_slice_are_not_counted(tmp_path
     assert job.write(tmp_path / "out.bin").clipped == (spec.cast(x, np.int16) != np.rint(x))[1234:30_000].sum() > 0
 
 
+def test_samples_clipped_in_a_recording_that_is_a_source_are_counted_once(tmp_path):
+    inner = hr.recording(np.full((100_000, 4), 4e4, np.float32), rate=RATE).astype("int16")
+    outer = hr.recording([inner, inner.slice(5)]).slice(10).map(lambda block: block, margin=4000)
+    assert outer.write(tmp_path / "out.bin").clipped == outer.samples * 4
+
+
 def test_samples_are_rounded_before_a_reference_and_nowhere_between_other_steps():
     x = noise(20_000, 8, scale=2)
     rec = hr.recording(x, rate=RATE)
@@ -172,6 +178,9 @@ def test_a_functions_error_is_chained_and_a_wrong_shape_is_named():
         (lambda r: r.reference(by="shank"), "needs a probe"),
         (lambda r: r.select([4]), "no channel 4"),
         (lambda r: r.select([1, 1]), "more than once"),
+        (lambda r: r.select(slice(0, 2, 0)), "cannot use"),
+        (lambda r: r.select([[0], [1, 2]]), "at least one"),
+        (lambda r: r.reference(by=[[0], [1, 2]]), "one label"),
         (lambda r: r.select([]), "at least one"),
         (lambda r: r.slice(0, 101), "which has 100"),
         (lambda r: r.slice(0.5, 2), "not seconds"),

@@ -45,7 +45,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _say(f"error: {error}")
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt as interrupt:
-        _say("Stopped. The same command will do only what is left." if words[0] == "preprocess" else "Stopped.")
+        without = ", without --overwrite," if getattr(given, "overwrite", False) else ""
+        _say(
+            f"Stopped. The same command{without} will do only what is left." if words[0] == "preprocess" else "Stopped."
+        )
         return 128 + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
     except BrokenPipeError:  # As under `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

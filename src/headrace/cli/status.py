@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ def run(given: argparse.Namespace) -> int:
     from headrace.recordings.readers.outputs import find_output
     from headrace.recordings.sidecar import find_damage
 
-    path = Path(given.path).expanduser().resolve()
+    path = Path(os.path.realpath(os.path.expanduser(given.path)))
     path = path.with_suffix("") if path.suffix == SUFFIX else path
     status: dict[str, Any] = {"path": str(path)}
     if work := unfinished_work(path):
@@ -34,7 +35,9 @@ def run(given: argparse.Namespace) -> int:
         }
         who = ", ".join(f"process {owner.pid} on {owner.host}" for owner in work.owners)
         text = f"being written by {who}" if who else "not finished"
-        text += f": {work.done:,} of {work.tasks:,} tasks are done." + ("" if who else " The same command resumes it.")
+        text += f": {work.done:,} of {work.tasks:,} tasks are done." + (
+            "" if who else " Its command resumes it, without --overwrite."
+        )
         if path.exists():
             text += " What has that name now is from an earlier run."
     elif path.exists() and (output := find_output(path)):

@@ -5,23 +5,19 @@ of Python therefore change nothing; an edit to the function, or to a helper or a
 """
 
 import ast
-import contextlib
-import dis
 import functools
 import hashlib
 import json
 import linecache
-import os
 import sys
-import sysconfig
 import types
 import zlib
-from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
+from headrace.engine.code import closure_of, globals_used, instructions, is_library, is_library_module
 from headrace.errors import UsageError
 from headrace.host.storage import File
 
@@ -114,7 +110,7 @@ class CodeIdentity:
         return self._of((type(value), state[1:3], items))
 
     def _class(self, kind: type) -> Any:
-        if _is_library_module(sys.modules.get(kind.__module__)):
+        if is_library_module(sys.modules.get(kind.__module__)):
             return kind.__qualname__
         members = {
             name: member
@@ -124,25 +120,15 @@ class CodeIdentity:
         return self._of((members, kind.__bases__))
 
     def _function(self, function: types.FunctionType) -> Any:
-        code, captured = function.__code__, {}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # Not assigned yet.
-                captured[name] = cell.cell_contents
-        if _is_library(code.co_filename):  # Its own source counts, since the package may be the user's. No deeper.
+        code, captured = function.__code__, closure_of(function)
+        if is_library(code.co_filename):  # Its own source counts, since the package may be the user's. No deeper.
             return [function.__qualname__, _normalised_source(code), self._of(captured)]
-        instructions = [each for inner in _code_within(code) for each in dis.get_instructions(inner)]
-        for name in sorted({each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}):
-            if name in function.__globals__:
-                captured[name] = function.__globals__[name]
-        attributes = sorted({each.argval for each in instructions if each.opname in ("LOAD_ATTR", "LOAD_METHOD")})
-        for name, module in list(captured.items()):  # As in `helpers.scale(x)`, where `helpers` is the user's own.
-            if isinstance(module, types.ModuleType) and not _is_library_module(module):
-                captured |= {f"{name}.{used}": vars(module)[used] for used in attributes if used in vars(module)}
+        captured |= {name: value for _, name, value in globals_used(function, imports=True)}
         source = _normalised_source(code)
         if source is None:
             if not code.co_filename.startswith("<string>") or code.co_name != "__init__":  # A dataclass's is generated.
                 self.without_source.append(function.__name__)
-            source = repr([(each.opname, _constant(each.argval)) for each in instructions])
+            source = repr([(each.opname, _constant(each.argval)) for each in instructions(code)])
         return [source, self._of((captured, function.__defaults__, function.__kwdefaults__))]
 
 
@@ -150,25 +136,6 @@ def _constant(value: Any) -> Any:
     if isinstance(value, frozenset):
         return sorted(map(repr, value))
     return value.co_name if isinstance(value, types.CodeType) else value
-
-
-def _code_within(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _code_within(constant)
-
-
-def _is_library_module(module: types.ModuleType | None) -> bool:
-    if module is None or module.__name__ == "__main__":
-        return False
-    return module.__name__ in sys.builtin_module_names or _is_library(getattr(module, "__file__", None) or "")
-
-
-def _is_library(file: str) -> bool:
-    paths = sysconfig.get_paths()
-    roots = tuple(paths[name] + os.sep for name in ("stdlib", "purelib", "platlib"))
-    return file.startswith((*roots, "<frozen")) or f"{os.sep}site-packages{os.sep}" in file
 
 
 def _normalised_source(code: types.CodeType) -> str | None:

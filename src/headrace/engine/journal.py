@@ -25,6 +25,7 @@ _RESERVE = 1 << 15
 class Job(NamedTuple):
     fingerprint: Fingerprint
     tasks: int | None
+    replaces: Mapping[str, list[int]] = {}  # What was in the output's place when the job began. See `Staging.present`.
 
 
 class Progress(NamedTuple):
@@ -45,7 +46,7 @@ class Journal:
         document = of_format(read_json(path), FORMAT, VERSION, path)
         if not document or not isinstance(document.get("fingerprint"), dict):
             return None
-        return Job(document["fingerprint"], document.get("tasks"))
+        return Job(document["fingerprint"], document.get("tasks"), document.get("replaces", {}))
 
     def begin(self, job: Job, *, durable: bool) -> None:
         """Forgets everything, and starts on this job."""

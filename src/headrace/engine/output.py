@@ -41,6 +41,10 @@ class Output:
         """Raises unless it is finished or may be written. It changes nothing, except to complete a cut-off finish."""
         with self._explaining():
             self._refuse_inputs(inputs)
+            if self.path.is_dir() and (self.path.samefile(os.curdir) or os.path.ismount(self.path)):
+                raise OutputError(
+                    f"{self.path} is in use as a folder. Name an output in it, such as {self.path / 'clean'}."
+                )
             self._staging.check_is_ours()
             if self._staging.sealed:
                 claim = Claim(self._staging.folder, self._journal.attempt, WHOLE, self.path)
@@ -142,15 +146,17 @@ class Output:
     def _check_existing(self) -> None:
         path, overwrite = self.path, self._options.overwrite
         present = [each for name in self.sink.names if _occupied(each := path.with_name(name))]
-        folders = [each for each in present if each.is_dir()]
-        if folders and not (folders == [path] and self.sink.may_replace_folder()):
-            raise OutputError(
-                f"{folders[-1]} is a folder that holds other files, and is never replaced. Name a new output, such as "
-                f"{folders[-1] / 'clean'}."
-            )
+        for folder in filter(Path.is_dir, present):
+            if strangers := self.sink.strangers() if folder == path else os.listdir(folder):
+                if not overwrite and (stored := self.sink.stored()) and not self._differences(stored.fingerprint):
+                    continue  # Nothing is to be replaced.
+                raise OutputError(
+                    f"{folder} holds other files, such as {strangers[0]}, and so is never replaced. "
+                    "Move them, or name a new output."
+                )
         if special := [each for each in present if not each.is_dir() and not each.is_file()]:
             raise OutputError(f"{special[0]} is not an ordinary file, and is never replaced. Choose another output.")
-        if overwrite or not present:
+        if overwrite or not present or self._resumes_replacing():
             return
         way_out = f"Choose another name, or pass {_OVERWRITE} to replace it."
         if not (stored := self.sink.stored()):
@@ -158,8 +164,7 @@ class Output:
         if path not in present:
             return  # Companions of an output of ours that has since been deleted.
         if changed := self._differences(stored.fingerprint):
-            resume = " Or remove it, to resume the unfinished work beside it." if self._has_own_work() else ""
-            raise OutputError(f"{path} already exists, from another job: {changed}. {way_out}{resume}")
+            raise OutputError(f"{path} already exists, from another job: {changed}. {way_out}")
         if stored.damage:
             raise OutputError(f"{path} is this job's output, but {stored.damage}. Pass {_OVERWRITE} to write it again.")
         self.finished = stored
@@ -168,9 +173,12 @@ class Output:
         job = self._journal.job()
         return job is not None and any(self._journal.progress(job.fingerprint))
 
-    def _has_own_work(self) -> bool:
+    def _resumes_replacing(self) -> bool:
+        """Whether this job was begun with `overwrite`, to replace just what is still there."""
         job = self._journal.job()
-        return job is not None and job.fingerprint == self._job.fingerprint
+        if job is None or job.fingerprint != self._job.fingerprint:
+            return False
+        return job.replaces == self._staging.present(self.sink.names)
 
     def _differences(self, other: Fingerprint) -> str:
         ours = self._job.fingerprint
@@ -196,7 +204,8 @@ class Output:
                 return
             if progress.done:
                 self._trace.warn(f"Files are missing from {self._staging.folder}, so the job starts again.")
-        self._journal.begin(self._job, durable=self._options.durable)
+        replaces = self._staging.present(self.sink.names)
+        self._journal.begin(self._job._replace(replaces=replaces), durable=self._options.durable)
         self._staging.clear_files()
 
     def _check_space(self) -> None:
@@ -220,8 +229,8 @@ class Output:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             advice = "Free some space" if full else "Check the path, its permissions and its storage"
             raise OutputError(
-                f"Cannot write {self.path}: {error.strerror or error}. {advice}, then run the same job again: "
-                "it does only what is left."
+                f"Cannot write {self.path}: {error.strerror or error}. {advice}, then run the same job again"
+                f"{', without overwrite' * self._options.overwrite}: it does only what is left."
             ) from error
 
 

@@ -32,8 +32,8 @@ class Sink(Protocol):
     def stored(self) -> Stored | None:
         """What is at `path`, if Headrace wrote it."""
 
-    def may_replace_folder(self) -> bool:
-        """Whether the folder at `path` is an output of this kind, and not just somebody's files."""
+    def strangers(self) -> list[str]:
+        """The names in the folder at `path` that are no part of an output, and so are somebody's own files."""
 
     def holds(self, folder: Path, keys: Collection[str]) -> bool:
         """Whether what earlier attempts wrote for these tasks is still there."""

@@ -55,23 +55,33 @@ class Staging:
             if path.is_dir() or path.stat().st_mtime >= synced_before:
                 sync_path(path)
 
+    def present(self, names: Sequence[str]) -> dict[str, list[int]]:
+        """What has these names beside the output now, each with its size and its time."""
+        found = {name: path.lstat() for name in names if os.path.lexists(path := self.output.with_name(name))}
+        return {name: [status.st_size, status.st_mtime_ns] for name, status in found.items()}
+
     def seal(self, names: Sequence[str], *, durable: bool) -> None:
         made = [name for name in names if os.path.lexists(self.files / name)]
-        replace_file(self._seal, json.dumps({"made": made, "replaces": names}).encode(), durable=durable)
+        replace_file(self._seal, json.dumps({"made": made, "replaces": self.present(names)}).encode(), durable=durable)
 
     def publish(self, *, durable: bool) -> None:
         """After a kill at any point, calling it again completes it. The output itself leaves first and comes last."""
         seal, replaced = read_json(self._seal), self.folder / "replaced"
         if not isinstance(seal, dict):
             raise OutputError(f"{self._seal} is damaged. Remove {self.folder}, and run the job again.")
-        made, replaces = ([Path(name).name for name in seal[key]] for key in ("made", "replaces"))
+        made, replaces = [Path(name).name for name in seal["made"]], seal["replaces"]
         waiting = [name for name in made if os.path.lexists(self.files / name)]
-        for name in reversed(replaces) if waiting else ():
-            old = self.output.with_name(name)
-            if os.path.lexists(old) and (name in waiting or name not in made):
-                replaced.mkdir(exist_ok=True)
-                _remove(replaced / name)
-                os.replace(old, replaced / name)
+        in_the_way = self.present([*(name for name in replaces if name not in made), *waiting]) if waiting else {}
+        for name, signature in in_the_way.items():
+            if replaces.get(name) != signature:
+                raise OutputError(
+                    f"{self.output.with_name(name)} has appeared where a finished output, now in {self.folder}, was "
+                    "about to go. Move it, and run the job again."
+                )
+        for name in reversed(in_the_way):
+            replaced.mkdir(exist_ok=True)
+            _remove(replaced / name)
+            os.replace(self.output.with_name(name), replaced / name)
         for name in waiting:
             os.replace(self.files / name, self.output.with_name(name))
         if durable:

@@ -16,6 +16,8 @@ class Unfinished(NamedTuple):
 
 
 def unfinished_work(output: Path) -> Unfinished | None:
+    if not output.name:
+        return None
     folder = Staging(output).folder
     journal = Journal(folder)
     if not (job := journal.job()):

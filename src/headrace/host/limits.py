@@ -48,4 +48,5 @@ def _rlimits_left(address_space: int, data: int) -> Iterator[Limit]:
 
         for kind, used, name in ((resource.RLIMIT_AS, address_space, "-v"), (resource.RLIMIT_DATA, data, "-d")):
             if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-                yield Limit(limit - used, f"ulimit {name}")
+                # Threads' stacks and heaps take far more address space than memory.
+                yield Limit((limit - used) // (3 if kind == resource.RLIMIT_AS else 1), f"ulimit {name}")

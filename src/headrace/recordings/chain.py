@@ -22,6 +22,10 @@ _PAGE_ROWS = 4096  # Any multiple of this many rows is a whole number of pages.
 _BLOCK_ROWS = 8192  # Large enough that margins cost little, and small enough that a strip stays near the core.
 
 
+def whole_pages(rows: int) -> int:
+    return -(-rows // _PAGE_ROWS) * _PAGE_ROWS
+
+
 class Loaded(NamedTuple):
     """The input for a range of output."""
 
@@ -49,7 +53,7 @@ class Chain(Wrapper):
         narrow = min(max(256 // self.source.facts.channels, 1), 8)  # Few channels would make for tiny tasks.
         # Long margins get long blocks, though not so long that memory grows faster than the waste shrinks.
         rows = max(_BLOCK_ROWS * narrow, min(4 * margin, 65536), margin)
-        return -(-rows // _PAGE_ROWS) * _PAGE_ROWS
+        return whole_pages(rows)
 
     @functools.cached_property
     def _grid(self) -> tuple[int, int] | None:
@@ -113,7 +117,8 @@ class Chain(Wrapper):
     def load(self, span: Span, space: Workspace) -> Loaded:
         windows = [self._windows(block)[0] for block in self._blocks(span)]
         first, last = min(window[0] for window in windows), max(window[1] for window in windows)
-        return Loaded(span, first, self.source.read(first, last, space))
+        with space.counting(span, shift=self._start):
+            return Loaded(span, first, self.source.read(first, last, space))
 
     def compute(self, loaded: Loaded, space: Workspace) -> Rows:
         (start, stop), blocks = loaded.span, list(self._blocks(loaded.span))
@@ -144,9 +149,9 @@ class Chain(Wrapper):
         return windows
 
     def _compute_block(self, block: Span, wanted: Span, loaded: Loaded, space: Workspace) -> NDArray[Any]:
-        windows, ahead = self._windows(block), self._start
+        windows, ahead, counted = self._windows(block), self._start, space.counted_within(wanted)
         samples = loaded.rows.samples[windows[0][0] - loaded.first : windows[0][1] - loaded.first]
         for operation, window in zip(self._operations, windows, strict=False):
             ahead -= operation.offset
-            samples = operation.run(samples, window, (wanted[0] + ahead, wanted[1] + ahead), space)
+            samples = operation.run(samples, window, (counted[0] + ahead, counted[1] + ahead), space)
         return samples[wanted[0] - block[0] : wanted[1] - block[0]]

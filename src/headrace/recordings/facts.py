@@ -10,6 +10,14 @@ from numpy.typing import DTypeLike, NDArray
 from headrace.errors import UsageError
 
 INT16, UINT16, FLOAT32 = np.dtype("int16"), np.dtype("uint16"), np.dtype("float32")
+_PROBE_FIELDS = {
+    "ndim",
+    "si_units",
+    "contact_positions",
+    "contact_plane_axes",
+    "contact_shapes",
+    "contact_shape_params",
+}
 _PER_CHANNEL = {"gains": "float64", "sample_shifts": "float64", "positions": "float64", "shanks": "int64"}
 
 
@@ -47,6 +55,8 @@ class Facts:
                     raise ValueError(f"its {name} do not fit its {self.channels} channels")
                 values.flags.writeable = False
                 object.__setattr__(self, name, values)
+        if self.probe is not None and not (isinstance(self.probe, dict) and self.probe.keys() >= _PROBE_FIELDS):
+            raise ValueError("its probe is incomplete")
 
     @property
     def channels(self) -> int:

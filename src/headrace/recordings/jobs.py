@@ -1,6 +1,7 @@
 """Puts a chain on the engine: to read it into memory, or to write it."""
 
 import dataclasses
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,7 @@ from headrace.engine.runner import Run
 from headrace.engine.trace import Trace
 from headrace.errors import InputError, UsageError
 from headrace.host.storage import file_system
-from headrace.recordings.chain import Chain, Loaded
+from headrace.recordings.chain import Chain, Loaded, whole_pages
 from headrace.recordings.source import Rows
 from headrace.recordings.workspace import Workspace, Workspaces
 from headrace.recordings.writers.base import Block
@@ -86,8 +87,8 @@ def write(chain: Chain, path: Path, kind: str | None, options: Options) -> Repor
     recorder = Recorder(trace)
     # After a slice, the tasks are off the grid and each computes one block too many, so they are made longer.
     aligned = chain.grid_offset % chain.block_rows == 0
-    plan = WindowPlan(0, facts.samples, chain.block_rows * (1 if aligned else 4))
-    sink = _sink_type(path, kind)(path.resolve(), facts, chain.provenance(), plan.rows)
+    plan = WindowPlan(0, facts.samples, min(chain.block_rows * (1 if aligned else 4), whole_pages(facts.samples)))
+    sink = _sink_type(path, kind)(_real_path(path), facts, chain.provenance(), plan.rows)
 
     recipe, unread = chain.recipe()
     fingerprint = {
@@ -156,6 +157,14 @@ def _stage(name: str, function: Callable[[Any], Any], *, cpus: int = 1, theirs: 
     """`theirs` says that it calls a user's function, whose memory is then measured."""
     memory = None if theirs else 0
     return Stage(name, function, cpus=cpus, memory=memory, executor="thread", weighed=False, builtin=not theirs)
+
+
+def _real_path(path: Path) -> Path:
+    """An output that is a link is written where the link points."""
+    real = Path(os.path.realpath(path))
+    if not real.name or real.is_symlink():
+        raise UsageError(f"{path} cannot be an output. Name a file or a new folder.")
+    return real
 
 
 def _sink_type(path: Path, kind: str | None) -> type[FlatSink | ZarrSink]:

@@ -86,9 +86,11 @@ class Table:
             raise InputError(f"{self.path} has become shorter since it was opened. Open it again.")
 
     def may_wait(self) -> bool:
-        size = self.path.stat().st_size
-        with File(self.path) as file:
-            cached = all(file.is_cached(size * eighth // 8) for eighth in (1, 3, 5, 7))
+        try:
+            with File(self.path) as file:
+                cached = all(file.is_cached(self.path.stat().st_size * eighth // 8) for eighth in (1, 3, 5, 7))
+        except OSError:  # Reading it will say why.
+            return False
         kind = file_system(self.path)
         return is_remote(kind) or not (cached or kind == "tmpfs")
 
@@ -210,21 +212,27 @@ class Concatenation(Wrapper):
         starts = self._starts
         first, last = bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop) - 1
         if first == last:
-            return self.parts[first].read(start - starts[first], stop - starts[first], space)
+            return self._read_part(first, start, stop, space)
         whole = cut_rows(self.facts, stop - start, space)
         for index in range(first, last + 1):
             begin, end = max(start, starts[index]), min(stop, starts[index + 1])
             with space.briefly():
-                rows = self.parts[index].read(begin - starts[index], end - starts[index], space)
+                rows = self._read_part(index, begin, end, space)
                 for into, values in zip(whole, rows, strict=True):
                     into[begin - start : end - start] = values
         return whole
+
+    def _read_part(self, index: int, start: int, stop: int, space: Workspace) -> Rows:
+        offset = self._starts[index]
+        with space.counting((start, stop), shift=-offset):
+            return self.parts[index].read(start - offset, stop - offset, space)
 
 
 def _check_alike(first: Source, other: Source) -> None:
     def traits(facts: Facts) -> dict[str, Any]:
         numbers = {"channels": facts.channels, "sync channels": len(facts.sync_ids), "rate": facts.rate}
         arrays = {name: getattr(facts, name) for name in ("gains", "positions", "shanks", "sample_shifts")}
+        arrays["channel ids"] = [name.rpartition("#")[2] for name in facts.channel_ids]
         return {**numbers, "dtype": facts.dtype.name, **arrays, "sync dtype": facts.sync_dtype.name}
 
     for (trait, ours), theirs in zip(traits(first.facts).items(), traits(other.facts).values(), strict=True):

@@ -115,7 +115,7 @@ def reference(facts: Facts, operator: str, by: str | ArrayLike | None) -> Step:
             raise UsageError(
                 'by="shank" needs a probe, and this recording has none. Pass by= a label for each channel.'
             )
-    labels = np.zeros(facts.channels) if by is None else np.asarray(facts.shanks if isinstance(by, str) else by)
+    labels = np.zeros(facts.channels) if by is None else _array(facts.shanks if isinstance(by, str) else by)
     if labels.shape != (facts.channels,) or labels.dtype.hasobject:
         raise UsageError(f'by must be "shank", or one label for each of the {facts.channels} channels.')
     groups = np.unique(labels, return_inverse=True)[1].astype(np.int64)
@@ -124,7 +124,12 @@ def reference(facts: Facts, operator: str, by: str | ArrayLike | None) -> Step:
 
 
 def select(facts: Facts, indices: Any) -> Step:
-    chosen = np.arange(facts.channels)[indices] if isinstance(indices, slice) else np.atleast_1d(np.asarray(indices))
+    if isinstance(indices, slice):
+        try:
+            indices = range(facts.channels)[indices]
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"select cannot use {indices}: {error}.") from None
+    chosen = np.atleast_1d(_array(indices))
     if chosen.dtype == bool and chosen.shape == (facts.channels,):
         chosen = np.flatnonzero(chosen)
     elif chosen.dtype.kind == "U" and chosen.ndim == 1:
@@ -170,6 +175,14 @@ def map_blocks(facts: Facts, function: Callable[..., Any], margin: int, version:
     margin = whole_number(margin, "margin")
     text = f"map({getattr(function, '__name__', type(function).__name__)}{f', margin={margin}' * bool(margin)})"
     return Mapping(text, facts, function=function, margin=margin, version=None if version is None else str(version))
+
+
+def _array(values: Any) -> NDArray[Any]:
+    """Empty where they make none, for the caller's own check to refuse."""
+    try:
+        return np.asarray(values)
+    except ValueError:
+        return np.empty(0)
 
 
 def _frequency(facts: Facts, step: str, frequency: float) -> float:

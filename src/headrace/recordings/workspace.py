@@ -5,6 +5,7 @@ Readers and steps declare their sizes with `room`, and cutting more than was dec
 
 import contextlib
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,6 +46,7 @@ class Workspace:
 
     def __init__(self, buffer: NDArray[np.uint8], spare: list[NDArray[np.uint8]]) -> None:
         self.clipped = 0
+        self._counted = (0, sys.maxsize)
         self._buffer, self._spare, self._used = buffer, spare, 0
 
     def __del__(self) -> None:
@@ -55,6 +57,18 @@ class Workspace:
         start = self._used + -self._used % _alignment(size)
         self._used = start + size
         return np.ndarray(shape, dtype, self._buffer, start)
+
+    def counted_within(self, span: tuple[int, int]) -> tuple[int, int]:
+        """The times at which a clipped sample is this task's to count. The rest are margins, and other tasks'."""
+        return max(span[0], self._counted[0]), min(span[1], self._counted[1])
+
+    @contextlib.contextmanager
+    def counting(self, span: tuple[int, int], *, shift: int) -> Iterator[None]:
+        """While reading `span` from a source whose times are ours plus `shift`."""
+        outer, (start, stop) = self._counted, self.counted_within(span)
+        self._counted = (start + shift, stop + shift)
+        yield
+        self._counted = outer
 
     @contextlib.contextmanager
     def briefly(self) -> Iterator[None]:

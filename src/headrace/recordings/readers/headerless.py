@@ -11,7 +11,8 @@ from headrace.recordings.facts import FLOAT32, INT16, UINT16, Facts, numbered
 from headrace.recordings.sidecar import flat_layout
 from headrace.recordings.source import ArraySource, FileSource, Source, Table
 
-_NEARBY = 8  # A wrong count usually forgets, or adds, a few sync or auxiliary channels.
+_CLEAR = 0.9
+_NEARBY = 4  # A wrong count usually forgets, or adds, a few sync or auxiliary channels.
 _MOST_CHANNELS = 65536
 
 
@@ -36,42 +37,41 @@ def open_binary(path: Path, given: Described, notes: list[str]) -> Source:
     if channels > _MOST_CHANNELS:
         raise UsageError(f"channels is {channels:,}, and the most is {_MOST_CHANNELS:,}. Is that the sample count?")
     samples, extra = divmod(size, channels * dtype.itemsize)
-    likelier = _likelier_channels(path, size, channels, dtype)
-    fix = likelier and f"Pass channels={likelier} (--channels {likelier})."
+    shown = _channels_shown(path, size, channels, dtype)
     if extra:
-        exact = (
-            likelier and f"It is exactly {size // dtype.itemsize // likelier:,} samples of {likelier} channels. {fix}"
-        )
+        nearby = sorted(range(channels - _NEARBY, channels + _NEARBY + 1), key=lambda count: abs(count - channels))
+        fitting = [count for count in nearby if count >= 8 * _NEARBY and size % (count * dtype.itemsize) == 0]
+        advice = "Check channels= and dtype= (--channels, --dtype). If they are right, it is cut: copy it again."
+        if shown != channels and (count := shown or next(iter(fitting), None)):
+            advice = f"It is exactly {size // dtype.itemsize // count:,} samples of {count} channels. "
+            advice += f"Pass channels={count} (--channels {count}){'' if shown else ', if that is what was recorded'}."
         raise InputError(
             f"{path} holds {size:,} bytes, which is not a whole number of {channels}-channel {dtype.name} samples.\n"
-            + (
-                exact
-                or "Check channels= and dtype= (--channels, --dtype). If they are right, it is cut: copy it again."
-            )
+            + advice
         )
-    if likelier:
-        notes.append(f"{path.name} is read as {channels} channels, but its samples line up better as {likelier}. {fix}")
+    if shown and shown != channels:
+        notes.append(
+            f"{path.name} is read as {channels} channels, but its samples line up better as {shown}. "
+            f"Pass channels={shown} (--channels {shown})."
+        )
     return FileSource(Facts(given.rate, samples, dtype, numbered(channels)), Table(path, channels, dtype), notes=notes)
 
 
-def _likelier_channels(path: Path, size: int, channels: int, dtype: np.dtype[Any]) -> int | None:
-    """A count that fits the size better, or under which each sample is clearly more like its channel's last."""
-    nearby = range(max(1, channels - _NEARBY), channels + _NEARBY + 1)
-    fitting = sorted(
-        (count for count in nearby if size % (count * dtype.itemsize) == 0), key=lambda n: abs(n - channels)
-    )
-    if channels < 4 * _NEARBY:  # Among few channels, a neighbour may well be more alike, and many counts fit by chance.
-        return None if channels in fitting else next(iter(fitting), None)
-    with np.errstate(all="ignore"):
-        values = np.fromfile(path, dtype, 1 << 17).astype(np.float64)
-        if len(values) < 16 * channels:
-            return None if channels in fitting else next(iter(fitting), None)
-        roughness = {count: np.abs(values[count:] - values[:-count]).mean() for count in {*fitting, channels}}
-    best = min(fitting, key=roughness.__getitem__, default=channels)
-    if roughness[best] < 0.8 * roughness[channels]:
-        return best
-    smooth = roughness[channels] < 0.8 * roughness[best]  # Then the count is right, and the file is cut.
-    return None if channels in fitting or smooth else next(iter(fitting), None)
+def _channels_shown(path: Path, size: int, channels: int, dtype: np.dtype[Any]) -> int | None:
+    """The count, if any, at which a value is clearly more like an earlier one than at the counts next to it."""
+    values = np.fromfile(path, dtype, 1 << 16).astype(np.float64)
+
+    def contrast(count: int) -> float:
+        if not 2 <= count <= len(values) // 16:
+            return 1.0
+        with np.errstate(all="ignore"):
+            below, at, above = (np.abs(values[lag:] - values[:-lag]).mean() for lag in (count - 1, count, count + 1))
+            return float(np.nan_to_num(at / min(below, above), nan=1.0))
+
+    if contrast(channels) < _CLEAR:
+        return channels
+    fitting = (count for count in range(2, 4097) if size % (count * dtype.itemsize) == 0 and count % channels)
+    return next((count for count in fitting if contrast(count) < _CLEAR), None)
 
 
 def open_array(array: NDArray[Any], given: Described, name: str = "The array") -> Source:
@@ -81,7 +81,7 @@ def open_array(array: NDArray[Any], given: Described, name: str = "The array") -
 
 def open_npy(path: Path, given: Described) -> Source:
     try:
-        array = np.load(path, mmap_mode="r")
+        array = np.lib.format.open_memmap(path, mode="r")
     except (ValueError, EOFError) as error:
         raise InputError(f"{path} is not a whole .npy file of numbers ({error}). Copy it again.") from None
     if not array.flags.c_contiguous:

@@ -1,6 +1,8 @@
 """What the sinks for recordings share."""
 
 import json
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +13,15 @@ from numpy.typing import NDArray
 
 from headrace.engine.sink import Stored
 from headrace.recordings.facts import Facts
-from headrace.recordings.sidecar import Layout, Provenance, find_damage, read_sidecar
+from headrace.recordings.sidecar import ZARR_TRACES, Layout, Provenance, find_damage, read_sidecar
 from headrace.recordings.source import Rows, rows_room
 from headrace.recordings.workspace import Workspace
+
+_PARTS = re.compile(
+    r"(headrace|binary|si_folder|probe|probegroup|provenance|annotations|zarr)\.json|\.z(group|attrs|metadata)"
+    r"|(traces|times)_cached_seg\d+\.(raw|npy)|(traces|times|sync)_seg\d+|sync\.npy|properties|channel_ids|t_starts"
+    r"|\.DS_Store"
+)
 
 
 @dataclass
@@ -60,8 +68,11 @@ class RecordingSink:
         sidecar = read_sidecar(layout.sidecar)
         return sidecar and sidecar.stored._replace(damage=find_damage(layout, sidecar))
 
-    def may_replace_folder(self) -> bool:
-        return any((self.path / name).is_file() for name in ("headrace.json", "si_folder.json", "zarr.json", ".zgroup"))
+    def strangers(self) -> list[str]:
+        """Anything that neither we nor SpikeInterface put in a recording's folder, such as a sorter's results."""
+        names = sorted(os.listdir(self.path))
+        recognised = {"headrace.json", "si_folder.json", ZARR_TRACES}.intersection(names)
+        return [name for name in names if not (recognised and _PARTS.fullmatch(name))]
 
 
 def contiguous(part: NDArray[Any], rows: int, space: Workspace) -> NDArray[Any]:

@@ -1,0 +1,125 @@
+"""Finds what a user's function refers to: the values that it has captured, its globals, and its own modules'."""
+
+import contextlib
+import dis
+import functools
+import importlib
+import importlib.util
+import itertools
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any
+
+_SCALARS = (type(None), bool, int, float, complex, str, bytes, PurePath)
+
+
+def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """With those of the functions and comprehensions inside it."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from instructions(constant)
+
+
+def closure_of(function: types.FunctionType) -> dict[str, Any]:
+    captured = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # Not assigned yet.
+            captured[name] = cell.cell_contents
+    return captured
+
+
+def globals_used(function: types.FunctionType, *, imports: bool) -> Iterator[tuple[str | None, str, Any]]:
+    """Each as its module (None for the function's own), a name and the value. `helpers.sub.scale` is followed.
+
+    With `imports`, so are the user's modules that the function imports in its body, which imports them.
+    """
+    steps = list(instructions(function.__code__))
+    modules = [value for value in closure_of(function).values() if isinstance(value, types.ModuleType)]
+    for name in sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}):
+        if name in function.__globals__:
+            yield None, name, function.__globals__[name]
+            modules.append(function.__globals__[name])
+    attributes = sorted({step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")})
+    if imports:
+        modules += _imported(steps, function.__globals__.get("__package__"))
+    seen = set()
+    for module in modules:
+        if isinstance(module, types.ModuleType) and module not in seen and not is_library_module(module):
+            seen.add(module)
+            for name in attributes:
+                if name in vars(module):
+                    yield module.__name__, f"{module.__name__}.{name}", vars(module)[name]
+                    modules.append(vars(module)[name])
+
+
+def _imported(steps: list[dis.Instruction], package: str | None) -> Iterator[types.ModuleType]:
+    for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            with contextlib.suppress(Exception):  # The function will meet the same error, or has a way round it.
+                name = importlib.util.resolve_name("." * level.argval + step.argval, package)
+                top = importlib.util.find_spec(name.partition(".")[0])
+                places = [top.origin or "", *(top.submodule_search_locations or ())] if top else []
+                if not any(is_library(place) or place in ("built-in", "frozen") for place in places):
+                    yield importlib.__import__(name, fromlist=names.argval or ())
+
+
+def is_library_module(module: types.ModuleType | None) -> bool:
+    if module is None or module.__name__ == "__main__":
+        return False
+    return module.__name__ in sys.builtin_module_names or is_library(getattr(module, "__file__", None) or "")
+
+
+def is_library(file: str) -> bool:
+    return file.startswith(_library_roots()) or f"{os.sep}site-packages{os.sep}" in file
+
+
+@functools.cache
+def _library_roots() -> tuple[str, ...]:
+    paths, ours = sysconfig.get_paths(), os.path.dirname(os.path.dirname(__file__))
+    return (*(root + os.sep for root in (paths["stdlib"], paths["purelib"], paths["platlib"], ours)), "<frozen")
+
+
+def settings_used(function: Any) -> dict[str, str]:
+    """The plain values in the user's importable modules that a function reads.
+
+    A worker process imports those modules afresh, so it does not see what was assigned to them since.
+    """
+    settings, seen, queue = {}, set[int](), [function]
+    for each in queue:
+        if id(each) in seen or len(seen) > 2000:
+            continue
+        seen.add(id(each))
+        if isinstance(each, functools.partial):
+            queue += [each.func, *each.args, *each.keywords.values()]
+        elif isinstance(each, types.MethodType):
+            queue += [each.__func__, each.__self__]
+        elif isinstance(each, type):
+            if not is_library_module(sys.modules.get(each.__module__)):
+                queue += [*each.__bases__, *(member for member in vars(each).values() if callable(member))]
+        elif not isinstance(each, types.FunctionType):
+            queue.append(type(each))
+        elif not is_library(each.__code__.co_filename):
+            queue += closure_of(each).values()
+            by_value = each.__module__ == "__main__" or "<" in each.__qualname__  # Its globals then travel with it.
+            for module, name, value in globals_used(each, imports=False):
+                queue.append(value)
+                if (module or not by_value) and (text := _plain(value)):
+                    settings[name if module else f"{each.__module__}.{name}"] = text
+    return settings
+
+
+def _plain(value: Any, depth: int = 3) -> str | None:
+    """Its text, if it is a number, a string, or a small collection or record of them."""
+    if isinstance(value, _SCALARS):
+        return repr(value[:200] if isinstance(value, (str, bytes)) else value)
+    if hasattr(type(value), "__dataclass_fields__") or type(value).__name__ in ("Namespace", "SimpleNamespace"):
+        value = getattr(value, "__dict__", None)
+    if not depth or not isinstance(value, (dict, list, tuple)):
+        return None
+    parts = itertools.islice(value.items() if isinstance(value, dict) else value, 100)
+    return f"[{', '.join(_plain(part, depth - 1) or '...' for part in parts)}]"
