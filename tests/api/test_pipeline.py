@@ -1,5 +1,8 @@
 """One conformance suite for every executor: the same values, in the same order, with the same failures."""
 
+import asyncio
+import contextlib
+import decimal
 import json
 import os
 import pickle
@@ -85,13 +88,51 @@ def test_skipping_gives_the_rest_and_reports_each_failure(executor):
     assert "raise KeyError(x)" in failures[0]["traceback"]
 
 
-@pytest.mark.parametrize("error", [StopIteration, SystemExit])
+@pytest.mark.parametrize("error", [StopIteration, SystemExit, asyncio.CancelledError])
 def test_errors_that_usually_end_a_loop_quietly_do_not(executor, error):
     def stop(x):
         raise error
 
     with pytest.raises(hr.StageError, match=error.__name__):
         list(hr.items(range(3)).map(stop, executor=executor))
+
+
+class Odd(Exception):
+    def __init__(self, a, b=None):
+        super().__init__(f"bad file {a}")
+
+
+@pytest.mark.parametrize("error", [Odd(1), FileNotFoundError(2, "No such file", "x.laz")])
+def test_an_error_keeps_its_type_and_its_words(executor, error):
+    kind, words = type(error), str(error)
+
+    def fail(x):
+        raise FileNotFoundError(2, "No such file", "x.laz") if kind is FileNotFoundError else kind(1, 2)
+
+    with pytest.raises(hr.StageError) as caught:
+        list(hr.items([1]).map(fail, executor=executor))
+    assert (type(caught.value.__cause__), str(caught.value.__cause__)) == (kind, words)
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_tasks_that_turn_out_slow_are_cut_short_and_shared_out_in_order(executor, on_error):
+    def slow_from(first):
+        return lambda x: time.sleep(0.01 * (first <= x < first + 40)) or x
+
+    pipeline = hr.items(range(9000)).map(lambda x: x // (x != 8500), executor=executor)
+    pipeline = pipeline.map(slow_from(8020), executor=executor).map(slow_from(8000), executor=executor)
+    seen = []
+    with pytest.raises(hr.StageError, match="item 8500") if on_error == "raise" else contextlib.nullcontext():
+        seen.extend(pipeline.loader(on_error=on_error))
+    assert seen == [*range(8500), *(range(8501, 9000) if on_error == "skip" else ())]
+
+
+def test_the_callers_decimal_context_and_gradient_mode_hold_in_workers(executor):
+    torch = pytest.importorskip("torch")
+    pipeline = hr.items(range(3)).map(lambda x: (decimal.Decimal(1) / 3, torch.is_grad_enabled()), executor=executor)
+    with decimal.localcontext(prec=5), torch.no_grad():
+        assert set(pipeline) == {(decimal.Decimal("0.33333"), False)}
 
 
 class Identified:

@@ -1,7 +1,9 @@
 """Where `executor="auto"` puts each kind of function. Each run goes on until the choice is made, however slow."""
 
+import contextlib
 import hashlib
 import os
+import sqlite3
 import threading
 import time
 
@@ -90,3 +92,24 @@ def test_a_slow_data_set_goes_to_processes_and_never_to_threads():
 
 def test_short_work_starts_no_process():
     assert set(hr.items(range(5)).map(lambda x: spin(os.getpid()))) == {os.getpid()}
+
+
+SCALE = 1
+
+
+def scaled(x):
+    return spin(x) * SCALE // 10
+
+
+def test_a_function_that_reads_a_setting_changed_since_import_stays_in_this_process(monkeypatch):
+    monkeypatch.setitem(globals(), "SCALE", 10)
+    report = run_until(hr.items(range(10**9)).map(lambda x: scaled(x)), lambda stage: "SCALE" in stage.reason)
+    assert "which is 10 here and 1 in a fresh process" in report.stages[1].reason
+    with pytest.warns(hr.HeadraceWarning, match=r"may give other results in processes: it reads .*SCALE"):
+        list(hr.items([1]).map(scaled, executor="process"))
+
+
+def test_a_function_that_is_bound_to_the_calling_thread_goes_back_to_it():
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        pipeline = hr.items(range(10**9)).map(lambda x: database.execute("select ?", [spin(x)]).fetchone()[0])
+        assert run_until(pipeline, lambda stage: "calling thread" in stage.reason).stages[1].executor == "inline"

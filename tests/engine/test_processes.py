@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import json
 import os
 import signal
 import sys
@@ -14,7 +13,7 @@ import psutil
 import pytest
 
 import headrace as hr
-from tests.support import is_running, python, started, wait_until
+from tests.support import is_running, started, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:cpus=")
 
@@ -103,7 +102,7 @@ def test_a_stall_is_reported_with_its_stack_while_the_run_goes_on(tmp_path, exec
             time.sleep(0.01)
         return x
 
-    loader = hr.items(range(10)).map(wait_for_the_report, executor=executor).loader(stall=0.3)
+    loader = hr.items(range(10)).map(wait_for_the_report, executor=executor).loader(stall=1)
 
     def reported():
         return any("in wait_for_the_report" in note.partition("\n")[2] for note in loader.report().notes)
@@ -211,15 +210,46 @@ def test_what_cannot_be_pickled_stays_on_threads_and_the_report_says_so(items, f
 
 
 def test_an_error_that_cannot_be_pickled_still_arrives_with_its_words():
-    class Odd(Exception):
-        def __init__(self, a, b):
-            super().__init__(f"{a} and {b}")
-
     def fail(x):
-        raise Odd(x, 2)
+        raise KeyError(threading.Lock())
 
-    with pytest.raises(hr.StageError, match="Odd: 1 and 2"):
+    with pytest.raises(hr.StageError, match=r"KeyError: <unlocked"):
         list(hr.items([1]).map(fail, executor="process"))
+
+
+def test_results_do_not_disturb_the_drivers_own_classes_and_a_fork_does_not_disturb_the_run():
+    code = """
+import os, sys, headrace as hr
+FACTOR = 1
+class Result:
+    def scaled(self):
+        return 2 * FACTOR
+for x, result in enumerate(hr.items(range(20)).map(lambda x: Result(), executor="process")):
+    if x == 3 and not os.fork():
+        sys.exit()
+os.wait()
+FACTOR = 10
+print(result.scaled(), list(hr.items([]).map(str, executor="process")))"""
+    with started(sys.executable, "-W", "error::UserWarning", "-c", code) as script:
+        assert script.communicate(timeout=60) == ("20 []\n", "")
+
+
+def test_a_worker_that_is_stuck_while_starting_is_reported(tmp_path):
+    class Model:
+        def __init__(self):
+            wait_until((tmp_path / "reported").exists)
+
+        def __call__(self, x):
+            return x
+
+    loader = hr.items([1]).map(Model, executor="process").loader(stall=0.5)
+    helper = threading.Thread(
+        target=lambda: wait_until(lambda: loader.report().notes) and (tmp_path / "reported").touch()
+    )
+    helper.start()
+    with pytest.warns(hr.HeadraceWarning, match="Model has made no progress on starting a worker"):
+        assert list(loader) == [1]
+    helper.join()
 
 
 def test_the_report_repeats_a_fallback_from_shared_memory(monkeypatch):
@@ -240,60 +270,3 @@ def test_workers_that_pin_themselves_onto_one_cpu_are_reported():
 
     with pytest.warns(hr.HeadraceWarning, match=rf"pinned onto the same 1 CPU \({first}\)"):
         list(hr.items(range(40)).map(pinned, executor="process").loader(cpus=2))
-
-
-SCRATCH = """
-import json, sys, time, warnings, numpy as np, headrace as hr
-def heavy(x):
-    scratch = np.ones(25_000_000)
-    started = time.time()
-    time.sleep(0.15)
-    return started, time.time(), scratch[x]
-warnings.filterwarnings("ignore", "cpus=")
-loader = hr.items(range(24)).map(heavy, executor=sys.argv[1]).loader(memory="700MB", cpus=8)
-print(flush=True)
-input()
-spans = list(loader)
-print(json.dumps([max(sum(a <= t < b for a, b, _ in spans) for t, _, _ in spans), loader.report().peak_memory]))
-"""
-
-
-def anonymous_and_shared(process):
-    total = 0
-    for each in (process, *process.children(recursive=True)):
-        with contextlib.suppress(OSError), open(f"/proc/{each.pid}/status") as status:
-            total += sum(int(line.split()[1]) << 10 for line in status if line.startswith(("RssAnon", "RssShmem")))
-    return total
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it measures through /proc")
-@pytest.mark.parametrize("executor", ["auto", "thread", "process"])
-def test_the_process_tree_stays_within_the_budget_measured_from_outside(executor):
-    with started(sys.executable, "-c", SCRATCH, executor, stdin=-1) as driver:
-        driver.stdout.readline()
-        process = psutil.Process(driver.pid)
-        before = peak = anonymous_and_shared(process)
-        print(file=driver.stdin, flush=True)
-        while driver.poll() is None:
-            peak = max(peak, anonymous_and_shared(process))
-            time.sleep(0.003)
-        assert driver.stderr.read() == ""
-        at_once, reported = json.loads(driver.stdout.read())
-    assert 400e6 < peak - before <= 700e6
-    assert at_once in (2, 3)
-    assert reported == pytest.approx(peak - before, rel=0.15)
-
-
-@pytest.mark.parametrize("executor", ["thread", "process"])
-def test_an_item_beyond_the_budget_still_runs_and_is_reported_with_its_stage(executor):
-    code = f"""
-import time, warnings, numpy as np, headrace as hr
-def surprise(x):
-    scratch = np.ones(40_000_000 if x == 10 else 1)
-    time.sleep(0.2 * (x == 10))
-    return x
-warnings.simplefilter("ignore")
-loader = hr.items(range(20)).map(surprise, executor="{executor}").loader(memory="150MB")
-assert list(loader) == list(range(20))
-print(loader.report().notes)"""
-    assert "Stage surprise took 3" in python(code)

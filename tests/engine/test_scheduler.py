@@ -6,14 +6,13 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from headrace.engine.scheduler import INLINE, Demand, Scheduler
+from headrace.engine.scheduler import INLINE, Demand, Next, Scheduler
 
 DEMANDS = st.builds(
     Demand,
     pool=st.sampled_from([INLINE, "a", "b"]),
     cpus=st.sampled_from([0, 0.25, 1, 1, 2, 9]),
     gpus=st.sampled_from([0, 0, 0.5, 1]),
-    scratch=st.integers(0, 60),
     fans_out=st.booleans(),
 )
 
@@ -33,6 +32,7 @@ class Machine(RuleBasedStateMachine):
         self.scheduler = Scheduler(len(demands), cpus=cpus, gpus=gpus, memory=100, ordered=ordered)
         self.scheduler.demands, self.scheduler.window = demands, window
         self.scheduler.workers |= {"a": workers, "b": 2}
+        self.scheduler.peak = lambda piece, stage: self.peaks[piece[0]]
         self.ordered, self.stages = ordered, len(demands)
         self.peaks, self.at, self.running, self.held, self.taken = {}, {}, [], [], []
 
@@ -55,20 +55,18 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.running)
     @rule(
         which=st.integers(0, 99),
-        ending=st.sampled_from(["finish", "finish", "fail", "retry"]),
+        ending=st.sampled_from(["finish", "finish", "fail", "retry", "cut"]),
         pieces=st.integers(1, 3),
     )
     def end(self, which, ending, pieces):
         job = self.running.pop(which % len(self.running))
-        if ending == "finish":
-            del self.at[job.piece]
-            fans_out = self.scheduler.demands[job.stages[-1]].fans_out
-            self.at |= dict.fromkeys(self.scheduler.finish(job, pieces if fans_out else 1), job.stages.stop)
-        elif ending == "fail":
-            self.scheduler.fail(job)
-            self.at[job.piece] = self.stages
-        else:
-            self.scheduler.retry(job)
+        start, stop = job.stages.start, job.stages.stop
+        fanned = [stop] * (pieces if self.scheduler.demands[stop - 1].fans_out else 1)
+        stages = {"finish": fanned, "fail": [self.stages], "retry": [start], "cut": [stop] + [start] * pieces}[ending]
+        size = self.peaks[job.piece[0]] // 2 // len(stages)
+        del self.at[job.piece]
+        children = self.scheduler.finish(job, [Next(stage, size) for stage in stages])
+        self.at |= dict(zip(children, stages, strict=True))
 
     @rule(stage=st.integers(0, 99), demand=DEMANDS)
     def move_a_stage(self, stage, demand):
@@ -98,10 +96,9 @@ class Machine(RuleBasedStateMachine):
             assert sum(held) <= getattr(self.scheduler, resource) or len(held) == 1
         for pool, busy in Counter(job.demand.pool for job in self.running).items():
             assert busy <= self.scheduler.workers[pool]
-        memory = sum(self.peaks.values()) + sum(job.extra or 0 for job in self.running)
-        assert memory == self.scheduler.memory_held
-        assert memory <= 100 or (len(self.peaks) == 1 and not any(job.extra for job in self.running))
-        assert max(Counter(job.piece[0] for job in self.running if job.extra is None).values(), default=1) == 1
+        running = sum(self.peaks[job.piece[0]] for job in self.running)
+        assert running <= self.scheduler.memory_held
+        assert self.scheduler.memory_held <= 100 or (len(self.peaks) == 1 and len(self.running) <= 1)
         assert len(self.peaks) <= self.scheduler.window
 
     def teardown(self):
@@ -132,12 +129,16 @@ def test_a_wide_job_is_not_starved_by_narrow_ones_and_other_resources_go_on():
     for _ in range(5):
         scheduler.admit(1)
     narrow = []
+
+    def advance(job):
+        scheduler.finish(job, [Next(job.stages.stop)])
+
     for _ in range(2):
-        scheduler.finish(scheduler.start())
+        advance(scheduler.start())
         narrow.append(scheduler.start())
-    scheduler.finish(scheduler.start())
-    scheduler.finish(narrow[0])  # One CPU is free, with a wide job and a narrow one both ready.
+    advance(scheduler.start())
+    advance(narrow[0])  # One CPU is free, with a wide job and a narrow one both ready.
     assert scheduler.start().demand.pool == "a"
     assert scheduler.start() is None
-    scheduler.finish(narrow[1])
+    advance(narrow[1])
     assert scheduler.start()[:2] == ((0,), range(2, 3))

@@ -38,6 +38,9 @@ class Loader:
             raise TypeError(f"The length is not known before the run, because of stage {changing[0]}.")
         return work.plan.length
 
+    def __bool__(self) -> bool:
+        return True  # Or Python would ask for the length, which may be unknown.
+
     def report(self) -> Report:
         """On the pass that is under way, or else the last one."""
         return self._recorder.report()
@@ -64,12 +67,16 @@ class Loader:
                 contextlib.closing(iter(Run(work, self._options, trace))) as run,
             ):
                 for chunk in run:
-                    yield chunk.values
-                    del chunk  # Its memory is handed to the next task.
+                    values = list(chunk.values)
+                    del chunk
+                    try:
+                        yield values
+                    finally:
+                        values.clear()  # Its memory goes to the next task, and a pass that is closed gives no more.
         finally:
             recorder.stop()
         if skipped:
-            first = skipped[0]
+            first = recorder.report().failures[0]
             trace.warn(
                 f"Skipped {count(len(skipped), 'item')} that failed. The first was item {first.item}, in stage "
                 f"{first.stage}: {describe(first.error)}\nloader.report().failures lists them all."

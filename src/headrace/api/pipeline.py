@@ -1,6 +1,7 @@
 """`Pipeline`: a lazy sequence of items and the stages that they pass through."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Unpack
@@ -16,7 +17,11 @@ from headrace.units import parse_size
 
 def items(sequence: Indexed) -> "Pipeline":
     """A pipeline over anything with `len` and indexing. It uses `__getitems__` where that exists."""
-    if not (hasattr(sequence, "__len__") and hasattr(sequence, "__getitem__")):
+    try:
+        usable = len(sequence) >= 0 and hasattr(sequence, "__getitem__")
+    except TypeError:
+        usable = False
+    if not usable:
         raise UsageError(
             f"items needs something with len() and indexing, which a {type(sequence).__name__} lacks. "
             "Pass list(...) of it."
@@ -94,6 +99,8 @@ class Pipeline:
     ) -> "Pipeline":
         if not callable(fn):
             raise UsageError(f"{kind} needs a function, and got {fn!r}.")
+        if inspect.iscoroutinefunction(fn):
+            raise UsageError(f"{kind} does not await. Wrap {_name_of(fn)}, as in lambda x: asyncio.run(fn(x)).")
         one_of(executor, "executor", ("auto", "inline", "thread", "process"))
         if timeout is not None and executor in ("inline", "thread"):
             raise UsageError(f'Only a process can be stopped at a timeout. Leave out executor="{executor}".')

@@ -4,19 +4,21 @@ Built-in stages declare their peak. A user's function is measured, first alone a
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from headrace.engine.options import Allowance
 from headrace.engine.plan import Work
 from headrace.engine.scheduler import Piece
 from headrace.engine.trace import MemorySeen, Trace
-from headrace.engine.workers import Outcome
+from headrace.engine.workers import Outcome, is_class_stage
 from headrace.errors import BudgetError
-from headrace.host.process import Footprint, footprint
+from headrace.host.process import Footprint, footprint, release_freed_memory
 from headrace.units import format_size
 
 _OURS = 4_000_000  # Threads' stacks and the engine's own objects.
 _DRIFT = 6_000_000  # How much a process's size differs from one start to the next.
+_BARE_PROCESS = 25_000_000
+_THREAD_HEAP = 32 << 20  # About how much freed memory glibc keeps for each thread. Larger arrays go back at once.
 _CROWD = 16
 _SLACK = 1.05  # On what was measured.
 
@@ -29,18 +31,22 @@ class Budget:
         self.total = max(1, allowance.memory - self._held - work.fixed_memory - min(_OURS, allowance.memory // 8))
         self.scratch = [stage.memory or 0 for stage in work.stages]
         self.unmeasured = {index for index, stage in enumerate(work.stages) if stage.memory is None}
-        self.bytes_each = 0.0  # The most that one position of the plan has been, between two stages.
+        self.value_bytes = [0.0] * len(work.stages)  # What each stage makes of one value.
+        self.copies = 2  # Of a piece's data at once: in, out, and with processes also on its way.
+        self.piece_bytes = 1  # The most that a piece is allowed to grow to, give or take one value.
+        self.unbuilt = {index for index, stage in enumerate(work.stages) if is_class_stage(stage.function)}
+        self.shipped = [0] * len(work.stages)  # What a stage's function takes to a worker process.
         self.instances = [0] * len(work.stages)  # What a class stage's instance holds.
         self.process = 0  # What a worker process holds between jobs, once one has started.
         self.channel = min(max(allowance.memory // (32 * allowance.cpus), 1 << 20), 128 << 20)
-        self._largest_output = 0
+        self._largest_output = self._trimmed = 0
         self._watched: dict[Piece, tuple[Footprint, int]] = {}  # This process at each job's start, and its peak since.
         self._most_watched = 1  # At once, since a job last started alone.
         self._overrun: set[int] = set()
 
     def refuse_if_too_small(self) -> None:
         allowance = self._allowance
-        least = self._held + self._work.fixed_memory + _OURS + self.task(1, copies=0)
+        least = self._held + self._work.fixed_memory + _OURS + self.peak(1)
         if self._held:
             least = max(least, self._start.peak)  # Compiling may have taken more than the run will.
         if least <= allowance.memory:
@@ -57,29 +63,39 @@ class Budget:
             f'Pass memory="{asked}" (--memory {asked}) or more.'
         )
 
-    def task(self, span: int, *, copies: int) -> int:
-        """The peak of a task whose data exists that many times over: in, out, and on its way between processes."""
-        return self._work.task_memory + max(self.scratch) + int(copies * span * self.bytes_each)
+    def peak(self, values: int, stage: int = 0) -> int:
+        """Of a piece of that many values, from that stage to the last."""
+        each = max(self.value_bytes[stage:])
+        data = min(values * each, max(self.piece_bytes + each * (values > 1), each))
+        return self._work.task_memory + max(self.scratch[stage:]) + int(self.copies * data)
 
-    def fitting_span(self, span: int, copies: int) -> int:
-        """No larger than leaves room for that many copies of its data, where smaller tasks would."""
-        return max(1, min(span, int(self.total / 2 / copies / max(self.bytes_each, 1))))
+    def most_values(self, stage: int = 0) -> float:
+        """How many values a piece may have, from that stage on."""
+        return self.piece_bytes / max(1, *self.value_bytes[stage:])
 
     def costs(self) -> tuple[int, ...]:
         """The estimates, coarsely: when this changes, it is time to count the workers again."""
-        sizes = (self.task(1, copies=2), self.process, sum(self.instances), self._largest_output)
-        return (len(self.unmeasured), *(int(32 * math.log(size + self.total / 1000 + 1)) for size in sizes))
+        sizes = (self.peak(1), self.process, sum(self.instances), self._largest_output)
+        return (
+            len(self.unmeasured) + len(self.unbuilt),
+            *(int(32 * math.log(size + self.total / 1000 + 1)) for size in sizes),
+        )
 
-    def worker(self, stages: Iterable[int], *, process: bool) -> int:
+    def worker(self, stages: Sequence[int], *, process: bool) -> int:
         """What one more worker for these stages holds, with no job."""
         if not process:
-            return sum(self.instances[stage] for stage in stages)
-        idle_arenas = 2 * min(self.channel, 2 * self._largest_output)
-        return int(self.process * _SLACK) + idle_arenas
+            return sum(self.instances[stage] for stage in stages) + min(2 * self._largest_output, _THREAD_HEAP)
+        idle_arenas = 2 * min(self.channel, 2 * self._largest_output) + self._largest_output
+        shipped = sum(self.shipped[stage] for stage in stages)  # Its arrays stay in shared memory.
+        if not self.process:
+            return _BARE_PROCESS + shipped + sum(self.instances[stage] for stage in stages) + idle_arenas
+        return int(self.process * _SLACK) + shipped + idle_arenas
 
-    def unseen_processes(self) -> int:
+    def unseen_processes(self, stages: Sequence[int]) -> int:
         """How many to start before one has been measured. None is likely to import more than this one has."""
-        return max(1, self.total // 4 // max(self._start.private, 30_000_000))
+        if self.unbuilt.intersection(stages):
+            return 1
+        return max(1, self.total // 3 // (self.worker(stages, process=True) + self._latest.private))
 
     def watch(self, piece: Piece) -> None:
         """A job that must be measured starts in this process."""
@@ -90,14 +106,19 @@ class Budget:
     def sample(self, workers: Iterable[int]) -> None:
         now = self._latest = footprint()
         self._raise_peaks(now.private)
+        if now.private - max(self._trimmed, self._start.private) > self.total / 8 and not self._work.fixed_grid:
+            release_freed_memory()  # What one thread's heap keeps, another cannot use.
+            self._trimmed = footprint().private
+        self._trimmed = min(self._trimmed, now.private)
         others = sum(footprint(pid).private for pid in workers)
         self._seen(now, others)
 
-    def learn(self, piece: Piece, stages: range, outcome: Outcome, positions: float) -> int:
-        """Takes a finished job's measurements. Returns by how much its scratch passed what was expected."""
+    def learn(self, piece: Piece, stages: range, outcome: Outcome) -> int:
+        """Takes a finished job's measurements. Returns the most that it held."""
         ran = stages[: len(outcome.timings)]
         output = max((timing.size for timing in outcome.timings), default=0)
-        self.bytes_each = max(output / positions, 0.99 * self.bytes_each)
+        for stage, timing in zip(ran, outcome.timings, strict=True):
+            self.value_bytes[stage] = max(timing.size / timing.values, timing.largest, 0.99 * self.value_bytes[stage])
         self._largest_output = max(self._largest_output, output)
         for stage, size in outcome.built.items():
             self.instances[stage] = self.instances[stage] or size  # Later ones are built beside other jobs.
@@ -112,25 +133,35 @@ class Budget:
             others = (self._most_watched - 1) * (expected + 2 * self._largest_output)
             scratch = peak - max(before.private, after.private - output) - others
         self.unmeasured.difference_update(ran)
+        self.unbuilt.difference_update(ran)
         if scratch is None or scratch - output <= expected:
-            return 0
+            return self._work.task_memory + max(scratch or 0, output)
         for stage in ran:
             if not self._work.stages[stage].builtin:
                 self.scratch[stage] = int((scratch - output) * _SLACK)
-        return scratch - output - expected
+        return self._work.task_memory + scratch
 
     def forget(self, piece: Piece) -> None:
         self._watched.pop(piece, None)
 
-    def report_overrun(self, stages: range) -> None:
+    def report_overrun(self, stages: Sequence[int], size: int) -> None:
         fresh = [stage for stage in stages if not self._work.stages[stage].builtin and stage not in self._overrun]
         self._overrun.update(fresh)
         if fresh:
             self._trace.warn(
                 f"Stage {' or '.join(self._work.stages[stage].name for stage in fresh)} took "
-                f"{format_size(self.task(1, copies=1))} for one item, so the run may have passed its budget of "
+                f"{format_size(size)} for one item, so the run may have passed its budget of "
                 f"{format_size(self._allowance.memory)}. Fewer items now run at once, down to one. "
-                "Raise the budget, or declare the stage's peak with map(memory=...)."
+                "Raise the budget, or declare the peak of its largest item with map(memory=...)."
+            )
+
+    def report_too_large(self, stages: Sequence[int], size: int) -> None:
+        if not self._overrun.issuperset(theirs := [stage for stage in stages if not self._work.stages[stage].builtin]):
+            self._overrun.update(theirs)
+            self._trace.warn(
+                f"Stage {' or '.join(self._work.stages[stage].name for stage in theirs)} needs {format_size(size)} for "
+                f"one worker and one item, which passes the budget of {format_size(self._allowance.memory)}. "
+                "It runs one item at a time. Raise the budget."
             )
 
     def _now(self) -> Footprint:

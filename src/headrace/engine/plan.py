@@ -1,5 +1,6 @@
 """What there is to do: a plan of tasks, the source that reads them and the stages that they pass through."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
@@ -34,7 +35,14 @@ class Chunk:
 
     keys: Sequence[Any]
     values: Sequence[Any]
-    failures: list["Failure"] = field(default_factory=list)
+    failures: list["Failure"] = field(default_factory=list)  # When the run is to stop, after all the values.
+
+    def split(self, pieces: int) -> list["Chunk"]:
+        size, pieces = len(self.keys), min(pieces, len(self.keys))
+        if pieces <= 1:
+            return [self]
+        bounds = itertools.pairwise(size * index // pieces for index in range(pieces + 1))
+        return [Chunk(self.keys[a:b], self.values[a:b], self.failures if b == size else []) for a, b in bounds]
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,11 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Protocol
 
+from headrace.engine.ambient import Ambient
 from headrace.engine.scheduler import Job
 from headrace.engine.workers import Worker
 
@@ -14,6 +16,7 @@ class Slot:
         self.worker = worker
         self.inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self.thread: threading.Thread
+        self.made = time.perf_counter()
 
 
 class Employer(Protocol):
@@ -28,13 +31,16 @@ class Employer(Protocol):
 class Pool:
     """Every method is called under the run's lock."""
 
-    def __init__(self, name: str, make_worker: Callable[[], Worker], employer: Employer, *, slow_start: bool) -> None:
+    def __init__(
+        self, name: str, make_worker: Callable[[], Worker], employer: Employer, ambient: Ambient, *, slow_start: bool
+    ) -> None:
         self.slots: list[Slot] = []
         self.stages: list[int] = []  # What a new worker gets ready for.
         self.starting: set[Slot] = set()
         self.threads: list[threading.Thread] = []
         self.width = 0
         self._name, self._make_worker, self._employer, self._slow_start = name, make_worker, employer, slow_start
+        self._ambient = ambient
         self._idle: list[Slot] = []
 
     @property
@@ -79,7 +85,9 @@ class Pool:
 
     def _add(self) -> Slot:
         slot = Slot(self._make_worker())
-        slot.thread = threading.Thread(target=self._serve, args=(slot,), name=f"headrace-{self._name}", daemon=True)
+        slot.thread = threading.Thread(
+            target=self._ambient.run, args=(self._serve, slot), name=f"headrace-{self._name}", daemon=True
+        )
         slot.thread.start()
         self.slots.append(slot)
         self.threads = [*filter(threading.Thread.is_alive, self.threads), slot.thread]

@@ -15,18 +15,16 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cloudpickle
-
 from headrace.engine import native
-from headrace.engine.plan import Chunk, Failure, Stage
+from headrace.engine.plan import Chunk, Failure
+from headrace.engine.shipment import Parcel, Shipment
 from headrace.engine.trace import Timing
-from headrace.engine.worker_main import Fatal, Job, Load
-from headrace.engine.workers import Outcome, Unplaceable, describe
+from headrace.engine.worker_main import Fatal, Job
+from headrace.engine.workers import Limits, Outcome, Unplaceable, describe, pass_on
 from headrace.errors import HeadraceError
 from headrace.host.process import start_mark
 from headrace.transport.channel import Receiver, Sender
@@ -34,7 +32,8 @@ from headrace.transport.errors import ChannelError, MessageError
 from headrace.units import format_seconds
 
 _ATTEMPTS = 3
-_BOOT = """import json, sys
+_BOOT = """import json, signal, sys
+signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 settings = json.loads(sys.argv.pop())
 sys.path[:], sys.argv[:] = settings["path"], settings["argv"]
 from headrace.engine.worker_main import main
@@ -51,24 +50,6 @@ class ItemTimeout(HeadraceError, TimeoutError):
 
 class Interrupted(Exception):
     """The run is closing."""
-
-
-class Shipment:
-    """A run's stages, each pickled once for all its workers."""
-
-    def __init__(self, stages: Sequence[Stage]) -> None:
-        self.stages = stages
-        self._pickled: dict[int, bytes] = {}
-        self._lock = threading.Lock()
-
-    def pickled(self, stage: int) -> bytes:
-        with self._lock:
-            if stage not in self._pickled:
-                try:
-                    self._pickled[stage] = cloudpickle.dumps(self.stages[stage])
-                except Exception as error:
-                    raise Unplaceable(stage, f"its function cannot be pickled ({describe(error)})") from error
-            return self._pickled[stage]
 
 
 class ProcessWorker:
@@ -94,7 +75,7 @@ class ProcessWorker:
 
     def stack(self) -> str:
         child = self._child
-        return child.stack() if child and child.loaded else ""
+        return child.stack() if child else ""
 
     def prepare(self, stages: Sequence[int]) -> None:
         for stage in stages:
@@ -106,21 +87,23 @@ class ProcessWorker:
                     if (deaths := deaths + 1) == _ATTEMPTS:
                         raise Unplaceable(stage, f"its workers cannot start: {death}") from None
 
-    def run(self, stages: range, chunk: Chunk) -> Outcome:
+    def run(self, stages: range, chunk: Chunk, limits: Limits) -> Outcome:
         timed = any(self._shipment.stages[stage].timeout for stage in stages)
         if not timed and (len(stages) > 1 or len(chunk.keys) > 1):
             try:
-                outcome = self._job(stages, Chunk(chunk.keys, chunk.values))
+                outcome = self._job(stages, Chunk(chunk.keys, chunk.values), limits)  # Failures so far stay here.
             except WorkerDied as death:
                 self._warn_of(death, stages)
             else:
-                outcome.chunk.failures = self._joined(chunk.failures, outcome.chunk.failures)
+                last = outcome.rest[-1][1] if outcome.rest else outcome.chunk
+                if self._skip or not last.failures:
+                    last.failures += chunk.failures
                 return outcome
         # Each item through each stage separately, so that a crash or a timeout falls on one item in one stage.
         whole = Outcome(chunk, scratch=0)
         for stage in stages:
             if whole.chunk.keys:
-                self._one_by_one(stage, whole)
+                self._one_by_one(stage, whole, limits)
         return whole
 
     def interrupt(self) -> None:
@@ -133,28 +116,33 @@ class ProcessWorker:
         if child:
             child.close()
 
-    def _one_by_one(self, stage: int, whole: Outcome) -> None:
-        keys, values, failures, timings = list[Any](), list[Any](), list[Failure](), [Timing(0, 0.0, 0.0)]
-        for key, value in zip(whole.chunk.keys, whole.chunk.values, strict=True):
-            part = self._alone(stage, key, value)
+    def _one_by_one(self, stage: int, whole: Outcome, limits: Limits) -> None:
+        keys, values, failures = list[Any](), list[Any](), list[Failure]()
+        given, total = whole.chunk, Timing(0, 0.0, 0.0)
+        for key, value in zip(given.keys, given.values, strict=True):
+            part = self._alone(stage, key, value, limits)
             keys += part.chunk.keys
             values += part.chunk.values
             failures += part.chunk.failures
-            timings += part.timings
+            _, seconds, cpu, size, _ = part.timings[0] if part.timings else Timing(1, 0.0, 0.0)
+            total = Timing(
+                total.values + 1, total.seconds + seconds, total.cpu + cpu, total.size + size, max(total.largest, size)
+            )
             whole.queued += part.queued
             whole.source_ended |= part.source_ended
             whole.scratch, whole.resident = max(whole.scratch or 0, part.scratch or 0), self.resident
-            if failures and not self._skip:
+            if (failures and not self._skip) or total.seconds > limits.seconds or total.size > limits.size:
                 break
-        whole.chunk = Chunk(keys, values, self._joined(whole.chunk.failures, failures))
-        whole.timings.append(Timing(*map(sum, zip(*timings, strict=True))))
+        whole.chunk = Chunk(keys, values, failures)
+        whole.timings.append(total)
+        pass_on(whole, stage, given, total.values, skip=self._skip)
 
-    def _alone(self, stage: int, key: Any, value: Any) -> Outcome:
+    def _alone(self, stage: int, key: Any, value: Any, limits: Limits) -> Outcome:
         started, (name, timeout) = time.perf_counter(), self._named(stage)
         error: HeadraceError
         for attempt in range(1, _ATTEMPTS + 1):
             try:
-                return self._job(range(stage, stage + 1), Chunk([key], [value]), timeout)
+                return self._job(range(stage, stage + 1), Chunk([key], [value]), limits, timeout)
             except ItemTimeout as late:
                 error = late
                 break
@@ -167,37 +155,39 @@ class ProcessWorker:
     def _named(self, stage: int) -> tuple[str, float | None]:
         return self._shipment.stages[stage].name, self._shipment.stages[stage].timeout
 
-    def _joined(self, earlier: list[Failure], later: list[Failure]) -> list[Failure]:
-        return earlier + later if self._skip else later or earlier
-
     def _warn_of(self, death: WorkerDied, stages: range) -> None:
         names = " or ".join(self._named(stage)[0] for stage in stages)
         cause = str(death).partition("\n")[0]
         self._warn(f"A worker in stage {names} {cause} It was replaced, and its work was tried again.")
 
     def _load(self, stage: int) -> None:
-        pickled = self._shipment.pickled(stage)
+        parcel = self._shipment.parcel(stage)
         if not self._child:
             try:
                 self._child = _Child(skip=self._skip, threads=self.threads, cpus=self.cpus, capacity=self._capacity)
             except (OSError, ChannelError) as error:
                 raise Unplaceable(stage, f"its workers cannot start ({describe(error)})") from error
         child = self._child
-        self._ask(Load(stage, pickled), range(stage, stage + 1))
+        self._ask(parcel, range(stage, stage + 1))
         child.loaded.add(stage)
+        if difference := self._shipment.difference(stage, child.settings):
+            if self._shipment.stages[stage].executor == "auto" and not self._shipment.stages[stage].timeout:
+                raise Unplaceable(stage, difference)
+            self._warn(f"Stage {self._named(stage)[0]} may give other results in processes: {difference}.")
         if reason := child.sender.fallback_reason or child.receiver.fallback_reason:
             self._warn(f"Worker processes exchange data over a socket, which is slower than shared memory: {reason}")
 
-    def _job(self, stages: range, chunk: Chunk, timeout: float | None = None) -> Outcome:
+    def _job(self, stages: range, chunk: Chunk, limits: Limits, timeout: float | None = None) -> Outcome:
         self.prepare(stages)
-        return self._ask(Job(stages, chunk), stages, timeout)
+        return self._ask(Job(stages, chunk, limits), stages, timeout)
 
-    def _ask(self, request: Load | Job, stages: range, timeout: float | None = None) -> Outcome:
+    def _ask(self, request: Parcel | Job, stages: range, timeout: float | None = None) -> Outcome:
         child = self._child
         assert child
         blamed, what = stages[0], "input cannot be pickled"
         try:
             if self._interrupted:
+                child.kill()
                 raise Interrupted
             child.sender.send(request)
             blamed, what = stages[-1], "result cannot be unpickled"
@@ -213,8 +203,13 @@ class ProcessWorker:
             raise Unplaceable(stages[reply.stage], reply.why)
         if isinstance(reply, Fatal):
             raise reply.error from reply.cause
-        self.resident = reply.resident
+        self.resident, child.settings = reply.resident, reply.settings
         return reply
+
+
+def _interpreter_flags() -> list[str]:
+    """Such as -O, which changes what a function does. multiprocessing passes them on in the same way."""
+    return list(getattr(subprocess, "_args_from_interpreter_flags", list)())
 
 
 def _recycling(capacity: int) -> dict[str, str]:
@@ -229,6 +224,7 @@ class _Child:
         if os.name != "posix":
             raise OSError("worker processes need Linux or macOS")
         self.loaded: set[int] = set()
+        self.settings: dict[str, str] = {}
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             pairs = []
             for _ in range(3):
@@ -248,7 +244,7 @@ class _Child:
             self.receiver = ours.enter_context(Receiver(inbound))
             # In a group of its own, Ctrl-C reaches only the driver, and ending a worker ends what it has started.
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT, json.dumps(settings)],
+                [sys.executable, *_interpreter_flags(), "-P", "-c", _BOOT, json.dumps(settings)],
                 env={**_recycling(capacity), **os.environ, **dict.fromkeys(native.VARIABLES, str(threads))},
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
@@ -274,11 +270,8 @@ class _Child:
         return self._read_stack(0.5)
 
     def cause_of_death(self) -> str:
-        deadline = time.monotonic() + 2
-        while not self._has_ended():
-            if time.monotonic() > deadline:
-                return "closed its channel."
-            time.sleep(0.002)
+        if not self._wait_for_end(2):
+            return "closed its channel."
         self.kill()  # Whatever it has left running.
         code = self.process.wait()
         if code >= 0:
@@ -292,11 +285,17 @@ class _Child:
 
     def close(self) -> None:
         self._ends.close()
-        try:
-            self.process.wait(5)
-        except subprocess.TimeoutExpired:
-            self.kill()
-            self.process.wait()
+        self._wait_for_end(2)  # Time for its exit handlers, and for its stages to close their files.
+        self.kill()  # It, or whatever it has left running.
+        self.process.wait()
+
+    def _wait_for_end(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while self.process.returncode is None and not self._has_ended():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.002)
+        return True
 
     def _has_ended(self) -> bool:
         return start_mark(self.process.pid) is None  # Without reaping it, so that its group's id stays its own.

@@ -10,7 +10,7 @@ from typing import Any
 from headrace.engine import trace as events
 from headrace.engine.plan import Failure
 from headrace.engine.verdict import Evidence, StageReport, Verdict, judge
-from headrace.engine.workers import describe
+from headrace.engine.workers import as_path, describe
 from headrace.units import count, format_seconds, format_size, printable
 
 FORMAT_VERSION = 1
@@ -115,7 +115,7 @@ class Recorder:
         ]
         cpus, budget = (began.cpus, began.budget) if began else (None, None)
         verdict = judge(Evidence(seconds, cpus or 1, stages, self._consumer, self._throttled, storage))
-        failures, notes = list(self._failures), list(self._notes)
+        failures, notes = sorted(self._failures, key=lambda failure: as_path(failure.item)), list(self._notes)
         return Report(seconds, self._done, self._reused, failures, self._peak, budget, cpus, stages, verdict, notes)
 
     def _begin(self, began: events.Began) -> None:

@@ -2,13 +2,16 @@
 
     admit -> [ready] -> start -> [running] -> finish -> [ready] ... -> [done] -> take -> release
 
-A task enters as one piece. A stage that fans out turns a piece into several, whose paths extend its own, so sorting
-by task and path always gives the source's order. A job is one piece passing through one or more stages.
+A task enters as one piece, and a job is one piece passing through one or more stages. A job that fans out, or is cut
+short, leaves several pieces whose paths extend its own, so sorting by task and path always gives the source's order.
+
+A task's reservation covers its first unreleased piece. Any other piece pays for itself before it starts.
 """
 
+import bisect
 import heapq
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,7 +28,6 @@ class Demand:
     pool: Hashable
     cpus: float = 0
     gpus: float = 0
-    scratch: int = field(default=0, compare=False)  # A task's reservation covers one job; others at once add this.
     fans_out: bool = field(default=False, compare=False)  # Ends a job, so that its pieces can spread.
     apart: Hashable = None  # Stages that differ in this never fuse.
 
@@ -34,15 +36,20 @@ class Job(NamedTuple):
     piece: Piece
     stages: range
     demand: Demand
-    extra: int | None  # Memory held beyond its task's reservation. None for the job that the reservation covers.
+    reserved: int  # The memory that is held for it.
+
+
+class Next(NamedTuple):
+    """A piece that a job leaves. After a failure its stage is past the last, and for a retry it is the job's own."""
+
+    stage: int
+    holds: int = 0  # Bytes.
 
 
 @dataclass
 class _Task:
     reserved: int
-    unreleased: int = 1
-    undone: int = 1
-    covering: bool = False  # Whether a running job is using the reservation.
+    pieces: list[Piece]  # Unreleased, in order.
 
 
 class Scheduler:
@@ -51,7 +58,8 @@ class Scheduler:
         self.demands = [Demand(INLINE)] * stages
         self.workers: dict[Hashable, int] = {INLINE: 1}
         self.cpus, self.gpus, self.memory = cpus, gpus, memory
-        self.window = 1
+        self.window = 1  # The most tasks in flight, and the most pieces that run ahead of their task's first.
+        self.peak: Callable[[Piece, int], int] = lambda piece, stage: 0  # From that stage on, by the latest estimate.
 
         self.cpus_held = self.gpus_held = 0.0
         self.memory_held = 0
@@ -60,9 +68,8 @@ class Scheduler:
         self._ordered = ordered
         self._admitted = 0
         self._tasks: dict[int, _Task] = {}
+        self._paid: dict[Piece, int] = {}
         self._ready: list[list[Piece]] = [[] for _ in range(stages)]
-        self._untaken: list[Piece] = []  # Every piece that `take` has yet to give, done or not, when ordered.
-        self._split: set[Piece] = set()
         self._done: set[Piece] = set()
 
     @property
@@ -78,9 +85,9 @@ class Scheduler:
         assert self.has_room(peak)
         piece = (self._admitted,)
         self._admitted += 1
-        self._tasks[piece[0]] = _Task(peak)
+        self._tasks[piece[0]] = _Task(peak, [piece])
         self.memory_held += peak
-        self._enter(piece, 0)
+        self._ready_or_done(piece, 0)
         return piece
 
     def start(self, *, inline: bool = False) -> Job | None:
@@ -101,102 +108,87 @@ class Scheduler:
                 return job
         return None
 
-    def finish(self, job: Job, pieces: int = 1, *, holds: int | None = None) -> list[Piece]:
-        """Passes the job's output on, as that many pieces. `holds` is what the task keeps once all are done."""
-        assert pieces >= 1
-        task = self._end(job)
-        if pieces == 1:
-            children = [job.piece]
-            self._advance(job.piece, job.stages.stop)
-        else:
-            children = [(*job.piece, index) for index in range(pieces)]
-            task.unreleased += pieces - 1
-            task.undone += pieces - 1
-            if self._ordered:
-                self._split.add(job.piece)
-            for child in children:
-                self._enter(child, job.stages.stop)
-        if holds is not None and not task.undone and holds < task.reserved:
-            self.memory_held -= task.reserved - holds
-            task.reserved = holds
+    def finish(self, job: Job, leaves: Sequence[Next]) -> list[Piece]:
+        piece, task = job.piece, self._tasks[job.piece[0]]
+        del self.running[piece]
+        self._hold(job, -1)
+        held, (first, *others) = sum(each.holds for each in leaves), leaves
+        # What really exists is charged whether it fits or not. A result needs no more than itself.
+        finished = not others and first.stage == len(self._ready) and (piece in self._paid or len(task.pieces) == 1)
+        self._reserve(piece, held if finished else max(held, self._reserved(piece) or 0))
+        children = [(*piece, index) for index in range(len(leaves))] if others else [piece]
+        at = bisect.bisect_left(task.pieces, piece)
+        task.pieces[at : at + 1] = children
+        if others and piece in self._paid:
+            self._paid[children[0]] = self._paid.pop(piece)
+        for child, each in zip(children, leaves, strict=True):
+            self._ready_or_done(child, each.stage)
         return children
 
-    def fail(self, job: Job) -> None:
-        """Nothing is left for later stages. The piece keeps its place in the order."""
-        self._end(job)
-        self._advance(job.piece, len(self._ready))
-
-    def retry(self, job: Job) -> None:
-        self._end(job)
-        self._advance(job.piece, job.stages.start)
-
     def take(self) -> Piece | None:
-        """A piece that has passed its last stage."""
+        """A piece that has passed its last stage. When ordered, the one before it must have been released."""
         if not self._ordered:
             return self._done.pop() if self._done else None
-        while self._untaken and self._untaken[0] in self._split:
-            self._split.remove(heapq.heappop(self._untaken))
-        if not self._untaken or self._untaken[0] not in self._done:
+        if (oldest := self._oldest()) not in self._done:
             return None
-        self._done.remove(self._untaken[0])
-        return heapq.heappop(self._untaken)
+        self._done.remove(oldest)
+        return oldest
 
     def release(self, piece: Piece) -> bool:
         """Lets go of a piece that was taken. True if it was its task's last."""
         task = self._tasks[piece[0]]
-        task.unreleased -= 1
-        if not task.unreleased:
+        del task.pieces[bisect.bisect_left(task.pieces, piece)]
+        self.memory_held -= self._paid.pop(piece, 0)
+        if not task.pieces:
             self.memory_held -= self._tasks.pop(piece[0]).reserved
-        return not task.unreleased
+        elif (paid := self._paid.pop(task.pieces[0], None)) is not None:  # The task's reservation passes to it.
+            self.memory_held -= min(paid, task.reserved)
+            task.reserved = max(paid, task.reserved)
+        return not task.pieces
+
+    def _oldest(self) -> Piece:
+        return next(iter(self._tasks.values())).pieces[0] if self._tasks else ()
 
     def _fits(self, resource: str, amount: float) -> bool:
         held: float = getattr(self, f"{resource}_held")
         return held < _ROUNDING or held + amount <= getattr(self, resource) + _ROUNDING
 
     def _begin(self, stage: int) -> Job | None:
-        ready, demand, stop = self._ready[stage], self.demands[stage], stage + 1
-        scratch = demand.scratch
-        while stop < len(self.demands) and self.demands[stop] == demand and not self.demands[stop - 1].fans_out:
-            scratch = max(scratch, self.demands[stop].scratch)
-            stop += 1
-        piece = ready[0]
-        if self._tasks[piece[0]].covering and self.memory_held + scratch > self.memory:
-            free = [other for other in ready if not self._tasks[other[0]].covering]
-            if not free:
+        piece, demand, stop = self._ready[stage][0], self.demands[stage], stage + 1
+        reserved = self._reserved(piece)
+        needed = max(self.peak(piece, stage), reserved or 0)
+        if piece != self._oldest():  # The oldest always starts, even where its estimate has outgrown the budget.
+            if reserved is None and len(self._paid) >= self.window:
                 return None
-            piece = min(free)
-            ready.remove(piece)
-            heapq.heapify(ready)
-        else:
-            heapq.heappop(ready)
-        task = self._tasks[piece[0]]
-        job = self.running[piece] = Job(piece, range(stage, stop), demand, scratch if task.covering else None)
-        task.covering = True
+            if self.memory_held + needed - (reserved or 0) > self.memory:
+                return None
+        self._reserve(piece, needed)
+        heapq.heappop(self._ready[stage])
+        while stop < len(self.demands) and self.demands[stop] == demand and not self.demands[stop - 1].fans_out:
+            stop += 1
+        job = self.running[piece] = Job(piece, range(stage, stop), demand, needed)
         self._hold(job, 1)
         return job
 
-    def _end(self, job: Job) -> _Task:
-        del self.running[job.piece]
-        self._hold(job, -1)
-        task = self._tasks[job.piece[0]]
-        if job.extra is None:
-            task.covering = False
-        return task
+    def _reserved(self, piece: Piece) -> int | None:
+        task = self._tasks[piece[0]]
+        return task.reserved if piece == task.pieces[0] else self._paid.get(piece)
+
+    def _reserve(self, piece: Piece, size: int) -> None:
+        self.memory_held += size - (self._reserved(piece) or 0)
+        task = self._tasks[piece[0]]
+        if piece == task.pieces[0]:
+            task.reserved = size
+        else:
+            self._paid[piece] = size
 
     def _hold(self, job: Job, sign: int) -> None:
         self._busy[job.demand.pool] += sign
         self.cpus_held += sign * job.demand.cpus
         self.gpus_held += sign * job.demand.gpus
-        self.memory_held += sign * (job.extra or 0)
 
-    def _enter(self, piece: Piece, stage: int) -> None:
-        if self._ordered:
-            heapq.heappush(self._untaken, piece)
-        self._advance(piece, stage)
-
-    def _advance(self, piece: Piece, stage: int) -> None:
+    def _ready_or_done(self, piece: Piece, stage: int) -> None:
         if stage < len(self._ready):
             heapq.heappush(self._ready[stage], piece)
         else:
             self._done.add(piece)
-            self._tasks[piece[0]].undone -= 1

@@ -7,18 +7,21 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING
 
+from headrace.engine.ambient import Ambient
 from headrace.engine.budget import Budget
 from headrace.engine.plan import Work
 from headrace.engine.pools import Employer, Pool
 from headrace.engine.scheduler import INLINE, Demand, Scheduler
 from headrace.engine.trace import Placed, Throttled, Trace
 from headrace.engine.tuner import Placement, Tuner
-from headrace.engine.workers import LocalWorker, Worker
+from headrace.engine.workers import LocalWorker, Unplaceable, Worker
 from headrace.host.children import choose_node, numa_nodes
 from headrace.host.limits import allowed_cpus
+from headrace.units import format_size
 
 if TYPE_CHECKING:
-    from headrace.engine.processes import ProcessWorker, Shipment
+    from headrace.engine.processes import ProcessWorker
+    from headrace.engine.shipment import Shipment
 
 
 class Staffing:
@@ -41,13 +44,14 @@ class Staffing:
         self.widths = [1] * len(work.stages)
         self.inline = LocalWorker(dict(enumerate(work.stages)), skip=skip)
         self.has_inline = True
-        self.copies = 2  # Of a task's data at once.
         self._work, self._scheduler, self._budget, self._tuner = work, scheduler, budget, tuner
         self._trace, self._employer, self._skip, self._warn = trace, employer, skip, warn
+        self._ambient = Ambient.capture()
         self._announced: dict[int, Placed] = {}
 
     def update(self, length: int | None, *, first_task: bool) -> None:
         for index, tuner in enumerate(self._tuner.stages):
+            self._check_portable(index)
             pool = self.pools.get(self._pool_key(index, tuner.awaited)) if tuner.awaited else None
             if pool and pool.usable:
                 tuner.move_to_processes()
@@ -60,7 +64,7 @@ class Staffing:
             for placement in filter(None, (self.placements[index], tuner.awaited)):
                 if placement.executor != "inline":
                     members[self._pool_key(index, placement)].append((index, placement))
-        self.copies = 3 if any(placement.executor == "process" for placement in self.placements) else 2
+        self._budget.copies = 3 if any(placement.executor == "process" for placement in self.placements) else 2
         self._size_pools(members, math.inf if length is None else length)
         self.has_inline = INLINE in keys
 
@@ -73,12 +77,23 @@ class Staffing:
         scheduler.window = max(1, workers if self._work.fixed_grid else 3 * workers)
         if first_task and self._budget.unmeasured:
             scheduler.window = 1
+        room = scheduler.memory // (2 * max(1, 3 * workers) * self._budget.copies)
+        self._budget.piece_bytes = max(1, min(max(each.task_bytes for each in self.placements), room))
         for index, placement in enumerate(self.placements):
             width = 1 if keys[index] == INLINE else self.pools[keys[index]].width
             placed = Placed(index, placement.executor, width, placement.reason)
             if self._announced.get(index) != placed:
                 self._announced[index] = placed
                 self._trace.emit(placed)
+
+    def refuse(self, problem: Unplaceable) -> None:
+        """Keeps a stage out of processes from now on."""
+        tuner = self._tuner.stages[problem.stage]
+        if not tuner.barred:
+            tuner.bar(problem.why)
+            if not tuner.cheap:
+                say = self._trace.warn if tuner.stage.executor == "process" else self._trace.note
+                say(f"Stage {tuner.stage.name} stays in this process, because {problem.why}.")
 
     def process_workers(self) -> Iterator["ProcessWorker"]:
         for key, pool in self.pools.items():
@@ -92,9 +107,22 @@ class Staffing:
             pool.close()
         return [thread for pool in self.pools.values() for thread in pool.threads]
 
+    def _check_portable(self, index: int) -> None:
+        """Before any worker starts for a stage: whether it can be pickled, and what its copies will take."""
+        tuner, budget = self._tuner.stages[index], self._budget
+        if budget.shipped[index] or not (tuner.awaited or tuner.placement.executor == "process"):
+            return
+        try:
+            budget.shipped[index] = self._shipment.parcel(index).size
+            each = budget.worker([index], process=True) + budget.peak(1)
+            if tuner.awaited and 2 * each > budget.total:
+                raise Unplaceable(index, f"two worker processes of {format_size(each)} do not fit the budget")
+        except Unplaceable as problem:
+            self.refuse(problem)
+
     def _size_pools(self, members: dict[Hashable, list[tuple[int, Placement]]], tasks: float) -> None:
         """Each pool gets one worker, and then more in turn for as long as a worker and its task fit."""
-        budget, task = self._budget, max(1, self._budget.task(1, copies=self.copies))
+        budget, task = self._budget, max(1, self._budget.peak(1))
         wanted, cost = {}, {}
         for key, staff in members.items():
             stages, process = [index for index, _ in staff], staff[0][1].executor == "process"
@@ -102,15 +130,18 @@ class Staffing:
             wanted[key] = max(1, int(min(max(each.workers for _, each in staff), math.inf if fans_out else tasks)))
             cost[key] = budget.worker(stages, process=process)
             if process and not budget.process:
-                wanted[key] = min(wanted[key], budget.unseen_processes())
-            elif not process and budget.unmeasured.issuperset(stages):
+                wanted[key] = min(wanted[key], budget.unseen_processes(stages))
+            elif not process and (budget.unmeasured.issuperset(stages) or budget.unbuilt.intersection(stages)):
                 wanted[key] = 1
             if key not in self.pools:
                 make = functools.partial(self._make_process, self._threads(stages[0])) if process else self._make_thread
-                self.pools[key] = Pool(self._work.stages[stages[0]].name, make, self._employer, slow_start=process)
+                self.pools[key] = Pool(
+                    self._work.stages[stages[0]].name, make, self._employer, self._ambient, slow_start=process
+                )
             self.pools[key].stages = stages
 
-        widths, spent = dict.fromkeys(wanted, 1), sum(cost.values())
+        # The caller's loop variable holds the last result while the next is made.
+        widths, spent = dict.fromkeys(wanted, 1), sum(cost.values()) + int(budget.value_bytes[-1])
         growing = [key for key in wanted if wanted[key] > 1]
         while growing:
             for key in growing[:]:
@@ -124,6 +155,10 @@ class Staffing:
                 if widths[key] == wanted[key]:
                     growing.remove(key)
         self._scheduler.memory = budget.total - spent
+        least = sum(cost.values()) + max(budget.scratch) + int(max(budget.value_bytes))
+        if least > budget.total and not self._work.fixed_grid:
+            stages = [index for index, size in enumerate(budget.scratch) if size > budget.total / 2]
+            budget.report_too_large(stages or [index for staff in members.values() for index, _ in staff], least)
         for key, pool in self.pools.items():
             pool.resize(widths.get(key, 0))
 
@@ -133,7 +168,6 @@ class Staffing:
             key,
             self.placements[index].cpus,
             stage.gpus,
-            scratch=self._budget.scratch[index] + int(self._budget.bytes_each),
             fans_out=stage.kind == "flat_map",
             apart=index if stage.timeout else None,  # It goes item by item, which its neighbours need not.
         )
@@ -163,6 +197,6 @@ class Staffing:
 
     @functools.cached_property
     def _shipment(self) -> "Shipment":
-        from headrace.engine.processes import Shipment  # Only runs that use processes pay for the transport.
+        from headrace.engine.shipment import Shipment  # Only runs that use processes pay for these imports.
 
-        return Shipment(self._work.stages)
+        return Shipment(self._work.stages, self._ambient)

@@ -18,6 +18,7 @@ class Timing(NamedTuple):
     seconds: float
     cpu: float
     size: int = 0  # Of its output, in bytes.
+    largest: int = 0  # Of the output for one value, among those that were weighed.
 
 
 class Began(NamedTuple):

@@ -32,6 +32,14 @@ class Placement:
     cpus: float  # What one job holds in the ledger.
     reason: str
 
+    @property
+    def task_seconds(self) -> float:
+        return _TASK_SECONDS[self.executor] * max(1, self.workers / 8)  # The hand-overs of all share one GIL.
+
+    @property
+    def task_bytes(self) -> int:
+        return _TASK_BYTES[self.executor]
+
 
 @dataclass
 class _Window:
@@ -72,6 +80,10 @@ class StageTuner:
         self.barred, self.awaited = why, None
         if not self.cheap:
             self._settle(self._full("thread" if self.stage.shareable else "inline", why))
+
+    def bind_to_caller(self, why: str) -> None:
+        self.barred, self.awaited, self.cheap = why, None, False
+        self._settle(self._full("inline", why))
 
     def move_to_processes(self) -> None:
         assert self.awaited
@@ -230,14 +242,11 @@ class Tuner:
                 placements.append(tuner.placement)
         return placements
 
-    def span(self, placements: Sequence[Placement], bytes_each: float, left: float) -> int:
-        """How many positions the next task should cover."""
-        most_bytes = max(_TASK_BYTES[placement.executor] for placement in placements)
-        limits = [4.0 * self._span, _LARGEST_SPAN, most_bytes / max(bytes_each, 1)]
+    def span(self, placements: Sequence[Placement], left: float) -> int:
+        """How many positions the next task should cover, memory aside."""
+        limits = [4.0 * self._span, _LARGEST_SPAN]
         for tuner, placement in zip(self.stages, placements, strict=True):
-            # With many workers, the hand-overs of all of them share one GIL.
-            seconds = _TASK_SECONDS[placement.executor] * max(1, placement.workers / 8)
-            limits.append(seconds / max(tuner.seconds, 1e-9))
+            limits.append(placement.task_seconds / max(tuner.seconds, 1e-9))
             if placement.workers > 1:
                 limits.append(left / (2 * placement.workers))  # The last tasks are small, so that all end together.
         return max(1, int(min(limits)))
@@ -246,7 +255,7 @@ class Tuner:
         self._span = span
 
     def pieces(self, values: int, stage: int, placements: Sequence[Placement]) -> int:
-        """Into how many pieces to split the values that are about to enter `stage`."""
-        workers = max((placement.workers for placement in placements[stage:]), default=1)
+        """Into how many pieces to split the values that are about to enter `stage`, memory aside."""
+        workers = max(placement.workers for placement in placements[stage:])
         each = sum(tuner.seconds_each or math.inf for tuner in self.stages[stage:])
-        return max(1, int(min(values, 4 * workers, values * each / _TASK_SECONDS["thread"])))
+        return max(1, int(min(max(4 * workers, 32), values * each / _TASK_SECONDS["thread"])))

@@ -2,10 +2,11 @@
 
 import contextlib
 import sys
+import time
 import traceback
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import psutil
 
@@ -18,21 +19,52 @@ if TYPE_CHECKING:
     from headrace.engine.processes import ProcessWorker
 
 
-def stall_report(stages: Sequence[str], keys: Sequence[Any], seconds: float, worker: Worker, thread: int) -> str:
+class Watched(NamedTuple):
+    stages: Sequence[str]
+    keys: Sequence[Any]  # Empty for a worker that is starting.
+    since: float
+    worker: Worker
+    thread: int
+
+
+class Watchdog:
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._reported: set[float] = set()
+
+    def look(self, late: Iterable[Watched], processes: Iterable["ProcessWorker"]) -> None:
+        """Not under the run's lock, because asking a process for its stack takes time."""
+        for each in late:
+            if each.since not in self._reported:
+                self._reported.add(each.since)
+                self._warn(_stall_report(each))
+        for report in _pinning_reports(processes):
+            self._warn(report)
+
+
+def _stall_report(late: Watched) -> str:
+    stages, keys, since, worker, thread = late
     if isinstance(worker, LocalWorker):
         frames = traceback.extract_stack(sys._current_frames().get(thread))
         ours = [at for at, frame in enumerate(frames) if frame.filename == workers.__file__]
         stages, stack = [worker.busy_with], "".join(traceback.format_list(frames[max(ours, default=0) :])).rstrip()
     else:
         stack = cast("ProcessWorker", worker).stack()
-    items = f"item {keys[0]}" if len(keys) == 1 else f"items {keys[0]} to {keys[-1]}"
+    what = (
+        "starting a worker"
+        if not keys
+        else f"item {keys[0]}"
+        if len(keys) == 1
+        else f"one of items {keys[0]} to {keys[-1]}"
+    )
+    waited = format_seconds(time.perf_counter() - since)
     return (
-        f"Stage {' or '.join(stages)} has made no progress on {items} for {format_seconds(seconds)}. "
+        f"Stage {' or '.join(stages)} has made no progress on {what} for {waited}. "
         f"The run goes on. It is here:\n{stack}"
     )
 
 
-def pinning_reports(processes: Iterable["ProcessWorker"]) -> Iterator[str]:
+def _pinning_reports(processes: Iterable["ProcessWorker"]) -> Iterator[str]:
     """OpenMP's binding, for one, pins every process that loads it to the same first CPU."""
     crowds: defaultdict[frozenset[int], list[int]] = defaultdict(list)
     for worker in processes:

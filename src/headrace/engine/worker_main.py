@@ -1,35 +1,30 @@
 """The inside of a worker process: loads stages and runs jobs until its driver closes the channel."""
 
 import contextlib
-import dataclasses
 import faulthandler
 import os
-import pickle
 import signal
 import socket
 import sys
 import traceback
 from typing import Any, NamedTuple
 
-import cloudpickle
-
-from headrace.engine.plan import Chunk, Stage
-from headrace.engine.workers import LocalWorker, Outcome, Unplaceable, describe
+from headrace.engine.code import settings_used
+from headrace.engine.plan import Chunk, Failure, Stage
+from headrace.engine.shipment import Parcel
+from headrace.engine.workers import Limits, LocalWorker, Outcome, Unplaceable, describe
 from headrace.errors import HeadraceError
 from headrace.host.children import end_with_parent, pin
 from headrace.host.process import footprint
 from headrace.transport.channel import Receiver, Sender
 from headrace.transport.errors import MessageError
-
-
-class Load(NamedTuple):
-    stage: int
-    pickled: bytes
+from headrace.transport.pickling import decode, encode, refer_to_received_classes
 
 
 class Job(NamedTuple):
     stages: range
     chunk: Chunk
+    limits: Limits
 
 
 class Fatal(NamedTuple):
@@ -47,11 +42,12 @@ def main(settings: dict[str, Any]) -> None:
         os.set_inheritable(descriptor, False)
     faulthandler.enable(stacks, all_threads=False)
     faulthandler.register(signal.SIGUSR1, stacks, all_threads=True)
+    refer_to_received_classes()
     server = _Server(skip=settings["skip"])
     with (
+        contextlib.suppress(EOFError, BrokenPipeError),
         Receiver(socket.socket(fileno=inbound)) as receiver,
         Sender(socket.socket(fileno=outbound), settings["capacity"], cloudpickle=True) as sender,
-        contextlib.suppress(EOFError, BrokenPipeError),
     ):
         while True:
             server.serve(receiver, sender)
@@ -68,7 +64,7 @@ class _Server:
         reply: Outcome | Unplaceable | Fatal
         try:
             request = receiver.recv()
-            reply = self._load(request) if isinstance(request, Load) else self._run(request)
+            reply = self._load(request) if isinstance(request, Parcel) else self._run(request)
         except MessageError as error:
             reply = Unplaceable(0, f"its input cannot be unpickled in a worker ({_reason(error)})")
         except HeadraceError as error:
@@ -81,24 +77,25 @@ class _Server:
         except MessageError as error:
             sender.send(Unplaceable(-1, f"its result cannot be pickled ({_reason(error)})"))
 
-    def _load(self, request: Load) -> Outcome | Unplaceable:
+    def _load(self, request: Parcel) -> Outcome | Unplaceable:
         try:
-            self._stages[request.stage] = pickle.loads(request.pickled)
+            stage = self._stages[request.stage] = request.open()
         except Exception as error:
             return Unplaceable(0, f"its function cannot be unpickled in a worker ({describe(error)})")
+        settings = settings_used(stage.function)
         self._worker.prepare([request.stage])
-        return Outcome(Chunk((), ()), resident=footprint().private)
+        return Outcome(Chunk((), ()), resident=footprint().private, settings=settings)
 
     def _run(self, job: Job) -> Outcome:
         before = footprint()
-        outcome = self._worker.run(job.stages, job.chunk)
+        outcome = self._worker.run(job.stages, job.chunk, job.limits)
         after = footprint()
         peak = after.private_peak if after.peak > before.peak else after.private
-        outcome.resident = max(before.private, after.private - outcome.timings[-1].size)
+        outcome.resident = max(before.private, after.private - sum(timing.size for timing in outcome.timings[-1:]))
         outcome.scratch = self._scratch = max(self._scratch, peak - outcome.resident)
         outcome.built = {}  # They are part of `resident`.
-        failures = outcome.chunk.failures
-        failures[:] = [dataclasses.replace(failure, error=_portable(failure.error)) for failure in failures]
+        for chunk in (outcome.chunk, *(rest for _, rest in outcome.rest)):
+            chunk.failures = [Failure(each.item, each.stage, _portable(each.error)) for each in chunk.failures]
         return outcome
 
 
@@ -106,12 +103,32 @@ def _reason(error: MessageError) -> str:
     return describe(error.__cause__ or error)
 
 
-def _portable(error: BaseException) -> BaseException:
-    """The error with its traceback as a note, in a form that is sure to survive pickling."""
-    note = "In a worker process:\n" + "".join(traceback.format_exception(error)).rstrip()
-    try:
-        copy: BaseException = pickle.loads(cloudpickle.dumps(error))
-    except Exception:  # Typically a constructor that does not take the error's own `args`.
-        copy = RuntimeError(describe(error))
-    copy.add_note(note)
-    return copy
+class _Rebuilt:
+    """Unpickles as the error, without calling its constructor, which need not take the error's own `args`."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self._error), self._error.args, vars(self._error))
+
+
+def _rebuild(kind: type[BaseException], arguments: tuple[Any, ...], state: dict[str, Any]) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = arguments
+    vars(error).update(state)
+    return error
+
+
+def _portable(error: BaseException) -> Any:
+    """What to pickle for the error to arrive with the same words, and with its traceback as a note."""
+    words, note = describe(error), "In a worker process:\n" + "".join(traceback.format_exception(error)).rstrip()
+    error.add_note(note)
+    for form in (error, _Rebuilt(error)):
+        with contextlib.suppress(Exception):
+            copy = decode(b"".join(encode(form, True)[0]), ())
+            if describe(copy) == words and note in copy.__notes__:
+                return form
+    stand_in = RuntimeError(words)
+    stand_in.add_note(note)
+    return stand_in

@@ -6,27 +6,36 @@ import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from headrace.engine import native
 from headrace.engine.plan import Chunk, EndOfSource, Failure, Stage
-from headrace.engine.sizes import size_of_all
+from headrace.engine.sizes import size_of, size_of_all
 from headrace.engine.trace import Timing
 from headrace.errors import HeadraceError, StageError
 from headrace.host.process import footprint, seconds_queued
 
-_FAILURES = (Exception, SystemExit)
+_LOOK_EVERY = 0.001  # Seconds. No item can fill much memory in less.
+
+
+class Limits(NamedTuple):
+    """A task is sized on earlier items. Where a stage's share of it passes either of these, the rest is handed back."""
+
+    seconds: float
+    size: int
 
 
 @dataclass
 class Outcome:
     chunk: Chunk
     timings: list[Timing] = field(default_factory=list)  # One for each stage that had something to do.
+    rest: list[tuple[int, Chunk]] = field(default_factory=list)  # What follows `chunk`, and the stage that it awaits.
     queued: float = 0.0
     source_ended: bool = False
     built: dict[int, int] = field(default_factory=dict)  # The bytes that each class stage took, if built just now.
     scratch: int | None = None  # From a process of its own: the most that any job has added to it.
     resident: int = 0  # What that process holds between jobs.
+    settings: dict[str, str] = field(default_factory=dict)  # See `code.settings_used`: as that process has them.
 
 
 class Unplaceable(Exception):
@@ -41,7 +50,7 @@ class Worker(Protocol):
     def prepare(self, stages: Sequence[int]) -> None:
         """Does whatever is slow and needed only once."""
 
-    def run(self, stages: range, chunk: Chunk) -> Outcome:
+    def run(self, stages: range, chunk: Chunk, limits: Limits) -> Outcome:
         """An item's own error comes back in the chunk. Any that is raised, except `Unplaceable`, ends the run."""
 
     def interrupt(self) -> None:
@@ -57,6 +66,7 @@ class LocalWorker:
         self._stages, self._skip, self._cap_threads = stages, skip, cap_threads
         self._functions: dict[int, Callable[..., Any]] = {}
         self._built: dict[int, int] = {}
+        self._interrupted = False
         self.busy_with = ""  # The name of the stage that it is in.
 
     def prepare(self, stages: Sequence[int]) -> None:
@@ -67,31 +77,33 @@ class LocalWorker:
     def forget(self, stage: int) -> None:
         self._functions.pop(stage, None)
 
-    def run(self, stages: range, chunk: Chunk) -> Outcome:
+    def run(self, stages: range, chunk: Chunk, limits: Limits) -> Outcome:
         self.prepare(stages)
         outcome, self._built = Outcome(chunk, built=self._built), {}
         ours = all(self._stages[index].builtin for index in stages)
         queued = 0.0 if ours else seconds_queued()
         for index in stages:
-            stage, values = self._stages[index], len(outcome.chunk.keys)
-            if not values:
+            if not outcome.chunk.keys:
                 break
-            self.busy_with = stage.name
-            capping = self._cap_threads and not stage.builtin
+            stage = self._stages[index]
+            self.busy_with, capping = stage.name, self._cap_threads and not stage.builtin
             with native.capped(max(1, stage.cpus)) if capping else contextlib.nullcontext():
-                started, cpu = time.perf_counter(), time.thread_time()
+                started, cpu, given = time.perf_counter(), time.thread_time(), outcome.chunk
                 try:
-                    outcome.chunk = self._apply(stage, self._functions[index], outcome.chunk)
+                    made = self._call(stage, self._functions[index], given, limits)
                 except EndOfSource:
                     outcome.chunk, outcome.source_ended = Chunk((), ()), True
+                    break
                 seconds, cpu = time.perf_counter() - started, time.thread_time() - cpu
-            size = size_of_all(outcome.chunk.values) if stage.weighed else 0
-            outcome.timings.append(Timing(values, seconds, cpu, size))
+            outcome.chunk = _assemble(stage, given, made, skip=self._skip)
+            pass_on(outcome, index, given, made.tried, skip=self._skip)
+            size = size_of_all(outcome.chunk.values) if stage.kind == "filter" else made.size
+            outcome.timings.append(Timing(made.tried, seconds, cpu, size, made.largest))
         outcome.queued = 0.0 if ours else seconds_queued() - queued
         return outcome
 
     def interrupt(self) -> None:
-        """A thread cannot be stopped from outside."""
+        self._interrupted = True  # A thread cannot be stopped from outside, but it need not start another item.
 
     def close(self) -> None:
         self._functions.clear()
@@ -104,58 +116,95 @@ class LocalWorker:
         before = footprint().private
         try:
             instance: Callable[..., Any] = stage.function()
-        except _FAILURES as error:
+        except (Exception, SystemExit) as error:
             raise StageError(f"Stage {stage.name} could not be built: {describe(error)}") from error
         self._built[index] = max(0, footprint().private - before)
         return instance
 
-    def _apply(self, stage: Stage, function: Callable[..., Any], chunk: Chunk) -> Chunk:
+    def _call(self, stage: Stage, function: Callable[..., Any], chunk: Chunk, limits: Limits) -> "_Made":
+        made, results = _Made(stage.weighed), list[Any]()
         if stage.kind == "chunk":
-            try:
-                return Chunk(chunk.keys, _all_at_once(function, chunk.values), chunk.failures)
-            except _FAILURES:  # One at a time, below, finds the value that is to blame.
-                whole = function
-                function = lambda value: _all_at_once(whole, [value])[0]  # noqa: E731
-        elif stage.kind == "filter":
-            function = _then(function, bool)
-        elif stage.kind == "flat_map":
-            function = _then(function, list)
+            with contextlib.suppress(Exception):  # One at a time, below, finds the value that is to blame.
+                return made.of(_all_at_once(function, chunk.values), len(chunk.values))
+            whole = function
+            function = lambda value: _all_at_once(whole, [value])[0]  # noqa: E731
+        elif stage.kind != "map":
+            function = _then(function, bool if stage.kind == "filter" else list)
 
-        results: list[Any] = []
-        append, remaining, failed = results.append, iter(chunk.values), {}
+        append, remaining, clock = results.append, iter(chunk.values), time.perf_counter
+        deadline, look = clock() + limits.seconds, clock() + _LOOK_EVERY
         while True:
             try:
                 for value in remaining:
                     append(function(value))
-                break
-            except EndOfSource:
+                    if clock() > look:
+                        if made.of(results, len(results)).size > limits.size or clock() > deadline or self._interrupted:
+                            break
+                        look = clock() + _LOOK_EVERY
+                return made.of(results, len(results))
+            except (EndOfSource, KeyboardInterrupt):
                 raise
-            except _FAILURES as error:
+            except BaseException as error:
                 if stage.builtin and isinstance(error, HeadraceError):
                     raise
-                failed[len(results)] = Failure(chunk.keys[len(results)], stage.name, error)
+                made.failed[len(results)] = Failure(chunk.keys[len(results)], stage.name, error)
                 if not self._skip:
-                    break
+                    return made.of(results, len(results) + 1)
                 append(None)
                 traceback.clear_frames(error.__traceback__)  # A report must not keep every failed item's data alive.
+                if clock() > deadline:
+                    return made.of(results, len(results))
 
-        keys, values = chunk.keys[: len(results)], chunk.values
-        if failed and self._skip:
-            kept = [at not in failed for at in range(len(results))]
-            keys, values, results = (list(itertools.compress(each, kept)) for each in (keys, values, results))
-        # Without skipping, a later stage sees only items before the failure, so its own failure is the earlier one.
-        failures = [*(chunk.failures if self._skip or not failed else ()), *failed.values()]
-        if stage.kind == "filter":
-            return Chunk(list(itertools.compress(keys, results)), list(itertools.compress(values, results)), failures)
-        if stage.kind == "flat_map":
-            pieces = [(*as_path(key), at) for key, made in zip(keys, results, strict=True) for at in range(len(made))]
-            return Chunk(pieces, list(itertools.chain.from_iterable(results)), failures)
-        return Chunk(keys, results, failures)
+
+class _Made:
+    """What a function has returned so far, and about how large that is."""
+
+    def __init__(self, weighed: bool) -> None:
+        self.results: list[Any] = []
+        self.failed: dict[int, Failure] = {}
+        self.tried = self.size = self.largest = 0
+        self._weighed, self._counted = weighed, 0
+
+    def of(self, results: list[Any], tried: int) -> "_Made":
+        if self._weighed and len(results) > self._counted:
+            last = size_of(results[-1])  # If one was slow and large, it is this one, and it is not typical of the rest.
+            self.size += last + size_of_all(results[self._counted : -1])
+            self.largest, self._counted = max(self.largest, last), len(results)
+        self.results, self.tried = results, tried
+        return self
+
+
+def _assemble(stage: Stage, given: Chunk, made: _Made, *, skip: bool) -> Chunk:
+    results, failures = made.results, list(made.failed.values())
+    keys, values = given.keys[: len(results)], given.values
+    if failures and skip:
+        kept = [at not in made.failed for at in range(len(results))]
+        keys, values, results = (list(itertools.compress(each, kept)) for each in (keys, values, results))
+    if stage.kind == "filter":
+        return Chunk(list(itertools.compress(keys, results)), list(itertools.compress(values, results)), failures)
+    if stage.kind == "flat_map":
+        pieces = [(*as_path(key), at) for key, each in zip(keys, results, strict=True) for at in range(len(each))]
+        return Chunk(pieces, list(itertools.chain.from_iterable(results)), failures)
+    return Chunk(keys, results, failures)
+
+
+def pass_on(outcome: Outcome, stage: int, given: Chunk, tried: int, *, skip: bool) -> None:
+    """Completes an outcome whose chunk a stage has just made from the first values of `given`."""
+    if outcome.chunk.failures and not skip:
+        outcome.rest.clear()  # The run ends at this item. What follows it, earlier stages' failures included, is moot.
+    elif tried < len(given.keys):
+        outcome.rest.insert(0, (stage, Chunk(given.keys[tried:], given.values[tried:], given.failures)))
+    else:
+        outcome.chunk.failures += given.failures
 
 
 def is_class_stage(function: Callable[..., Any]) -> bool:
     """A class whose instances can be called. Any other, such as `str`, is itself the function."""
-    return isinstance(function, type) and any("__call__" in vars(base) for base in function.__mro__)
+    return (
+        isinstance(function, type)
+        and function is not type
+        and any("__call__" in vars(base) for base in function.__mro__)
+    )
 
 
 def as_path(key: Any) -> tuple[Any, ...]:

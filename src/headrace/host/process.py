@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import psutil
 
+from headrace.host import storage
+
 PROC = Path("/proc")
 _FIELDS = re.compile(rb"VmHWM:\s*(\d+).*?VmRSS:\s*(\d+).*?RssAnon:\s*(\d+).*?RssShmem:\s*(\d+)", re.DOTALL)
 
@@ -36,6 +38,12 @@ def footprint(pid: int | None = None) -> Footprint:
     except psutil.Error:
         resident = 0
     return Footprint(resident, resident, resident, 0)
+
+
+def release_freed_memory() -> None:
+    """Has glibc hand back the pages of what has been freed. Other allocators do so by themselves."""
+    if trim := getattr(storage.LIBC, "malloc_trim", None):
+        trim(0)
 
 
 def seconds_queued() -> float:

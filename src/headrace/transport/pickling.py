@@ -4,6 +4,7 @@ import functools
 import importlib
 import pickle
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -19,6 +20,7 @@ Message: TypeAlias = tuple[Sequence[bytes], Sequence[Buffer], int, int]
 SMALLEST_BUFFER = 16 << 10  # Below this, a copy inside the pickle costs less than a block of the arena.
 _HOLDS_THE_GIL_TOO_LONG = 256 << 10
 _SCALARS = frozenset({type(None), bool, int, float})
+_own_classes: weakref.WeakSet[type] | None = None
 
 
 @functools.cache
@@ -136,13 +138,32 @@ class _Pickler(pickle.Pickler):
 @functools.cache
 def _cloud_pickler() -> type[_Pickler]:
     import cloudpickle
+    from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_CLASS as tracked
 
     class CloudPickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, obj: Any) -> Any:
+            if _own_classes is not None and isinstance(obj, type):
+                if obj not in tracked:
+                    _own_classes.add(obj)
+                elif obj not in _own_classes:
+                    return _tracked_class, (tracked[obj],)
             reduced = _Pickler.reducer_override(self, obj)
             return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
     return CloudPickler
+
+
+def refer_to_received_classes() -> None:
+    """For a worker: a class that came by value, as from `__main__`, goes back as a reference to the original.
+
+    cloudpickle would send the whole class, and overwrite the original's methods with copies that have stale globals.
+    """
+    global _own_classes
+    _own_classes = weakref.WeakSet()
+
+
+def _tracked_class(identifier: str) -> Any:
+    return sys.modules["cloudpickle.cloudpickle"]._DYNAMIC_CLASS_TRACKER_BY_ID[identifier]
 
 
 def _reduce_array(array: "NDArray[Any]", parts: _Parts) -> Any:

@@ -1,0 +1,122 @@
+"""The budget over users' functions and worker processes, measured from outside."""
+
+import contextlib
+import json
+import sys
+import time
+
+import psutil
+import pytest
+
+from tests.support import started
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it measures through /proc")
+
+DRIVER = """
+import dataclasses, json, sys, time, warnings, numpy as np, headrace as hr
+warnings.simplefilter("ignore")
+executor = sys.argv[1]
+
+def fill(megabytes, seconds=0):
+    array = np.ones(int(megabytes * 1e6), np.uint8)
+    time.sleep(seconds)
+    return array
+
+def spin():
+    return sum(range(400_000))
+
+{}
+print(flush=True)
+input()
+items = 0
+for _ in loader:
+    items += 1
+    time.sleep(globals().get("pause", 0))
+report = json.loads(loader.report().to_json())
+print(json.dumps([items, report]))
+"""
+
+
+def anonymous_and_shared(process):
+    """Pages that two processes share count half in each."""
+    total = 0
+    for each in (process, *process.children(recursive=True)):
+        with contextlib.suppress(OSError), open(f"/proc/{each.pid}/smaps_rollup") as sizes:
+            total += sum(int(line.split()[1]) << 10 for line in sizes if line.startswith(("Pss_Anon", "Pss_Shmem")))
+    return total
+
+
+def measure(code, executor):
+    """By how much the process tree grew, how many items came, and the report."""
+    with started(sys.executable, "-c", DRIVER.format(code), executor, stdin=-1) as driver:
+        driver.stdout.readline()
+        process = psutil.Process(driver.pid)
+        before = peak = anonymous_and_shared(process)
+        print(file=driver.stdin, flush=True)
+        while driver.poll() is None:
+            peak = max(peak, anonymous_and_shared(process))
+            time.sleep(0.003)
+        assert driver.stderr.read() == ""
+        return peak - before, *json.loads(driver.stdout.read())
+
+
+@pytest.mark.parametrize("executor", ["auto", "thread", "process"])
+def test_scratch_stays_within_the_budget_and_uses_most_of_it(executor):
+    code = "loader = hr.items(range(24)).map(lambda x: fill(200, 0.15)[x], executor=executor)"
+    growth, items, report = measure(f"{code}.loader(memory='700MB', cpus=8)", executor)
+    assert (400e6 < growth <= 700e6, items, report["notes"][1:]) == (True, 24, [])
+    assert report["peak_memory"] == pytest.approx(growth, rel=0.15)
+
+
+CASES = {
+    "a class with a large state": (
+        """
+class Model:
+    def __init__(self):
+        self.weights = fill(100)
+    def __call__(self, x):
+        return spin()
+pipeline = hr.items(range(300)).map(Model, executor=executor)""",
+        300,
+    ),
+    "a function that captures a large array": (
+        "table = fill(150)\npipeline = hr.items(range(300)).map(lambda x: spin() + int(table[x]), executor=executor)",
+        300,
+    ),
+    "one item that fans out, for a slow loop": (
+        "pause = 0.01\npipeline = hr.items([100]).flat_map(range).map(lambda x: fill(10), executor=executor)",
+        100,
+    ),
+    "cheap items and then large ones": (
+        "pause = 0.0001\n"
+        "pipeline = hr.items(range(3100)).map(lambda x: fill(10) if x >= 3000 else None, executor=executor)",
+        3100,
+    ),
+    "results that keep their data in slots": (
+        """
+@dataclasses.dataclass(slots=True)
+class Result:
+    data: object
+pause = 0.03
+pipeline = hr.items(range(40)).map(lambda x: Result(fill(30)), executor=executor)""",
+        40,
+    ),
+}
+
+
+@pytest.mark.parametrize("executor", ["auto", "thread", "process"])
+@pytest.mark.parametrize("case", CASES)
+def test_the_budget_holds_for(case, executor):
+    code, expected = CASES[case]
+    growth, items, report = measure(f"{code}\nloader = pipeline.loader(memory='400MB', cpus=8)", executor)
+    assert (growth <= 400e6, items) == (True, expected), (growth, report)
+
+
+@pytest.mark.parametrize("executor", ["thread", "process"])
+def test_an_item_beyond_the_budget_still_runs_and_is_reported_with_its_stage(executor):
+    code = """
+def surprise(x):
+    return fill(320, 0.2)[0] if x == 10 else x
+loader = hr.items(range(20)).map(surprise, executor=executor).loader(memory="150MB")"""
+    _, items, report = measure(code, executor)
+    assert (items, report["notes"][0].startswith("Stage surprise took 3")) == (20, True), report
