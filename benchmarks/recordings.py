@@ -66,9 +66,9 @@ class Bench:
 
         settings = {
             f"{engine}, {chunk}": (engine, chunk)
-            for engine, chunk in itertools.product(("process", "thread"), ("0.25s", "0.5s", "1s"))
+            for engine, chunk in itertools.product(("process", "thread"), ("0.25s", "1s", "2s"))
         }
-        excerpt = their_job.frame_slice(0, min(self.ours.samples, 150_000 * CPUS))
+        excerpt = their_job.frame_slice(0, min(self.ours.samples, 120_000 * CPUS))
         best = fastest({name: save(excerpt, *setting) for name, setting in settings.items()})
         mine = f"ours{suffix or '.bin'}"
         seconds = interleave(

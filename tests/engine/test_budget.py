@@ -1,6 +1,7 @@
 """The budget over users' functions and worker processes, measured from outside."""
 
 import contextlib
+import importlib.util
 import json
 import sys
 import time
@@ -83,6 +84,14 @@ pipeline = hr.items(range(300)).map(Model, executor=executor)""",
         "table = fill(150)\npipeline = hr.items(range(300)).map(lambda x: spin() + int(table[x]), executor=executor)",
         300,
     ),
+    "a function that imports a large library, with its own peak declared": (
+        """
+def work(x):
+    import torch
+    return spin()
+pipeline = hr.items(range(100)).map(work, executor=executor, memory="1MB")""",
+        100,
+    ),
     "one item that fans out, for a slow loop": (
         "pause = 0.01\npipeline = hr.items([100]).flat_map(range).map(lambda x: fill(10), executor=executor)",
         100,
@@ -108,6 +117,8 @@ pipeline = hr.items(range(40)).map(lambda x: Result(fill(30)), executor=executor
 @pytest.mark.parametrize("case", CASES)
 def test_the_budget_holds_for(case, executor):
     code, expected = CASES[case]
+    if "torch" in code and not importlib.util.find_spec("torch"):
+        pytest.skip("torch is not installed")
     growth, items, report = measure(f"{code}\nloader = pipeline.loader(memory='400MB', cpus=8)", executor)
     assert (growth <= 400e6, items) == (True, expected), (growth, report)
 

@@ -6,6 +6,7 @@ Built-in stages declare their peak. A user's function is measured, first alone a
 import math
 from collections.abc import Iterable, Sequence
 
+from headrace.engine.code import will_import
 from headrace.engine.options import Allowance
 from headrace.engine.plan import Work
 from headrace.engine.scheduler import Piece
@@ -30,7 +31,10 @@ class Budget:
         self._held = self._start.resident if whole_process and not allowance.memory_source else 0
         self.total = max(1, allowance.memory - self._held - work.fixed_memory - min(_OURS, allowance.memory // 8))
         self.scratch = [stage.memory or 0 for stage in work.stages]
-        self.unmeasured = {index for index, stage in enumerate(work.stages) if stage.memory is None}
+        # What a function imports costs every worker process, and a declared peak seldom allows for it.
+        self.unmeasured = {
+            index for index, stage in enumerate(work.stages) if stage.memory is None or will_import(stage.function)
+        }
         self.value_bytes = [0.0] * len(work.stages)  # What each stage makes of one value.
         self.copies = 2  # Of a piece's data at once: in, out, and with processes also on its way.
         self.piece_bytes = 1  # The most that a piece is allowed to grow to, give or take one value.

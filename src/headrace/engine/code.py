@@ -68,6 +68,12 @@ def _imported(steps: list[dis.Instruction], package: str | None) -> Iterator[typ
                     yield importlib.__import__(name, fromlist=names.argval or ())
 
 
+def will_import(function: Any) -> bool:
+    """Whether its body imports a package that this process has not loaded."""
+    steps = instructions(function.__code__) if isinstance(function, types.FunctionType) else ()
+    return any(step.opname == "IMPORT_NAME" and step.argval.partition(".")[0] not in sys.modules for step in steps)
+
+
 def is_library_module(module: types.ModuleType | None) -> bool:
     if module is None or module.__name__ == "__main__":
         return False
