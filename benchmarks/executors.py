@@ -65,7 +65,7 @@ class Checked:
 
 
 def auto(function, items, counts, rounds):
-    """Each run lasts about five seconds at the best settings, start-up included."""
+    """Each run lasts a few seconds at the best settings, start-up included."""
     timed, reports = Checked(), {}
 
     def run(executor, cpus, items):
@@ -110,7 +110,7 @@ def against_torch(rounds):
 def main():
     few = sorted({1, CPUS, 2 * CPUS})
     rows = {
-        "trivial": functools.partial(auto, trivial, 25_000_000, few),
+        "trivial": functools.partial(auto, trivial, 10_000_000, few),
         "numpy": functools.partial(auto, with_numpy, 2500 * CPUS, few),
         "python": functools.partial(auto, pure_python, 2000 * CPUS, few),
         "sleeping": functools.partial(auto, sleeping, 60_000, [256, 512, 1024]),

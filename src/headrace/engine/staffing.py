@@ -17,6 +17,7 @@ from headrace.engine.tuner import Placement, Tuner
 from headrace.engine.workers import LocalWorker, Unplaceable, Worker
 from headrace.host.children import choose_node, numa_nodes
 from headrace.host.limits import allowed_cpus
+from headrace.host.process import recycle_freed_memory
 from headrace.units import format_size
 
 if TYPE_CHECKING:
@@ -183,6 +184,8 @@ class Staffing:
         return ("thread", placement.cpus, placement.workers) if placement.cpus else ("storage", index)
 
     def _make_thread(self) -> Worker:
+        if not self._work.fixed_grid:
+            recycle_freed_memory(min(self._budget.channel, 16 << 20))
         return LocalWorker(dict(enumerate(self._work.stages)), skip=self._skip)
 
     def _make_process(self, threads: int) -> Worker:

@@ -22,7 +22,7 @@ _WORTH_PROCESSES = 0.75  # Seconds of work left. Less would end about when the p
 _MOST_THREADS = 256
 _TASK_SECONDS = {"inline": 0.01, "thread": 0.01, "process": 0.04}
 _TASK_BYTES = {"inline": 4 << 20, "thread": 4 << 20, "process": 32 << 20}  # A process idles during each hand-over.
-_LARGEST_SPAN = 4096
+_LARGEST_SPAN = 16384
 
 
 @dataclass(frozen=True)

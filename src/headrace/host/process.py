@@ -40,6 +40,14 @@ def footprint(pid: int | None = None) -> Footprint:
     return Footprint(resident, resident, resident, 0)
 
 
+def recycle_freed_memory(size: int) -> None:
+    """Has glibc reuse freed blocks up to this size, as it does by itself once a program has freed one so large.
+
+    Otherwise threads hand back every temporary array, and stall each other faulting it in again.
+    """
+    bytes(size)  # Never touched, so it takes no memory.
+
+
 def release_freed_memory() -> None:
     """Has glibc hand back the pages of what has been freed. Other allocators do so by themselves."""
     if trim := getattr(storage.LIBC, "malloc_trim", None):

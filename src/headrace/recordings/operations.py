@@ -1,5 +1,6 @@
 """What a block of samples passes through: each operation is one call that holds no GIL, or the user's function."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,7 @@ from headrace.recordings.kernels.strips import Cascade, Copy, Delay
 from headrace.recordings.workspace import Workspace, room
 
 Span = tuple[int, int]
+_CACHED_ROWS = 4096  # A strip this long, with its margins, stays in a core's own cache. That outweighs short margins.
 _FLOAT64, _INT64, _INT32, _INT16 = map(np.dtype, ("float64", "int64", "int32", "int16"))
 
 
@@ -140,14 +142,15 @@ class Strips(Operation):
                 narrow, block = block, space.cut((len(block), self._lanes), self._source)
                 block[:, : self._channels], block[:, self._channels :] = narrow, 0
             scratch = space.cut((len(block) + 2 * self._guard, self._lanes), self._real)
-            tables, clipped = (
-                space.cut((self._table_rows, self._lanes), self._real),
-                space.cut((1, self._width), _INT32),
-            )
-            self._kernel(
-                self._passes, block, target, window, self._samples, counted, scratch, self._guard, tables, clipped
-            )
-            space.clipped += int(clipped.sum())
+            tables = space.cut((self._table_rows, self._lanes), self._real)
+            clipped = space.cut((1, self._width), _INT32)
+            first, begin, end = window[0], window[-2], window[-1]
+            parts = max(1, round((end - begin) / _CACHED_ROWS)) if 4 * self.margin <= _CACHED_ROWS else 1
+            for start, stop in itertools.pairwise(begin + (end - begin) * part // parts for part in range(parts + 1)):
+                spans = self.window((start, stop))
+                rows = block[spans[0] - first : spans[1] - first], target[start - begin : stop - begin]
+                self._kernel(self._passes, *rows, spans, self._samples, counted, scratch, self._guard, tables, clipped)
+                space.clipped += int(clipped.sum())
         return target[:, : self._channels]
 
     def _make_pass(self, step: Filter | Shift | None) -> Copy | Cascade | Delay:
