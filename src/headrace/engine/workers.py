@@ -71,14 +71,13 @@ class LocalWorker:
 
     def prepare(self, stages: Sequence[int]) -> None:
         for index in stages:
-            if index not in self._functions:
-                self._functions[index] = self._build(index)
+            self._function(index)
 
     def forget(self, stage: int) -> None:
         self._functions.pop(stage, None)
 
     def run(self, stages: range, chunk: Chunk, limits: Limits) -> Outcome:
-        self.prepare(stages)
+        functions = {index: self._function(index) for index in stages}  # Another thread may `forget` one meanwhile.
         outcome, self._built = Outcome(chunk, built=self._built), {}
         ours = all(self._stages[index].builtin for index in stages)
         queued = 0.0 if ours else seconds_queued()
@@ -90,7 +89,7 @@ class LocalWorker:
             with native.capped(max(1, stage.cpus)) if capping else contextlib.nullcontext():
                 started, cpu, given = time.perf_counter(), time.thread_time(), outcome.chunk
                 try:
-                    made = self._call(stage, self._functions[index], given, limits)
+                    made = self._call(stage, functions[index], given, limits)
                 except EndOfSource:
                     outcome.chunk, outcome.source_ended = Chunk((), ()), True
                     break
@@ -107,6 +106,11 @@ class LocalWorker:
 
     def close(self) -> None:
         self._functions.clear()
+
+    def _function(self, index: int) -> Callable[..., Any]:
+        if (function := self._functions.get(index)) is None:
+            function = self._functions[index] = self._build(index)
+        return function
 
     def _build(self, index: int) -> Callable[..., Any]:
         stage = self._stages[index]
