@@ -86,6 +86,23 @@ def is_library(file: str) -> bool:
     return file.startswith(_library_roots()) or f"{os.sep}site-packages{os.sep}" in file
 
 
+@functools.lru_cache(maxsize=4096)
+def is_standard(file: str) -> bool:
+    """Return whether a source file belongs to Python itself."""
+    installed = any(f"{os.sep}{name}-packages{os.sep}" in file for name in ("site", "dist"))
+    return not installed and file.startswith((_library_roots()[0], "<frozen"))
+
+
+@functools.cache
+def package_version(name: str) -> str:
+    """Return a digest of the version of the installed package that provides a top-level module."""
+    import importlib.metadata
+
+    providers = sorted(set(importlib.metadata.packages_distributions().get(name, ())))
+    versions = [*map(importlib.metadata.version, providers)] or getattr(sys.modules.get(name), "__version__", None)
+    return hashlib.sha256(str(versions).encode()).hexdigest()[:16]
+
+
 @functools.cache
 def _library_roots() -> tuple[str, ...]:
     paths, ours = sysconfig.get_paths(), os.path.dirname(os.path.dirname(__file__))

@@ -58,14 +58,27 @@ def note_on_missing_source(name: str) -> str:
     return f"The source of {name} cannot be read, so another Python will take it for a changed function."
 
 
+def note_on_unidentified(name: str) -> str:
+    return (
+        f"Headrace cannot tell whether {name} is what it was when the output was written. "
+        "Pass overwrite=True to write it again, or give the step a version= that you change when its results change."
+    )
+
+
 class CodeIdentity:
     def __init__(self, function: Any) -> None:
+        self.unidentified: list[str] = []
+        self.reads: dict[str, str] = {}
         self.without_source: list[str] = []  # Functions that had to be digested as bytecode.
         self._seen: dict[int, tuple[int, Any]] = {}
         try:
             self.digest = digest(self._of(function))
         except RecursionError:
             raise UsageError("The function captures data that is nested too deeply. Name it with version=.") from None
+        self.former_digest = self.digest
+
+    def settle(self) -> None:
+        """Call after a run, so that what the function did to its own state is not taken for a change."""
 
     def _of(self, value: Any) -> Any:
         if value is None or isinstance(value, (bool, int, float, complex, str, PurePath, range, slice, np.dtype)):

@@ -82,6 +82,10 @@ class Items:
             return [self.length, type(self._sequence).__name__]
         return [self.length, [_glance(self._sequence[index]) for index in sample_of(self.length)]]
 
+    @functools.cached_property
+    def code(self) -> CodeIdentity:
+        return CodeIdentity(self._sequence)
+
     def identity(self) -> Any:
         return CodeIdentity(self._sequence).digest
 

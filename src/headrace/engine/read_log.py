@@ -1,0 +1,140 @@
+"""Keeps digests of what a job's code has read, and tells a rerun which of those things has changed."""
+
+import glob
+import hashlib
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+
+from headrace.engine.code import package_version
+from headrace.engine.reads import MISSING, WRITTEN, Reads, status_of, variable_digest
+
+_UNSTABLE = "unstable"  # It changed while the job ran, so nothing equals it.
+_WHOLE_FILE_BYTES, _SAMPLES, _SAMPLE_BYTES = 1 << 20, 16, 4096
+_NOUNS = {
+    "file": "The file",
+    "folder": "The list of files in",
+    "glob": "The list of files that match",
+    "variable": "The environment variable",
+    "package": "The installed package",
+}
+
+
+class ReadLog:
+    """The reads of one job, in `entries`: a JSON object that holds names and digests, and never a value.
+
+    `inputs` are files and folders that the job identifies in another way. `is_output` is given an absolute path, and
+    says whether the job itself writes there. Neither kind is logged.
+    """
+
+    def __init__(
+        self, inputs: Iterable[str | os.PathLike[str]] = (), is_output: Callable[[str], bool] = lambda _: False
+    ) -> None:
+        self.entries: Reads = {}
+        self.outputs_read: set[str] = set()  # Existing files that the code has read, and that the job would replace.
+        self._inputs, self._is_output = {os.path.abspath(path) for path in inputs}, is_output
+        self._observed: Reads = {}
+        self._began, self._lock = time.time_ns(), threading.Lock()
+
+    def load(self, stored: Mapping[str, str]) -> None:
+        """Take in entries that an earlier run or another part has stored, in any order."""
+        with self._lock:
+            for key, digest in stored.items():
+                self._merge(key, digest)
+
+    def add(self, reads: Reads) -> Reads:
+        """Take in a `Read` event's or a `CodeIdentity`'s reads, and return the entries that must now be stored."""
+        with self._lock:
+            new = {}
+            for key, observed in reads.items():
+                if self._observed.get(key) != observed and (digest := self._entry(key, observed)):
+                    self._observed[key] = observed
+                    if self._merge(key, digest):
+                        new[key] = self.entries[key]
+            return new
+
+    def changed(self) -> str | None:
+        """Return a sentence that names the first entry that no longer holds, or None if all do."""
+        for key, digest in list(self.entries.items()):
+            if digest != WRITTEN and self._digest(key) != digest:
+                return _sentence(key)
+        return None
+
+    def _merge(self, key: str, digest: str) -> bool:
+        before = self.entries.get(key)
+        if before not in (None, digest):
+            digest = WRITTEN if WRITTEN in (before, digest) else _UNSTABLE
+        self.entries[key] = digest
+        return digest != before
+
+    def _entry(self, key: str, observed: str) -> str | None:
+        kind, _, name = key.partition(":")
+        if kind in ("variable", "package"):
+            return observed
+        if self._is_input(path := os.path.abspath(name)):
+            return None
+        if self._is_output(path):
+            if kind == "file" and observed not in (WRITTEN, MISSING) and int(observed.split()[0]) < self._began:
+                self.outputs_read.add(path)
+            return None
+        if kind != "file":
+            return self._digest(key)
+        if observed in (WRITTEN, MISSING):
+            return observed
+        if int(observed.split()[0]) > self._began and path.startswith(tempfile.gettempdir()):
+            if key not in self.entries:
+                return WRITTEN  # Scratch that a library or a child process has made for this run.
+        digest = self._digest(key)
+        return digest if status_of(name) == observed else _UNSTABLE
+
+    def _is_input(self, path: str) -> bool:
+        while path not in self._inputs:
+            if path == (path := os.path.dirname(path)):
+                return False
+        return True
+
+    def _digest(self, key: str) -> str:
+        kind, _, name = key.partition(":")
+        if kind == "variable":
+            return variable_digest(name)
+        if kind == "package":
+            return package_version(name)
+        try:
+            if kind == "file":
+                return _file_digest(name)
+            found = glob.glob(name if kind == "glob" else os.path.join(glob.escape(name), "*"), recursive=True)
+        except (OSError, ValueError):
+            return MISSING
+        names = sorted(path for path in found if not self._is_output(os.path.abspath(path)))
+        return hashlib.sha256(ascii(names).encode()).hexdigest()[:16]
+
+
+def changed_since(reads: Reads, seconds: float) -> str | None:
+    """Name a file among `reads` that was modified after a time, for an output that was stored without a log."""
+    for key, observed in reads.items():
+        if key.startswith("file:") and observed not in (WRITTEN, MISSING) and int(observed.split()[1]) > seconds * 1e9:
+            return _sentence(key)
+    return None
+
+
+def _sentence(key: str) -> str:
+    kind, _, name = key.partition(":")
+    return f"{_NOUNS.get(kind, kind)} {name}, which the job's code uses, has changed."
+
+
+def _file_digest(path: str) -> str:
+    """Digest a small file whole, so that saving it again is no change, and a large one by size, time and samples."""
+    if not os.path.isfile(path):
+        return MISSING
+    with open(path, "rb") as file:
+        status, content = os.fstat(file.fileno()), hashlib.sha256()
+        if status.st_size <= _WHOLE_FILE_BYTES:
+            content.update(file.read())
+        else:
+            content.update(f"{status.st_size} {status.st_mtime_ns}".encode())
+            for index in range(_SAMPLES):
+                file.seek((status.st_size - _SAMPLE_BYTES) * index // (_SAMPLES - 1))
+                content.update(file.read(_SAMPLE_BYTES))
+    return content.hexdigest()[:16]
