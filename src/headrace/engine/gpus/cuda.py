@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 from headrace.transport.pickling import decode, encode, numpy, sendable
 
 _EXHAUSTED = re.compile(r"out ?of ?memory|ALLOC_FAILED|RESOURCE_EXHAUSTED|MemoryAllocation", re.IGNORECASE)
+_borrowed: set[int] = set()  # The devices that `hr.gpu()` has lent to this process.
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -26,25 +28,52 @@ def synchronise() -> None:
 
 
 def empty_cache(*, collect: bool = False) -> None:
-    """Returns to the device what the allocators keep for reuse. `collect` first frees what reference cycles hold."""
+    """Return to the devices what the allocators keep for reuse. `collect` first frees what reference cycles hold."""
     if collect:
         gc.collect()
     if torch := _imported("torch"):
         torch.cuda.empty_cache()
     if (cupy := _imported("cupy")) and cupy.cuda.is_available():
-        cupy.get_default_memory_pool().free_all_blocks()
+        for index in tuple(_borrowed) or [None]:  # CuPy frees only the current device's blocks.
+            with _current_in_cupy(index):
+                if fft := sys.modules.get("cupy.fft"):
+                    fft.config.get_plan_cache().clear()  # Each plan holds a work area as large as its input.
+                cupy.get_default_memory_pool().free_all_blocks()
 
 
 @contextlib.contextmanager
 def using(index: int) -> Iterator[None]:
-    """Makes that device torch's present one, and leaves it idle, with nothing cached."""
-    torch = _imported("torch")
-    with torch.cuda.device(index) if torch and index < torch.cuda.device_count() else contextlib.nullcontext():
+    """Make that device the current one in torch and CuPy, and leave it idle, with nothing cached."""
+    _borrowed.add(index)
+    with _current_in_torch(index), _current_in_cupy(index):
         try:
             yield
         finally:
-            synchronise()
-            empty_cache()
+            # The block may have imported a library, or chosen another device.
+            with _current_in_torch(index), _current_in_cupy(index):
+                synchronise()
+                empty_cache()
+
+
+def stop_jax_preallocating() -> None:
+    """Have JAX free what it no longer uses, unless the user has chosen how it allocates.
+
+    By default the first process to use JAX takes three quarters of every device, and never returns any.
+    """
+    if not any(name.startswith("XLA_PYTHON_CLIENT_") for name in os.environ):
+        os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
+
+
+def _current_in_torch(index: int) -> contextlib.AbstractContextManager[Any]:
+    torch = _imported("torch")
+    return torch.cuda.device(index) if torch and index < torch.cuda.device_count() else contextlib.nullcontext()
+
+
+def _current_in_cupy(index: int | None) -> contextlib.AbstractContextManager[Any]:
+    cupy = _imported("cupy")
+    # With gpus=N, a slot may stand for no device.
+    exists = index is not None and cupy and cupy.cuda.is_available() and index < cupy.cuda.runtime.getDeviceCount()
+    return cupy.cuda.Device(index) if exists else contextlib.nullcontext()
 
 
 def _imported(name: str) -> Any:
