@@ -1,13 +1,14 @@
 """Turns arrays into torch tensors, and copies those to a device."""
 
 import copy
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from headrace.engine.plan import Stage
 from headrace.errors import InputError, UsageError
+from headrace.streams.containers import map_leaves
 from headrace.units import count
 
 _READY = frozenset(map(np.dtype, (np.int64, np.float32)))
@@ -38,16 +39,19 @@ class Tensors:
         if device is None:
             return values
         if side is None:
-            return [_within(value, torch.Tensor, lambda tensor: tensor.to(device)) for value in values]
+            return [self._map_tensors(value, lambda tensor: tensor.to(device)) for value in values]
         consumer = torch.cuda.current_stream(device)
 
         def send(tensor: Any) -> Any:
+            if not self._is_dense_on_host(tensor):
+                with torch.cuda.stream(consumer):  # What it is made of is not known, so it cannot be recorded.
+                    return tensor.to(device)
             sent = tensor.to(device, non_blocking=True)
             sent.record_stream(consumer)  # Or its memory could be given to the next copy while a step still reads it.
             return sent
 
         with torch.cuda.stream(side):
-            values = [_within(value, torch.Tensor, send) for value in values]
+            values = [self._map_tensors(value, send) for value in values]
         consumer.wait_stream(side)
         return values
 
@@ -72,14 +76,40 @@ class Tensors:
             return {
                 name: wrap(each)
                 if type(each) is np.ndarray and each.dtype in _READY and each.flags.carray
-                else _within(each, np.ndarray, self._tensor)
+                else map_leaves(each, _is_array, self._tensor)
                 for name, each in value.items()
             }
-        return _within(value, np.ndarray, self._tensor)
+        return map_leaves(value, _is_array, self._tensor)
 
     def _pinned(self, value: Any) -> Any:
         with self._torch.cuda.device(self._device):  # A new thread would otherwise make a context on the first GPU.
-            return _within(self._converted(value), self._torch.Tensor, _pin)
+            return self._map_tensors(self._converted(value), self._pin)
+
+    def _pin(self, tensor: Any) -> Any:
+        if not self._is_dense_on_host(tensor):
+            return tensor
+        # Pinning keeps the strides, and cannot write to an expanded tensor's shared elements.
+        return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+
+    def _map_tensors(self, value: Any, change: Callable[[Any], Any]) -> Any:
+        """Return `value` with every tensor changed, whatever object holds it. A model in it is left as it is."""
+        tensor, model = self._torch.Tensor, self._torch.nn.Module
+
+        def changed(leaf: Any) -> Any:
+            if isinstance(leaf, model):
+                return leaf
+            return change(leaf if isinstance(leaf, (tensor, tuple)) else copy.copy(leaf))  # Some move in place.
+
+        return map_leaves(value, lambda each: isinstance(each, model) or _moves_itself(each), changed, any_object=True)
+
+    def _is_dense_on_host(self, value: Any) -> bool:
+        torch = self._torch
+        return (
+            isinstance(value, torch.Tensor)
+            and value.is_cpu
+            and value.layout == torch.strided
+            and not (value.is_nested or value.is_quantized)
+        )
 
     def _tensor(self, array: np.ndarray[Any, Any]) -> Any:
         dtype = array.dtype
@@ -96,22 +126,10 @@ class Tensors:
         return self._torch.from_numpy(array)
 
 
-def _pin(tensor: Any) -> Any:
-    return tensor.pin_memory() if tensor.device.type == "cpu" and not tensor.is_sparse else tensor
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray)
 
 
-def _within(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """A copy of the containers, with each `kind` in them changed."""
-    if isinstance(value, kind):
-        return change(value)
-    if type(value) is dict:
-        return {name: _within(each, kind, change) for name, each in value.items()}
-    if isinstance(value, MutableMapping):
-        value = copy.copy(value)
-        value.update({name: _within(each, kind, change) for name, each in value.items()})
-    elif isinstance(value, tuple):
-        parts = [_within(each, kind, change) for each in value]
-        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
-    elif isinstance(value, list) and value and not isinstance(value[0], (str, bytes, int, float)):
-        return [_within(each, kind, change) for each in value]
-    return value
+def _moves_itself(value: Any) -> bool:
+    """Return whether it is a tensor, or has a tensor's methods, as a PackedSequence or a graph library's batch has."""
+    return hasattr(type(value), "pin_memory") and hasattr(type(value), "to")
