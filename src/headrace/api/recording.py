@@ -24,6 +24,7 @@ from headrace.recordings.readers.candidate import Segment
 from headrace.recordings.readers.headerless import Described, open_array
 from headrace.recordings.readers.joining import join
 from headrace.recordings.readers.opening import check_agrees, open_path
+from headrace.recordings.sidecar import Encoding, FormatName
 from headrace.recordings.source import Source, SyncSource
 from headrace.units import count, format_seconds
 
@@ -283,7 +284,8 @@ class Recording:
         self,
         path: "str | os.PathLike[str]",
         *,
-        format: Literal["binary", "folder", "zarr", "cbin"] | None = None,
+        format: FormatName | None = None,
+        codec: Any = None,
         storage_options: Mapping[str, Any] | None = None,
         **options: Unpack[WriteArguments],
     ) -> Report:
@@ -292,7 +294,7 @@ class Recording:
         Run again, the same job does only what is left. Zarr may go to a URL, and `storage_options` go to fsspec.
         """
         warn_if_unused(storage_options, [path])
-        return self._write(_path(path, storage_options), format, write_options(options))
+        return self._write(_path(path, storage_options), Encoding(format, codec), write_options(options))
 
     def to_spikeinterface(self) -> Any:
         """A lazy SpikeInterface recording with the same samples. It can be pickled."""
@@ -314,10 +316,10 @@ class Recording:
     def __reduce__(self) -> tuple[Any, ...]:
         return pickled_by_value(Recording, self._source, self._steps)
 
-    def _write(self, path: "str | os.PathLike[str]", format: str | None, options: Options) -> Report:
+    def _write(self, path: "str | os.PathLike[str]", encoding: Encoding, options: Options) -> Report:
         from headrace.recordings import jobs
 
-        return jobs.write(self._chain(), _path(path), format, options)
+        return jobs.write(self._chain(), _path(path), encoding, options)
 
     def _preview(self, path: "str | os.PathLike[str]", options: Options) -> None:
         from headrace.recordings.preview import write_preview

@@ -1,7 +1,7 @@
 """`write_all`: several outputs, in one pass over the input that they share."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Unpack
+from typing import Any, Unpack
 
 from headrace.api.recording import Recording, _path
 from headrace.api.storage import warn_if_unused
@@ -9,12 +9,14 @@ from headrace.cluster.options import write_options
 from headrace.engine.options import Options, WriteArguments
 from headrace.engine.reports.report import Report
 from headrace.errors import UsageError
+from headrace.recordings.sidecar import Encoding, FormatName
 
 
 def write_all(
     jobs: Mapping[Any, Recording],
     *,
-    format: Literal["binary", "folder", "zarr", "cbin"] | None = None,
+    format: FormatName | None = None,
+    codec: Any = None,
     storage_options: Mapping[str, Any] | None = None,
     **options: Unpack[WriteArguments],
 ) -> Report:
@@ -22,12 +24,12 @@ def write_all(
 
     Each output is what its own `write` would give, and either call resumes the other's work.
     """
-    return write_with(jobs, format, write_options(options), storage_options)
+    return write_with(jobs, Encoding(format, codec), write_options(options), storage_options)
 
 
 def write_with(
     jobs: Mapping[Any, Recording],
-    format: str | None,
+    encoding: Encoding,
     options: Options,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Report:
@@ -42,4 +44,4 @@ def write_with(
                 "recording as hr.recording(it), and write a pipeline with its own write."
             )
     warn_if_unused(storage_options, jobs)
-    return write_chains([(_path(path, storage_options), job._chain()) for path, job in jobs.items()], format, options)
+    return write_chains([(_path(path, storage_options), job._chain()) for path, job in jobs.items()], encoding, options)

@@ -33,12 +33,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="INPUT ... OUTPUT",
         nargs="+",
         help="each input is a data file, its metadata or its folder, and several are joined; the output is x.bin, "
-        "x.dat, x.zarr, x.cbin, or a name with no suffix for a SpikeInterface folder",
+        "x.dat, x.zarr, x.cbin, x.nwb, or a name with no suffix for a SpikeInterface folder",
     )
     _add_steps(parser.add_argument_group("steps, which run in the order typed"))
     add_input_arguments(parser)
     group = parser.add_argument_group("outputs")
-    group.add_argument("--format", choices=("binary", "folder", "zarr", "cbin"), help="where a name does not say")
+    group.add_argument(
+        "--format", choices=("binary", "folder", "zarr", "cbin", "nwb"), help="where a name does not say"
+    )
+    group.add_argument("--codec", metavar="NAME", help="how Zarr is compressed, such as zstd or wavpack")
     group.add_argument("--split-by-shank", action="store_true", help="one output each; put {shank} in OUTPUT")
     group.add_argument("--lfp", metavar="OUTPUT", help="also write the input at about 2.5 kHz, in the same pass")
     group.add_argument("--preview", metavar="FILE.png", help="draw two seconds before and after, and run no job")
@@ -81,6 +84,7 @@ def _add_steps(group: Any) -> None:
 def run(given: argparse.Namespace) -> int:
     from headrace.api.recording import recording
     from headrace.api.write_all import write_with
+    from headrace.recordings.sidecar import Encoding
 
     if len(given.paths) == 1 and not given.preview:
         raise UsageError("Name an OUTPUT after the input, or ask for --preview FILE.png.")
@@ -100,7 +104,7 @@ def run(given: argparse.Namespace) -> int:
             raise UsageError(f"--lfp and OUTPUT are both {output}. Give each its own name.")
         raws = {shank: job._unprocessed() for shank, job in parts.items()}
         jobs |= _name({at: raw.decimate(max(round(raw.rate / _LFP_RATE), 1)) for at, raw in raws.items()}, given.lfp)
-    report = write_with(jobs, given.format, options)
+    report = write_with(jobs, Encoding(given.format, given.codec), options)
     print(report.to_json() if given.json else report)
     return 0
 

@@ -1,16 +1,19 @@
 """Everything that is known of a recording, short of its samples."""
 
+import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from headrace.engine.documents import COUNT, INTEGER, NAME, NUMBER, Misfit, Rule, one_of
 from headrace.errors import InputError, UsageError
+from headrace.recordings import timing
+from headrace.recordings.timing import Gap, Periods, Stretch
 
 INT16, UINT16, FLOAT32 = np.dtype("int16"), np.dtype("uint16"), np.dtype("float32")
 MOST_CHANNELS = 65536
@@ -38,6 +41,10 @@ STORED = {  # The shape of `Facts.to_json`.
     "integer_ids?": (bool, None),
     "properties?": ({NAME: list}, None),
     "annotations?": (dict, None),
+    "used?": ([bool], None),
+    "sync_scales?": ({str: [NUMBER]}, None),
+    "stretches?": ([[NUMBER]], None),
+    "periods?": ({str: [[COUNT]]}, None),
 }
 _PER_CHANNEL = {
     "gains": "float64",
@@ -45,9 +52,12 @@ _PER_CHANNEL = {
     "positions": "float64",
     "shanks": "int64",
     "offsets": "float64",
+    "used": "bool",
 }
+# No sample depends on these, so they are no part of a job's fingerprint.
+DESCRIPTIVE = ("used", "sync_scales", "stretches", "periods")
 # Stored only where they are set, so that a recording without them keeps its fingerprint.
-_OPTIONAL = ("offsets", "start_time", "integer_ids", "properties", "annotations")
+_OPTIONAL = ("offsets", "start_time", "integer_ids", "properties", "annotations", *DESCRIPTIVE)
 
 
 def sample_type(dtype: DTypeLike) -> np.dtype[Any]:
@@ -80,9 +90,16 @@ class Facts:
     sync_ids: tuple[str, ...] = ()
     sync_dtype: np.dtype[Any] = INT16
     filtered: bool = False
-    # The rest comes from SpikeInterface, and goes back to it.
     offsets: NDArray[np.float64] | None = None  # µV at a sample of zero.
-    start_time: float | None = None  # In seconds.
+    used: NDArray[np.bool_] | None = (
+        None  # False for a contact that the acquisition marks unused. None if all are used.
+    )
+    # The µV per bit and the µV at zero of each analogue sync channel, by its id. The others are digital words.
+    sync_scales: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    start_time: float | None = None  # In seconds on the acquisition's clock. None where the source has no clock.
+    stretches: tuple[Stretch, ...] = ()  # Empty where the samples are evenly spaced at `rate`.
+    periods: Periods = field(default_factory=dict)
+    # The rest comes from SpikeInterface, and goes back to it.
     integer_ids: bool = False
     properties: Mapping[str, list[Any]] = field(default_factory=dict)  # JSON for each channel.
     annotations: Mapping[str, Any] = field(default_factory=dict)
@@ -100,6 +117,31 @@ class Facts:
                 object.__setattr__(self, name, values)
         if any(len(values) != self.channels for values in self.properties.values()):
             raise Misfit(f"its properties do not fit its {self.channels} channels")
+        if self.used is not None and self.used.all():
+            object.__setattr__(self, "used", None)
+
+    @property
+    def timeline(self) -> tuple[Stretch, ...]:
+        """The stretches, of which there is at least one."""
+        return self.stretches or (Stretch(0, 0.0, 1 / self.rate),)
+
+    @property
+    def gaps(self) -> list[Gap]:
+        start = self.start_time or 0.0
+        return [Gap(start + each.seconds - each.gap, start + each.seconds) for each in self.stretches if each.gap]
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether the clock never goes back, as it may where several runs are joined."""
+        return all(each.gap >= 0 for each in self.stretches)
+
+    def times(self, start: int, stop: int) -> NDArray[np.float64]:
+        return self.times_at(np.arange(start, stop))
+
+    def times_at(self, positions: ArrayLike) -> NDArray[np.float64]:
+        """Return the times in seconds at these samples, which may be fractions."""
+        seconds = timing.seconds_at(self.stretches, positions) if self.stretches else np.divide(positions, self.rate)
+        return np.asarray((self.start_time or 0.0) + seconds)
 
     @property
     def channels(self) -> int:
@@ -124,11 +166,38 @@ class Facts:
             ) from error
 
     def sliced(self, start: int, stop: int) -> "Facts":
-        start_time = None if self.start_time is None else self.start_time + start / self.rate
-        return replace(self, samples=stop - start, start_time=start_time)
+        return replace(
+            self,
+            samples=stop - start,
+            start_time=float(self.times_at(start)) if start else self.start_time,
+            stretches=timing.simplified(timing.cut(self.timeline, start, stop), self.rate),
+            periods=timing.periods_within(self.periods, start, stop),
+        )
+
+    def decimated(self, factor: int) -> "Facts":
+        return replace(
+            self,
+            rate=self.rate / factor,
+            samples=-(-self.samples // factor),
+            sample_shifts=None if self.sample_shifts is None else self.sample_shifts / factor,
+            stretches=tuple(it._replace(sample=it.sample / factor, period=it.period * factor) for it in self.stretches),
+            periods=timing.periods_within(self.periods, 0, self.samples, factor),
+        )
 
     def of_sync(self) -> "Facts":
-        return Facts(self.rate, self.samples, self.sync_dtype, self.sync_ids)
+        scales = np.array([self.sync_scales.get(name, (1, 0)) for name in self.sync_ids]).reshape(-1, 2)
+        is_scaled = any(name in self.sync_scales for name in self.sync_ids)
+        return Facts(
+            self.rate,
+            self.samples,
+            self.sync_dtype,
+            self.sync_ids,
+            gains=scales[:, 0] if is_scaled else None,
+            offsets=scales[:, 1] if scales[:, 1].any() else None,
+            start_time=self.start_time,
+            stretches=self.stretches,
+            periods={kind: spans for kind, spans in self.periods.items() if kind == "filled"},
+        )
 
     def to_json(self) -> dict[str, Any]:
         arrays = {name: None if (values := getattr(self, name)) is None else values.tolist() for name in _PER_CHANNEL}
@@ -147,6 +216,9 @@ class Facts:
             "integer_ids": self.integer_ids or None,
             "properties": dict(self.properties) or None,
             "annotations": dict(self.annotations) or None,
+            "sync_scales": {name: list(map(float, scale)) for name, scale in self.sync_scales.items()} or None,
+            "stretches": [list(each) for each in self.stretches] or None,
+            "periods": {kind: list(map(list, spans)) for kind, spans in self.periods.items()} or None,
         }
         return {name: value for name, value in fields.items() if value is not None or name not in _OPTIONAL}
 
@@ -161,6 +233,15 @@ class Facts:
         for name, values in (fields["properties"] or {}).items():
             if not all(isinstance(each, (str, int, float, type(None))) for each in np.array(values, object).flat):
                 raise Misfit(f"its property {name!r} is not an array")
+        stretches, periods, scales = fields["stretches"] or [], fields["periods"] or {}, fields["sync_scales"] or {}
+        if any(len(each) != 4 or each[2] <= 0 for each in stretches) or (stretches and stretches[0][:2] != [0, 0]):
+            raise Misfit("its stretches do not give a time to each sample")
+        if any(earlier[0] > later[0] for earlier, later in itertools.pairwise(stretches)):
+            raise Misfit("its stretches are out of order")
+        if any(len(pair) != 2 for pair in itertools.chain(scales.values(), *periods.values())):
+            raise Misfit("its periods or its sync_scales are not pairs of numbers")
+        if any(stop > fields["samples"] or start > stop for start, stop in itertools.chain(*periods.values())):
+            raise Misfit("its periods are not ranges of its samples")
         return cls(
             float(fields["rate"]),
             fields["samples"],
@@ -169,11 +250,34 @@ class Facts:
             sync_ids=tuple(fields["sync_ids"]),
             sync_dtype=np.dtype(fields["sync_dtype"]),
             start_time=None if fields["start_time"] is None else float(fields["start_time"]),
+            stretches=tuple(Stretch(*each) for each in stretches),
+            periods={kind: timing.merged(spans) for kind, spans in periods.items()},
+            sync_scales={name: (gain, offset) for name, (gain, offset) in scales.items()},
             integer_ids=bool(fields["integer_ids"]),
             properties=fields["properties"] or {},
             annotations=fields["annotations"] or {},
             **{name: fields[name] for name in ("probe", "filtered", *_PER_CHANNEL)},
         )
+
+
+def joined(parts: Sequence[Facts]) -> Facts:
+    """Return the facts of parts that lie end to end. Each keeps its own times, or follows on if it has none."""
+    first, stretches = parts[0], list[Stretch]()
+    starts, expected = [0, *itertools.accumulate(part.samples for part in parts)], 0.0
+    for start, part in zip(starts, parts, strict=False):
+        seconds = expected if part.start_time is None else part.start_time - (first.start_time or 0.0)
+        gap = seconds - expected if abs(seconds - expected) * first.rate > 0.5 else 0.0
+        own = [timing.moved(each, start, seconds) for each in part.timeline]
+        stretches += [own[0]._replace(gap=gap), *own[1:]]
+        expected = seconds + float(timing.seconds_at(part.timeline, part.samples))
+    used = [part.used for part in parts if part.used is not None]
+    return replace(
+        first,
+        samples=starts[-1],
+        used=np.all(used, axis=0) if used else None,
+        stretches=timing.simplified(stretches, first.rate),
+        periods=timing.periods_joined(zip(starts, (part.periods for part in parts), strict=False)),
+    )
 
 
 def numbered(channels: int) -> tuple[str, ...]:

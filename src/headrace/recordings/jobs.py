@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from headrace.engine.documents import Damaged, Misfit
 from headrace.engine.fingerprint import digest, note_on_missing_source
-from headrace.engine.options import Options, one_of
+from headrace.engine.options import Options
 from headrace.engine.outputs import writing
 from headrace.engine.outputs.journal import Job
 from headrace.engine.outputs.output import Output
@@ -22,26 +22,19 @@ from headrace.engine.reports.report import Recorder, Report
 from headrace.engine.runner import Run
 from headrace.engine.trace import Trace
 from headrace.errors import InputError, UsageError
-from headrace.host.objects.paths import resolved
-from headrace.host.objects.urls import is_object
 from headrace.host.storage import file_system
 from headrace.recordings import tasks
 from headrace.recordings.chain import Chain, whole_pages
-from headrace.recordings.sidecar import Provenance
-from headrace.recordings.source import Rows, Source
+from headrace.recordings.facts import DESCRIPTIVE
+from headrace.recordings.sidecar import Encoding, Provenance
+from headrace.recordings.source import Relabelled, Rows, Source
 from headrace.recordings.tasks import Order
 from headrace.recordings.windows import Span, Windows, window_key
 from headrace.recordings.workspace import Workspace
 from headrace.recordings.writers.base import Block
-from headrace.recordings.writers.binary import FlatSink, FolderSink
-from headrace.recordings.writers.cbin import CbinSink
-from headrace.recordings.writers.zarr_store import ZarrSink
+from headrace.recordings.writers.formats import make_sink, sink_identity
 from headrace.units import count, format_seconds
 
-_SINKS: dict[str, type[FlatSink | ZarrSink]] = {
-    each.format: each for each in (FlatSink, FolderSink, ZarrSink, CbinSink)
-}
-_SUFFIXES = {".bin": "binary", ".dat": "binary", ".zarr": "zarr", ".cbin": "cbin", "": "folder"}
 # Raise this with any change to the kernels or the grid that can alter a byte, so that no output mixes old and new.
 _ARITHMETIC = 1
 
@@ -72,21 +65,21 @@ def read(chain: Chain, start: int, stop: int, options: Options) -> NDArray[Any]:
     return result
 
 
-def write(chain: Chain, path: Path, kind: str | None, options: Options) -> Report:
-    return write_all([(path, chain)], kind, options)
+def write(chain: Chain, path: Path, encoding: Encoding, options: Options) -> Report:
+    return write_all([(path, chain)], encoding, options)
 
 
-def write_all(jobs: Sequence[tuple[Path, Chain]], kind: str | None, options: Options) -> Report:
+def write_all(jobs: Sequence[tuple[Path, Chain]], encoding: Encoding, options: Options) -> Report:
     """Each output has the journal and the bytes that it would have if it were written alone."""
     trace = Trace()
     recorder = Recorder(trace)
-    targets = [_Target(chain, path, kind, options, trace) for path, chain in jobs]
+    targets = [_Target(chain, path, encoding, options, trace) for path, chain in jobs]
     _check_apart(targets)
     inputs = list(dict.fromkeys(file for target in targets for file in target.chain.files))
     for target in targets:
         target.output.check(inputs)
     if left := [target for target in targets if not target.output.finished]:
-        _run(left, kind, options, trace)
+        _run(left, encoding, options, trace)
         recorder.stop()
         report = recorder.report(storage=_storage(left[0]))
     else:
@@ -104,17 +97,17 @@ def write_all(jobs: Sequence[tuple[Path, Chain]], kind: str | None, options: Opt
 class _Target:
     """A chain, and the output that it goes to."""
 
-    def __init__(self, chain: Chain, path: Path, kind: str | None, options: Options, trace: Trace) -> None:
+    def __init__(self, chain: Chain, path: Path, encoding: Encoding, options: Options, trace: Trace) -> None:
         self.chain, self.path = chain, path
         self.windows, self._aligned = _windows_to_write(chain)
-        self.sink = _sink_type(path, kind)(_real_path(path), chain.facts, Provenance([], []), self.windows.rows)
+        self.sink = make_sink(path, encoding, chain, self.windows.rows)
         self.sink.note = trace.note
         recipe, unread = chain.recipe()
         self._files = _files_digest(chain)
         fingerprint = {
             "input": _input_digest(chain),
             "steps": digest([recipe, _ARITHMETIC]),
-            "format": digest([self.sink.format, self.windows.rows]),
+            "format": digest(sink_identity(self.sink)),
         }
         for note in chain.notes:
             trace.note(note)
@@ -171,16 +164,16 @@ class _Target:
         )
 
 
-def _on_worker(jobs: Sequence[tuple[Path, Source, Any]], kind: str | None, options: Options, trace: Trace) -> None:
+def _on_worker(jobs: Sequence[tuple[Path, Source, Any]], encoding: Encoding, options: Options, trace: Trace) -> None:
     _run(
-        [_Target(Chain(source, steps), path, kind, options, trace) for path, source, steps in jobs],
-        kind,
+        [_Target(Chain(source, steps), path, encoding, options, trace) for path, source, steps in jobs],
+        encoding,
         options,
         trace,
     )
 
 
-def _run(targets: Sequence[_Target], kind: str | None, options: Options, trace: Trace) -> None:
+def _run(targets: Sequence[_Target], encoding: Encoding, options: Options, trace: Trace) -> None:
     prefixes = [f"{target.path} " for target in targets] if len(targets) > 1 else [""]
     outputs = {prefix: target.output for prefix, target in zip(prefixes, targets, strict=True)}
     orders = [target.order(prefix, options, trace) for prefix, target in zip(prefixes, targets, strict=True)]
@@ -197,7 +190,7 @@ def _run(targets: Sequence[_Target], kind: str | None, options: Options, trace: 
     title = targets[0].path.name if len(targets) == 1 else count(len(targets), "output")
     speed = _speed([target.chain for target in targets], [target.windows for target in targets])
     jobs = [(target.path, target.chain.source, target.chain.steps) for target in targets]
-    again = functools.partial(_on_worker, jobs, kind)
+    again = functools.partial(_on_worker, jobs, encoding)
     with showing_progress(trace, options.progress, title, work.plan.length, speed):
         writing.write(work, list(outputs.values()), options, trace, verify, route=route, again=again)
 
@@ -237,33 +230,12 @@ def _check_apart(targets: Sequence[_Target]) -> None:
             raise UsageError(f"{target.path} lies inside the output {outer.path}. Put it beside that one.")
 
 
-def _real_path(path: Path) -> Path:
-    """An output that is a link is written where the link points."""
-    real = resolved(path)
-    if not real.name or real.is_symlink():
-        raise UsageError(f"{path} cannot be an output. Name a file or a new folder.")
-    return real
-
-
-def _sink_type(path: Path, kind: str | None) -> type[FlatSink | ZarrSink]:
-    if is_object(path) and (path.suffix.lower() != ".zarr" or kind not in (None, "zarr")):
-        raise UsageError(
-            f"{path} is in object storage, where a recording can only be written as Zarr: the other formats are "
-            "written in place, at many offsets at once. End the name in .zarr, or name a local path."
-        )
-    if kind is None and path.suffix.lower() not in _SUFFIXES:
-        raise UsageError(
-            f"The name {path.name} does not say a format. End it in .bin or .dat (flat binary), in .zarr, in .cbin, or "
-            'with no suffix (a SpikeInterface folder). Or pass format="binary", "zarr", "cbin" or "folder" (--format).'
-        )
-    if kind == "cbin" and path.suffix != ".cbin":
-        raise UsageError(f"mtscomp's files end in .cbin, and {path.name} does not. Name it so.")
-    return _SINKS[one_of(kind, "format", _SINKS) if kind else _SUFFIXES[path.suffix.lower()]]
-
-
 def _input_digest(chain: Chain) -> str:
-    facts = chain.source.facts.to_json()
+    facts = {name: value for name, value in chain.source.facts.to_json().items() if name not in DESCRIPTIVE}
     del facts["probe"]  # Its annotations vary with probeinterface's version. What we use of it is in the other facts.
+    labelled = (source for source in chain.walk() if not source.parts or isinstance(source, Relabelled))
+    if all(source.facts.start_time is None or source.clock for source in labelled):
+        facts.pop("start_time", None)  # It follows from the files and the steps.
     with _reading(chain):
         return digest([chain.source.identity(), facts])
 

@@ -1,8 +1,8 @@
 """The description that is stored with every output, and where each format keeps it and its other parts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from headrace._version import __version__
 from headrace.engine.documents import COUNT, LARGEST_OURS, Damaged, Format, read_json, whole
@@ -15,6 +15,8 @@ _SHAPE = {
     "steps": [str],
     "fitted?": [dict],
     "input_samples?": [COUNT],
+    "events?": (COUNT, None),
+    "storage?": dict,
     "fingerprint": {str: str},
     "counts": {str: COUNT},
     "chunk_rows": _SIZE,
@@ -24,6 +26,16 @@ _SHAPE = {
 FORMAT = Format("headrace-recording", 1, _SHAPE, "Restore it, or remove it and write the output again.")
 SYNC_HEADER = 4096  # Bytes before the samples in a sync file: a .npy header, padded to a page.
 ZARR_TRACES, ZARR_SYNC = "traces_seg0", "sync_seg0"
+
+
+FormatName = Literal["binary", "folder", "zarr", "cbin", "nwb"]
+
+
+class Encoding(NamedTuple):
+    """How the user has asked for an output to be stored. None leaves the choice to its name."""
+
+    format: str | None = None
+    codec: Any = None
 
 
 class Layout(NamedTuple):
@@ -44,6 +56,10 @@ def zarr_layout(path: Path) -> Layout:
     return Layout(path / ZARR_TRACES, path / ZARR_SYNC, path / "zarr.json")
 
 
+def flat_events(path: Path) -> Path:
+    return path.with_name(f"{path.name}.events.npy")
+
+
 def cbin_index(path: Path) -> Path:
     return path.with_suffix(".ch")
 
@@ -57,6 +73,7 @@ class Provenance(NamedTuple):
     steps: list[str]
     fitted: Sequence[dict[str, Any]] = ()  # The statistics of each step that fits any.
     input_samples: Sequence[int] = ()  # Of each input, by which times in a joined output can be traced back.
+    events: int | None = None  # How many are stored with the output. None where none were looked for.
 
 
 class Sidecar(NamedTuple):
@@ -65,6 +82,7 @@ class Sidecar(NamedTuple):
     stored: Stored
     chunk_rows: int | None = None  # In Zarr.
     packed_bytes: int | None = None  # Of a .cbin.
+    storage: Mapping[str, Any] = {}  # What else a format must know to read its samples, such as their codec.
 
     def to_json(self) -> dict[str, Any]:
         """With no time and no path in it, so that the same job gives the same bytes."""
@@ -75,8 +93,11 @@ class Sidecar(NamedTuple):
             "counts": self.stored.counts,
             "chunk_rows": self.chunk_rows,
             "packed_bytes": self.packed_bytes,
+            **({"storage": dict(self.storage)} if self.storage else {}),
             **self.facts.to_json(),
         }
+        if self.provenance.events is None:
+            del fields["events"]
         return FORMAT.stamped(fields)
 
 
@@ -85,15 +106,22 @@ def read_sidecar(path: Path) -> Sidecar | None:
     document = read_json(path, largest=LARGEST_OURS)
     if path.name == "zarr.json" and isinstance(document, dict) and isinstance(document.get("attributes"), dict):
         document = document["attributes"].get("headrace")
+    return parse_sidecar(document, path)
+
+
+def parse_sidecar(document: Any, path: Path) -> Sidecar | None:
+    """Return the sidecar that was stored at `path` as this JSON value. Return None if it is not one of ours."""
     if not (fields := FORMAT.opened(document, path)):
         return None
     try:
         facts = Facts.from_json(fields)
     except ValueError as error:
         raise Damaged(path, error, FORMAT.way_out) from None
-    provenance = Provenance(*(fields.get(name, []) for name in Provenance._fields))
+    provenance = Provenance(**{name: fields[name] for name in Provenance._fields if name in fields})
     stored = Stored(fields["fingerprint"], fields["counts"])
-    return Sidecar(facts, provenance, stored, fields["chunk_rows"], fields.get("packed_bytes"))
+    return Sidecar(
+        facts, provenance, stored, fields["chunk_rows"], fields.get("packed_bytes"), fields.get("storage", {})
+    )
 
 
 def find_damage(layout: Layout, sidecar: Sidecar) -> str | None:

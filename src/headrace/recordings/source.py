@@ -4,8 +4,8 @@ import bisect
 import functools
 import itertools
 import mmap
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,7 +16,7 @@ from headrace.engine.fingerprint import array_identity, file_identity
 from headrace.errors import InputError
 from headrace.host.storage import File, file_system, is_remote
 from headrace.recordings import chunks
-from headrace.recordings.facts import Facts
+from headrace.recordings.facts import Facts, joined
 from headrace.recordings.workspace import Workspace, room
 
 _SHARED_ROWS = 8192
@@ -44,6 +44,9 @@ class Source:
     notes: Sequence[str] = ()  # What its reader had to warn of.
     tables: Sequence["Table"] = ()  # Those that it reads itself.
     clock: Clock | None = None
+    # It returns the source's own `EVENT`s, in its own samples and times. They stand in for the edges of its sync lines.
+    events: Callable[[], NDArray[Any]] | None = None
+    spikeglx_meta: Path | None = None  # Set where the samples and the sync channels are all that this file describes.
     least_task_rows = 0  # Where shorter reads would mostly be margins.
     foreign: Sequence[str] = ()  # The steps of another library that it runs.
 
@@ -168,6 +171,8 @@ class FileSource(Source):
     sync_table: Table | None = None
     aside: Sequence[int] = ()
     clock: Clock | None = None
+    events: Callable[[], NDArray[Any]] | None = None
+    spikeglx_meta: Path | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tables", [table for table in (self.table, self.sync_table) if table])
@@ -280,14 +285,14 @@ class Concatenation(Wrapper):
     def __init__(self, parts: Sequence[Source]) -> None:
         for part in parts[1:]:
             _check_alike(parts[0], part)
-        self._starts = [0, *itertools.accumulate(part.facts.samples for part in parts)]
-        super().__init__(parts, replace(parts[0].facts, samples=self._starts[-1]))
+        self.starts = [0, *itertools.accumulate(part.facts.samples for part in parts)]
+        super().__init__(parts, joined([part.facts for part in parts]))
 
     def room(self, rows: int) -> int:
         return rows_room(self.facts, rows) + max(part.room(min(rows, part.facts.samples)) for part in self.parts)
 
     def read(self, start: int, stop: int, space: Workspace) -> Rows:
-        starts = self._starts
+        starts = self.starts
         first, last = bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop) - 1
         if first == last:
             return self._read_part(first, start, stop, space)
@@ -301,7 +306,7 @@ class Concatenation(Wrapper):
         return whole
 
     def _read_part(self, index: int, start: int, stop: int, space: Workspace) -> Rows:
-        offset = self._starts[index]
+        offset = self.starts[index]
         with space.counting((start, stop), shift=-offset):
             return self.parts[index].read(start - offset, stop - offset, space)
 
@@ -311,6 +316,7 @@ def _check_alike(first: Source, other: Source) -> None:
         numbers = {"channels": facts.channels, "sync channels": len(facts.sync_ids), "rate": facts.rate}
         arrays = {name: getattr(facts, name) for name in ("gains", "offsets", "positions", "shanks", "sample_shifts")}
         arrays["channel ids"] = [name.rpartition("#")[2] for name in facts.channel_ids]
+        arrays["scales of sync channels"] = [facts.sync_scales.get(name, (1, 0)) for name in facts.sync_ids]
         return {**numbers, "dtype": facts.dtype.name, **arrays, "sync dtype": facts.sync_dtype.name}
 
     for (trait, ours), theirs in zip(traits(first.facts).items(), traits(other.facts).values(), strict=True):

@@ -211,10 +211,8 @@ def decimate(facts: Facts, factor: int, antialias: bool = True) -> Step:
         )
     if reach:
         warn_of_digital_channels(facts)
-    shifts = None if facts.sample_shifts is None else facts.sample_shifts / factor
-    after = replace(facts, rate=facts.rate / factor, samples=-(-facts.samples // factor), sample_shifts=shifts)
     text = call_text("decimate", str(factor), antialias=(bool(antialias), True))
-    return Decimating(text, after, factor=factor, reach=reach)
+    return Decimating(text, facts.decimated(factor), factor=factor, reach=reach)
 
 
 def unrounded(steps: Sequence[Step]) -> list[Step]:

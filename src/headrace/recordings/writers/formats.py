@@ -1,0 +1,54 @@
+"""Chooses the sink for an output, from its name and the user's options."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from headrace.engine.options import one_of
+from headrace.errors import UsageError
+from headrace.host.objects.paths import resolved
+from headrace.host.objects.urls import is_object
+from headrace.recordings.sidecar import Encoding, Provenance
+from headrace.recordings.writers.binary import FlatSink, FolderSink
+from headrace.recordings.writers.cbin import CbinSink
+from headrace.recordings.writers.zarr_store import ZarrSink
+
+if TYPE_CHECKING:
+    from headrace.recordings.chain import Chain
+
+AnySink = FlatSink | ZarrSink
+_SINKS: dict[str, type[AnySink]] = {each.format: each for each in (FlatSink, FolderSink, ZarrSink, CbinSink)}
+_SUFFIXES = {".bin": "binary", ".dat": "binary", ".zarr": "zarr", ".cbin": "cbin", "": "folder"}
+
+
+def make_sink(path: Path, encoding: Encoding, chain: "Chain", task_rows: int) -> AnySink:
+    """Return the sink that writes `chain` to `path`, in tasks of that many rows."""
+    return _sink_type(path, encoding.format)(_real_path(path), chain.facts, Provenance([], []), task_rows)
+
+
+def sink_identity(sink: AnySink) -> Any:
+    """Return JSON for all that the stored bytes depend on, besides the samples."""
+    return [sink.format, sink.task_rows]
+
+
+def _real_path(path: Path) -> Path:
+    """An output that is a link is written where the link points."""
+    real = resolved(path)
+    if not real.name or real.is_symlink():
+        raise UsageError(f"{path} cannot be an output. Name a file or a new folder.")
+    return real
+
+
+def _sink_type(path: Path, kind: str | None) -> type[AnySink]:
+    if is_object(path) and (path.suffix.lower() != ".zarr" or kind not in (None, "zarr")):
+        raise UsageError(
+            f"{path} is in object storage, where a recording can only be written as Zarr: the other formats are "
+            "written in place, at many offsets at once. End the name in .zarr, or name a local path."
+        )
+    if kind is None and path.suffix.lower() not in _SUFFIXES:
+        raise UsageError(
+            f"The name {path.name} does not say a format. End it in .bin or .dat (flat binary), in .zarr, in .cbin, or "
+            'with no suffix (a SpikeInterface folder). Or pass format="binary", "zarr", "cbin" or "folder" (--format).'
+        )
+    if kind == "cbin" and path.suffix != ".cbin":
+        raise UsageError(f"mtscomp's files end in .cbin, and {path.name} does not. Name it so.")
+    return _SINKS[one_of(kind, "format", _SINKS) if kind else _SUFFIXES[path.suffix.lower()]]
