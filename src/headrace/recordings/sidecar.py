@@ -36,6 +36,8 @@ class Encoding(NamedTuple):
 
     format: str | None = None
     codec: Any = None
+    zarr_format: int | None = None
+    metadata: Mapping[str, Any] | None = None  # NWB's description of the session.
 
 
 class Layout(NamedTuple):

@@ -43,7 +43,7 @@ def as_source(source: Source, steps: tuple[Any, ...]) -> Source:
     return Built(source, steps).as_part()
 
 
-def to_spikeinterface(chain: "Chain") -> Any:
+def to_spikeinterface(chain: "Chain", folder: Path | None = None) -> Any:
     need("spikeinterface.core", "spikeinterface", "to_spikeinterface()")
     from headrace.recordings.bridge.exported import Exported, HeadraceRecording
 

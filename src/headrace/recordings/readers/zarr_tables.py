@@ -23,8 +23,8 @@ from headrace.engine.fingerprint import digest, file_identity
 from headrace.errors import InputError
 from headrace.host.objects.failures import StorageError
 from headrace.recordings.facts import MOST_CHANNELS, nearest_sample_type
-from headrace.recordings.source import Table
-from headrace.units import format_size
+from headrace.recordings.source import Source, Table
+from headrace.units import count, format_size
 
 LARGEST_CHUNK = 1 << 31  # Blosc's own limit.
 MOST_CHUNKS = 5_000_000  # At one for each second, two months.
@@ -38,6 +38,7 @@ class ZarrTable(Table):
 
     rows: int = 0
     chunk_shape: tuple[int, int] = (1, 1)
+    absent: int = field(default=0, kw_only=True)  # Chunks that have no file.
 
     def __post_init__(self) -> None:
         size = self.chunk_rows * max(self.columns, self.chunk_shape[1]) * self.dtype.itemsize
@@ -147,6 +148,17 @@ def check_metadata(folder: Path) -> None:
     """Before the library reads it, which has no limits."""
     for path in filter(Path.exists, (folder / name for name in METADATA)):
         parse_json(read_text(path, LARGEST_OURS))
+
+
+def refuse_absent_chunks(source: Source) -> None:
+    """Raise if the source reads a store that lacks chunks. Zarr cannot tell a blank chunk from one that is lost."""
+    for table in (table for each in source.walk() for table in each.tables):
+        if isinstance(table, ZarrTable) and table.absent:
+            raise InputError(
+                f"{table.path} lacks {count(table.absent, 'chunk')} of samples. If it is a copy or a download, or its "
+                "writing was cut short, make it again. Zarr may also leave out chunks that hold only zeros: if the "
+                'recording has such stretches, read them as zeros with gaps="zero" (--gaps zero).'
+            )
 
 
 def _count(shape: Sequence[int], chunk: Sequence[int]) -> int:

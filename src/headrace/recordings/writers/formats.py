@@ -1,5 +1,6 @@
 """Chooses the sink for an output, from its name and the user's options."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,19 @@ _SUFFIXES = {".bin": "binary", ".dat": "binary", ".zarr": "zarr", ".cbin": "cbin
 def make_sink(path: Path, encoding: Encoding, chain: "Chain", task_rows: int) -> AnySink:
     """Return the sink that writes `chain` to `path`, in tasks of that many rows."""
     return _sink_type(path, encoding.format)(_real_path(path), chain.facts, Provenance([], []), task_rows)
+
+
+def check_options(paths: Sequence[Path], encoding: Encoding) -> None:
+    """Refuse an option that none of these outputs takes."""
+    formats = {_sink_type(path, encoding.format).format for path in paths}
+    for option, wanted in (("codec", "zarr"), ("zarr_format", "zarr"), ("metadata", "nwb")):
+        if getattr(encoding, option) is not None and wanted not in formats:
+            raise UsageError(f"{option}= is for .{wanted} outputs, and {paths[0].name} is not one. Leave it out.")
+
+
+def least_task_rows(path: Path, encoding: Encoding) -> int:
+    """Return the fewest samples that a task should write, for a codec that compresses short chunks less well."""
+    return 0
 
 
 def sink_identity(sink: AnySink) -> Any:
