@@ -1,21 +1,13 @@
 """What `shuffle` and `shard` mean: the order in which one rank reads a source in one epoch."""
 
-import os
-import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from headrace.errors import UsageError
+from headrace.host import launchers
 from headrace.streams.orders import Among, Natural, Order, Stretch, share_of
 from headrace.streams.permutation import Permutation, key_of
 from headrace.streams.windows import Layout, windowed
-
-_LAUNCHERS = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),  # Set by srun alone: a batch script is one process, whatever --ntasks is.
-)
 
 
 @dataclass(frozen=True)
@@ -24,11 +16,42 @@ class Shuffle:
     window: int | None
 
 
+class Membership(NamedTuple):
+    """A process's place in a torch.distributed process group."""
+
+    rank: int
+    world: int
+    store: launchers.StoreAddress | None
+
+
 @dataclass(frozen=True)
 class Shard:
     rank: int | None
     world: int | None
     equal: bool  # Whether the tail is dropped, so that all ranks take as many steps.
+    # A DataLoader's spawned worker has no process group, so it learns of its parent's with the pickled pipeline.
+    sender: Membership | None = field(default=None, repr=False, compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shard, (self.rank, self.world, self.equal, self.membership())
+
+    def membership(self) -> Membership | None:
+        """Return the place of this process in its process group, or in a DataLoader's worker that of its parent."""
+        if group := launchers.process_group():
+            return Membership(group.rank(), group.size(), launchers.store_address(group))
+        return self.sender if launchers.dataloader_worker() else None
+
+    def rank_and_world(self) -> tuple[int, int]:
+        if self.rank is not None and self.world is not None:
+            return self.rank, self.world
+        if self.sender and (member := self.membership()):
+            return member.rank, member.world
+        return launchers.rank_and_world()
+
+    def worker_and_workers(self) -> tuple[int, int]:
+        """Return which of a DataLoader's workers this is, where they divide the rank's share, and else 0 of 1."""
+        worker = launchers.dataloader_worker() if self.world is None else None
+        return (worker.id, worker.workers) if worker and worker.iterable else (0, 1)
 
 
 @dataclass(frozen=True)
@@ -38,20 +61,21 @@ class Ordering:
     fixed_share: bool = False  # The shard came first, so a rank has the same records in every epoch.
 
     def place(self) -> tuple[int, int]:
-        """The rank and the number of ranks."""
+        """Return the number of this process's share, and how many shares there are."""
         if not self.shard:
             return 0, 1
-        if self.shard.rank is not None and self.shard.world is not None:
-            return self.shard.rank, self.shard.world
-        return launched_place()
+        (rank, world), (worker, workers) = self.shard.rank_and_world(), self.shard.worker_and_workers()
+        return worker * world + rank, workers * world
 
     def window(self, layout: Layout) -> int:
         return (self.shuffle and self.shuffle.window) or layout.default_window()
 
     def count(self, length: int, rank: int, world: int) -> int:
-        """How many of so many records a rank gets."""
+        """Return how many of `length` records a share has. Only ranks must be equal, not one rank's workers."""
+        if self.shard and self.shard.equal:
+            length -= length % max(1, world // self.shard.worker_and_workers()[1])
         start, stop = share_of(length, rank, world)
-        return length // world if self.shard and self.shard.equal else stop - start
+        return stop - start
 
     def order(
         self, length: int, layout: Layout | None, epoch: int, place: tuple[int, int], earlier: Sequence[Sequence[int]]
@@ -81,19 +105,3 @@ class Ordering:
 
 def _dividing(order: Order) -> Callable[[int, int], Order]:
     return lambda rank, world: order.cut(*share_of(order.length, rank, world))
-
-
-def launched_place() -> tuple[int, int]:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    for names in _LAUNCHERS:
-        rank, world = (os.environ.get(name, "").strip() for name in names)
-        if rank.isdecimal() and world.isdecimal() and int(rank) < int(world):
-            return int(rank), int(world)
-        if world not in ("", "1"):
-            raise UsageError(
-                f"{names[0]} is {rank or 'unset'!r} and {names[1]} is {world!r}, which name no rank. "
-                "Correct them, or pass shard(rank, world)."
-            )
-    return 0, 1
