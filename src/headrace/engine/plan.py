@@ -95,6 +95,7 @@ class Stage:
     isolated: bool = False
     eager: bool = False  # "auto" starts in threads, since it is expected to release the GIL.
     takes_key: bool = False  # The function gets the value's key, and then the value.
+    recorded: bool = False  # The files and variables that it reads are part of a job's identity.
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,9 @@ class _Branch(Trace):
         self._relay, self._first_stage, self._muted = relay, first_stage, muted
         self._unchanged = {Consumed, MemorySeen, TaskEnded, *(() if first_stage else (JobEnded,))} - set(muted)
 
+    def is_heard(self, kind: type) -> bool:
+        return super().is_heard(kind) or self._relay.trace.is_heard(kind)
+
     def emit(self, event: Any) -> None:
         if self.listeners:
             super().emit(event)

@@ -26,6 +26,7 @@ from headrace.engine.gpus.slots import GpuSlots
 from headrace.engine.options import Allowance, Options
 from headrace.engine.outcomes import Outcomes, let_frames_go
 from headrace.engine.plan import Chunk, Task, Work
+from headrace.engine.reads import Read
 from headrace.engine.scheduler import Job, Next, Piece, Scheduler
 from headrace.engine.sharing import Collect
 from headrace.engine.staffing import Staffing
@@ -51,6 +52,9 @@ class Run:
         collect: Collect | None = None,
         is_done: Callable[[Task], bool] = lambda _: False,
     ) -> None:
+        if trace.is_heard(Read):  # `version=` stands for all that a function depends on.
+            stages = [dataclasses.replace(stage, recorded=stage.version is None) for stage in work.stages]
+            work = dataclasses.replace(work, stages=stages)
         self._work, self._options, self._trace, self._collect, self._is_done = work, options, trace, collect, is_done
         self._skip = options.on_error == "skip"
         allowance = Allowance.of(options, trace)
@@ -263,6 +267,8 @@ class Run:
             scheduler.finish(job, [Next(job.stages.start)])
             self._take_problem(outcome if isinstance(outcome, BaseException) else None)
             return
+        if outcome.reads:
+            self._trace.emit(Read(outcome.reads, piece.chunk.keys))
         if outcome.source_ended or (outcome.chunk.failures and not self._skip):
             self._admitting = False
         tried = outcome.timings[0].values / len(piece.chunk.keys) if outcome.timings else 1

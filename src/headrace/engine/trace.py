@@ -97,6 +97,13 @@ class Holding(NamedTuple):
     held: bool
 
 
+class CarriesState(NamedTuple):
+    """A stage's results may depend on the items before them, so a run that leaves those out would give others."""
+
+    name: str
+    variable: str
+
+
 class Noted(NamedTuple):
     text: str
     warns: bool = False
@@ -109,6 +116,9 @@ class Trace:
 
     def listen(self, kind: type[E], listener: Callable[[E], object]) -> None:
         self.listeners[kind].append(listener)
+
+    def is_heard(self, kind: type) -> bool:
+        return bool(self.listeners.get(kind))
 
     def emit(self, event: Any | Failure) -> None:
         for listener in self.listeners[type(event)]:

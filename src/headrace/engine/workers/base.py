@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from headrace.engine.plan import Chunk, EndOfSource, Failure, Stage
+from headrace.engine.reads import Reads, Recorder
 from headrace.engine.trace import Timing
 from headrace.engine.workers import calling, native
 from headrace.engine.workers.sizes import size_of, size_of_all
@@ -40,6 +41,7 @@ class Outcome:
     resident: int = 0  # What that process holds between jobs.
     settings: dict[str, str] = field(default_factory=dict)  # See `code.settings_used`: as that process has them.
     drew: Sequence[int] = ()  # Stages that have drawn from that process's copy of a generator of random numbers.
+    reads: Reads = field(default_factory=dict)  # The files and variables that the user's code read.
 
 
 class Unplaceable(Exception):
@@ -89,6 +91,7 @@ class LocalWorker:
         self._functions: dict[int, Callable[..., Any]] = {}
         self._built: dict[int, int] = {}
         self._interrupted = False
+        self._recorder = Recorder()
         self.busy_with = ""  # The name of the stage that it is in.
 
     @contextlib.contextmanager
@@ -115,7 +118,8 @@ class LocalWorker:
             self.busy_with, capping = stage.name, self._cap_threads and not stage.builtin
             with native.capped(max(1, stage.cpus)) if capping else contextlib.nullcontext():
                 started, cpu, given = time.perf_counter(), self._cpu_clock(), outcome.chunk
-                made = self._call(stage, functions[index], given, limits)
+                with self._recording(stage):
+                    made = self._call(stage, functions[index], given, limits)
                 self._settle()
                 seconds, cpu = time.perf_counter() - started, self._cpu_clock() - cpu
             outcome.chunk = _assemble(stage, given, made, skip=self._skip)
@@ -126,6 +130,7 @@ class LocalWorker:
             size = size_of_all(outcome.chunk.values) if stage.kind == "filter" else made.size
             outcome.timings.append(Timing(made.tried, seconds, cpu, size, made.largest))
         outcome.queued = 0.0 if ours else seconds_queued() - queued
+        outcome.reads = self._recorder.take()
         return outcome
 
     def interrupt(self) -> None:
@@ -136,6 +141,9 @@ class LocalWorker:
 
     def _settle(self) -> None:
         """Waits for whatever the function has left running."""
+
+    def _recording(self, stage: Stage) -> AbstractContextManager[None]:
+        return self._recorder.recording(watch=not stage.builtin) if stage.recorded else contextlib.nullcontext()
 
     def _function(self, index: int) -> Callable[..., Any]:
         if (function := self._functions.get(index)) is None:
@@ -149,7 +157,8 @@ class LocalWorker:
             return stage.function
         before = footprint().private
         try:
-            instance: Callable[..., Any] = stage.function()
+            with self._recording(stage):
+                instance: Callable[..., Any] = stage.function()
         except (Exception, SystemExit) as error:
             raise StageError(f"Stage {stage.name} could not be built: {describe(error)}") from error
         self._built[index] = max(0, footprint().private - before)

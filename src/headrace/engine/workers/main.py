@@ -52,6 +52,7 @@ def _work(link: Link, *, skip: bool) -> None:
     server = Server(stages, worker, skip=skip, stower=Stower(stages, link.sender))
 
     def borrow(_: str | None) -> int:
+        cuda.stop_jax_preallocating()
         link.sender.send(Borrow(worker.busy_with))
         return int(link.receiver.recv())
 

@@ -22,6 +22,7 @@ def item_by_item(whole: Outcome, stage: int, run: Callable[[Chunk], Outcome], li
         totals = [_sum(*pair) for pair in itertools.zip_longest(totals, part.timings, fillvalue=Timing(0, 0.0, 0.0))]
         whole.queued += part.queued
         whole.source_ended |= part.source_ended
+        whole.reads |= part.reads
         whole.built |= part.built
         whole.resident = max(whole.resident, part.resident)
         if part.scratch is not None:
