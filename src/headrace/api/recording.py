@@ -140,8 +140,13 @@ class Recording:
 
     @property
     def gains(self) -> NDArray[np.float64] | None:
-        """In µV per bit. This and the next three are None where the source does not say."""
+        """In µV per bit. This and the next four are None where the source does not say."""
         return self._facts.gains
+
+    @property
+    def offsets(self) -> NDArray[np.float64] | None:
+        """The µV that a sample of zero stands for, so that µV are `samples * gains + offsets`."""
+        return self._facts.offsets
 
     @property
     def sample_shifts(self) -> NDArray[np.float64] | None:
@@ -247,7 +252,10 @@ class Recording:
         return self._then(steps.slice_samples(self._facts, start, stop))
 
     def astype(self, dtype: DTypeLike) -> "Recording":
-        """To an integer type it rounds, half to even, and saturates."""
+        """Change the samples' type. To an integer type it rounds, half to even, and saturates.
+
+        Offset binary is first shifted, and whitened samples scaled, to fit the type. `gains` and `offsets` follow.
+        """
         return self._then(steps.astype(self._facts, dtype))
 
     def map(

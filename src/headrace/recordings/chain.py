@@ -134,7 +134,8 @@ class Chain(Wrapper):
                 recipe.append(["map", step.margin, code.digest if code else step.version])
                 unread += code.without_source if code else []
             else:
-                recipe.append([step.text, step.parameters])
+                scales = [[*map(list, each)] for each in step.conversion or () if each]
+                recipe.append([step.text, step.parameters, *scales])
         return recipe, unread
 
     def room(self, rows: int, *, aligned: bool = False, loaded: bool = False) -> int:

@@ -18,6 +18,7 @@ from headrace.recordings.timing import Gap, Periods, Stretch
 INT16, UINT16, FLOAT32 = np.dtype("int16"), np.dtype("uint16"), np.dtype("float32")
 MOST_CHANNELS = 65536
 RATE = Rule("a rate from 1e-6 to 1e12 Hz", lambda it: NUMBER.holds(it) and 1e-6 <= it <= 1e12)
+_POSITIVE = Rule("a number above 0", lambda it: NUMBER.holds(it) and it > 0)
 _TYPE = one_of("int16", "uint16", "float32")
 _PROBE = {
     "ndim": COUNT,
@@ -44,6 +45,7 @@ STORED = {  # The shape of `Facts.to_json`.
     "used?": ([bool], None),
     "sync_scales?": ({str: [NUMBER]}, None),
     "stretches?": ([[NUMBER]], None),
+    **dict.fromkeys(("noise_size?", "recorded_rate?"), (_POSITIVE, None)),
     "periods?": ({str: [[COUNT]]}, None),
 }
 _PER_CHANNEL = {
@@ -54,8 +56,8 @@ _PER_CHANNEL = {
     "offsets": "float64",
     "used": "bool",
 }
-# No sample depends on these, so they are no part of a job's fingerprint.
-DESCRIPTIVE = ("used", "sync_scales", "stretches", "periods")
+# These are no part of an input's fingerprint. A step whose samples depend on one has that among its parameters.
+DESCRIPTIVE = ("used", "sync_scales", "stretches", "periods", "noise_size", "recorded_rate")
 # Stored only where they are set, so that a recording without them keeps its fingerprint.
 _OPTIONAL = ("offsets", "start_time", "integer_ids", "properties", "annotations", *DESCRIPTIVE)
 
@@ -99,6 +101,8 @@ class Facts:
     start_time: float | None = None  # In seconds on the acquisition's clock. None where the source has no clock.
     stretches: tuple[Stretch, ...] = ()  # Empty where the samples are evenly spaced at `rate`.
     periods: Periods = field(default_factory=dict)
+    noise_size: float | None = None  # The standard deviation of whitened samples.
+    recorded_rate: float | None = None  # The rate before any decimation, at which events were found.
     # The rest comes from SpikeInterface, and goes back to it.
     integer_ids: bool = False
     properties: Mapping[str, list[Any]] = field(default_factory=dict)  # JSON for each channel.
@@ -178,6 +182,7 @@ class Facts:
         return replace(
             self,
             rate=self.rate / factor,
+            recorded_rate=self.recorded_rate or self.rate,
             samples=-(-self.samples // factor),
             sample_shifts=None if self.sample_shifts is None else self.sample_shifts / factor,
             stretches=tuple(it._replace(sample=it.sample / factor, period=it.period * factor) for it in self.stretches),
@@ -196,6 +201,7 @@ class Facts:
             offsets=scales[:, 1] if scales[:, 1].any() else None,
             start_time=self.start_time,
             stretches=self.stretches,
+            recorded_rate=self.recorded_rate,
             periods={kind: spans for kind, spans in self.periods.items() if kind == "filled"},
         )
 
@@ -217,6 +223,8 @@ class Facts:
             "properties": dict(self.properties) or None,
             "annotations": dict(self.annotations) or None,
             "sync_scales": {name: list(map(float, scale)) for name, scale in self.sync_scales.items()} or None,
+            "noise_size": self.noise_size,
+            "recorded_rate": self.recorded_rate,
             "stretches": [list(each) for each in self.stretches] or None,
             "periods": {kind: list(map(list, spans)) for kind, spans in self.periods.items()} or None,
         }
@@ -256,7 +264,7 @@ class Facts:
             integer_ids=bool(fields["integer_ids"]),
             properties=fields["properties"] or {},
             annotations=fields["annotations"] or {},
-            **{name: fields[name] for name in ("probe", "filtered", *_PER_CHANNEL)},
+            **{name: fields[name] for name in ("probe", "filtered", "noise_size", "recorded_rate", *_PER_CHANNEL)},
         )
 
 

@@ -14,9 +14,10 @@ from headrace.recordings import spatial_steps as spatial
 from headrace.recordings import steps as asked
 from headrace.recordings.facts import FLOAT32, INT16, Facts
 from headrace.recordings.filters import Filter
+from headrace.recordings.levels import Affine
 from headrace.recordings.operations import Map, Operation, Reference, Select, Shift, Slice, Strips
 from headrace.recordings.spatial_mixing import Mix, MixIntegers
-from headrace.recordings.spatial_operations import Destripe, Interpolate, LocalReference, Mute, Spatial
+from headrace.recordings.spatial_operations import Destripe, Interpolate, LocalReference, Mute, Rescale, Spatial
 
 
 def lower(facts: Facts, steps: Sequence[asked.Step], held: np.dtype[Any]) -> list[Operation]:
@@ -42,6 +43,19 @@ class _Builder:
     def add(self, step: asked.Step, before: Facts) -> None:
         if isinstance(step, (asked.Filtering, asked.Shifting, asked.Mapping, spatial.Blanking)):
             self.apply_slices()
+        if not step.conversion:
+            self._add(step, before)
+            return
+        self._rescale(step.conversion.before, before)
+        self._add(step, replace(before, dtype=FLOAT32))
+        self._rescale(step.conversion.after, step.after)
+
+    def _rescale(self, change: Affine | None, facts: Facts) -> None:
+        if change:
+            self._flush_unrounded()
+            self._then(Rescale(change, facts, self._held, self._own))
+
+    def _add(self, step: asked.Step, before: Facts) -> None:
         match step:
             case asked.Filtering():
                 self._fused.append(step.design)

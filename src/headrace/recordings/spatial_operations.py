@@ -11,6 +11,7 @@ from headrace.jit import Kernel
 from headrace.recordings import filters, geometry, spatial_steps
 from headrace.recordings.facts import FLOAT32, UINT16, Facts
 from headrace.recordings.kernels.mixing import rows, tiles
+from headrace.recordings.levels import Affine
 from headrace.recordings.operations import Operation, Span, make_cascade
 from headrace.recordings.steps import Fit
 from headrace.recordings.workspace import Workspace, room
@@ -97,6 +98,14 @@ def packed(lists: Sequence[NDArray[Any]]) -> tuple[NDArray[np.int64], NDArray[np
 
 def _labelled(facts: Facts, found: dict[str, Any], *labels: str) -> list[int]:
     return [index for index, name in enumerate(facts.channel_ids) if found["bad_channels"].get(name) in labels]
+
+
+class Rescale(Spatial):
+    kernel = rows.rescale
+
+    def __init__(self, change: Affine, facts: Facts, source: np.dtype[Any], may_overwrite: bool) -> None:
+        super().__init__(facts, source, may_overwrite)
+        self._made = None, (np.array(change, FLOAT32),)
 
 
 class Interpolate(Spatial):
@@ -212,6 +221,7 @@ class Mute(Spatial):
         super().__init__(step.after, source, may_overwrite)
         self._example = np.empty((1, 1), raw.dtype)
         self._watched = np.isin(np.arange(raw.channels), watched).astype(np.int32)[None]
+        self._silence = step.silence
         limits = (_middle(raw), step.level, step.jump, int(step.proportion * watched.size + 1e-9))
         self._limits = tuple(map(np.float32, limits))
 
@@ -220,7 +230,7 @@ class Mute(Spatial):
 
     def _arguments(self, window: tuple[int, ...], raw: NDArray[Any] | None = None) -> tuple[Any, ...]:
         place = self._example if raw is None else raw, window[2] - window[0]
-        return self._in_place, *place, self._watched, self._limits, _FADE, _middle(self.facts)
+        return self._in_place, *place, self._watched, self._limits, _FADE, self._silence
 
     def _scratch(self, rows: int) -> list[Shape]:
         return [(rows + 2 * self.margin,)]

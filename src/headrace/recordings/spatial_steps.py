@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from headrace.engine.fingerprint import array_identity
 from headrace.engine.options import one_of, positive_number, whole_number
 from headrace.errors import UsageError, warn
-from headrace.recordings import geometry, steps
+from headrace.recordings import geometry, levels, steps
 from headrace.recordings.facts import FLOAT32, Facts
 from headrace.recordings.steps import Fit, Step
 from headrace.units import count
@@ -50,6 +50,7 @@ class Blanking(Step):
     level: float
     jump: float
     proportion: float
+    silence: float  # The sample that it fades to.
 
 
 def with_probe(facts: Facts, probe: Any, shanks: ArrayLike | None) -> Step:
@@ -66,7 +67,7 @@ def whiten(facts: Facts, radius: float | None, scale: float, seed: int) -> Step:
         geometry.positions_for(facts, "whiten(radius=...)")
     settings = {"seed": whole_number(seed, "seed"), "radius": radius, "scale": positive_number(scale, "scale")}
     text = steps.call_text("whiten", radius=(radius, None), scale=(scale, 1), seed=(seed, 0))
-    return Mixing(text, _unitless(facts), settings, fit=Fit("whitening", settings))
+    return Mixing(text, _unitless(facts, settings["scale"]), settings, fit=Fit("whitening", settings))
 
 
 def mix(facts: Facts, matrix: ArrayLike, mean: ArrayLike | None, text: str) -> Step:
@@ -101,7 +102,8 @@ def interpolate_bad_channels(facts: Facts, bad: Any, sigma: float | None, seed: 
     text = steps.call_text("interpolate_bad_channels", *_count(fit), sigma=(sigma, None), seed=(seed, 0))
     sigma = geometry.usual_pitch(positions) if sigma is None else positive_number(sigma, "sigma")
     steps.warn_of_digital_channels(facts)
-    return _checked(Interpolating(text, facts, [fit.settings, fit.found, sigma], fit=fit, sigma=sigma))
+    conversion = levels.in_microvolts(facts, facts) or levels.about_zero(facts)
+    return _checked(Interpolating(text, facts, [fit.settings, fit.found, sigma], fit, conversion, sigma=sigma))
 
 
 def interpolate(facts: Facts, weights: ArrayLike, bad: ArrayLike) -> Step:
@@ -123,9 +125,10 @@ def destripe(facts: Facts, bad: Any, highpass: float, seed: int) -> Step:
     if facts.sample_shifts is not None and facts.sample_shifts.any():
         first.append(steps.phase_shift(first[0].after, None))
     after = first[-1].after
-    first.append(Interpolating("", after, fit=fit, sigma=_IBL_SIGMA))
+    first.append(Interpolating("", after, fit=fit, conversion=levels.in_microvolts(after, after), sigma=_IBL_SIGMA))
     text = steps.call_text("destripe", *_count(fit), highpass=(highpass, 300), seed=(seed, 0))
-    return _checked(Destriping(text, after, [fit.settings, fit.found, float(highpass)], fit=fit, first=first))
+    parameters = [fit.settings, fit.found, float(highpass)] + ["microvolts"] * bool(first[-1].conversion)
+    return _checked(Destriping(text, after, parameters, fit=fit, first=first))
 
 
 def out_of_reach(step: Step) -> str | None:
@@ -178,7 +181,9 @@ def reference_to(facts: Facts, operator: str, neighbours: Sequence[ArrayLike], t
     one_of(operator, "The reference", ("median", "mean"))
     lists = [np.sort(np.asarray(each, np.int64)) for each in neighbours]
     parameters = [operator, [each.tolist() for each in lists]]
-    return LocalReferencing(text, steps.centred(facts), parameters, median=operator == "median", neighbours=lists)
+    after = steps.centred(facts)
+    conversion = levels.in_microvolts(facts, after)
+    return LocalReferencing(text, after, parameters, None, conversion, median=operator == "median", neighbours=lists)
 
 
 def blank_saturation(
@@ -194,7 +199,11 @@ def blank_saturation(
     jump = None if jump is None else positive_number(jump, "jump")
     steps.warn_of_digital_channels(facts)
     parameters = [level, jump, float(proportion)]
-    return Blanking(text, facts, parameters, level=level, jump=jump or np.inf, proportion=proportion)
+    # Where the offsets put silence elsewhere than the type does, it fades samples that have had their level taken out.
+    silence = float(levels.silence(replace(facts, offsets=None))[0])
+    conversion = None if np.allclose(levels.silence(facts), silence, rtol=0, atol=0.01) else levels.about_zero(facts)
+    limits = {"level": level, "jump": jump or np.inf, "proportion": proportion}
+    return Blanking(text, facts, parameters, None, conversion, **limits, silence=0.0 if conversion else silence)
 
 
 def _adc_range(raw: Facts) -> float:
@@ -211,8 +220,8 @@ def _adc_range(raw: Facts) -> float:
     )
 
 
-def _unitless(facts: Facts) -> Facts:
-    return replace(steps.centred(facts), dtype=FLOAT32, gains=None)
+def _unitless(facts: Facts, noise_size: float | None = None) -> Facts:
+    return replace(steps.centred(facts), dtype=FLOAT32, gains=None, noise_size=noise_size)
 
 
 def _count(fit: Fit) -> list[str]:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from headrace.engine.options import one_of, positive_number, whole_number
 from headrace.errors import UsageError, warn
-from headrace.recordings import filters
+from headrace.recordings import filters, levels
 from headrace.recordings.facts import FLOAT32, INT16, UINT16, Facts, sample_type
 
 _HIGHEST_ORDER = 16
@@ -35,6 +35,7 @@ class Step:
     after: Facts
     parameters: Any = None  # With `text`, all that its result depends on, as JSON.
     fit: Fit | None = None
+    conversion: levels.Conversion | None = None  # Where it cannot run on the stored numbers as they are.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -95,6 +96,8 @@ def butterworth(facts: Facts, kind: str, frequencies: Sequence[float], order: in
         raise UsageError(f"bandpass needs low below high, and got {edges[0]:g} and {edges[1]:g} Hz. Swap them.")
     design = getattr(filters, kind)(*(edge / facts.rate for edge in edges), order)
     text = f"{kind}({', '.join(f'{edge:g}' for edge in edges)}{f', order={order}' * (order != 5)})"
+    if kind == "lowpass":
+        return _keeping_level(text, facts, edges, design)
     return Filtering(text, replace(centred(facts), filtered=True), edges, design=design)
 
 
@@ -103,9 +106,14 @@ def notch(facts: Facts, frequency: float, q: float) -> Step:
     if not _LOWEST_FREQUENCY * facts.rate <= frequency / q < facts.rate / 2:
         raise UsageError(f"q={q:g} makes the notch {frequency / q:g} Hz wide, which cannot be built. 30 is usual.")
     design = filters.notch(frequency / facts.rate, q)
-    return Filtering(
-        f"notch({frequency:g}, q={q:g})", replace(centred(facts), filtered=True), [frequency, q], design=design
-    )
+    return _keeping_level(f"notch({frequency:g}, q={q:g})", facts, [frequency, q], design)
+
+
+def _keeping_level(text: str, facts: Facts, parameters: list[float], design: filters.Filter) -> Step:
+    """Return a filter that passes 0 Hz, after which the type and the offsets still hold."""
+    warn_of_digital_channels(facts)
+    has_level = bool(levels.silence(facts).any())
+    return Filtering(text, replace(facts, filtered=True), parameters + ["level"] * has_level, design=design)
 
 
 def phase_shift(facts: Facts, shifts: ArrayLike | None) -> Step:
@@ -125,13 +133,16 @@ def phase_shift(facts: Facts, shifts: ArrayLike | None) -> Step:
     warn_of_digital_channels(facts)
     left = None if facts.sample_shifts is None else facts.sample_shifts - delays
     text = "phase_shift()" if shifts is None else "phase_shift(shifts)"
-    return Shifting(text, replace(facts, sample_shifts=left), delays.tolist(), shifts=delays)
+    after = replace(facts, sample_shifts=left)
+    return Shifting(text, after, delays.tolist(), conversion=levels.about_zero(facts), shifts=delays)
 
 
 def reference(facts: Facts, operator: str, by: str | ArrayLike | None) -> Step:
     one_of(operator, "The reference", ("median", "mean"))
     groups, text = groups_of(facts, by), f"reference({operator!r}{by_text(by)})"
-    return Referencing(text, centred(facts), groups.tolist(), median=operator == "median", groups=groups)
+    after = centred(facts)
+    conversion = levels.in_microvolts(facts, after, groups)
+    return Referencing(text, after, groups.tolist(), conversion=conversion, median=operator == "median", groups=groups)
 
 
 def groups_of(facts: Facts, by: str | ArrayLike | None) -> NDArray[np.int64]:
@@ -253,7 +264,8 @@ def call_text(name: str, *first: str, **options: tuple[Any, Any]) -> str:
 
 def astype(facts: Facts, dtype: DTypeLike) -> Step:
     kind = sample_type(dtype)
-    return Casting(f"astype({kind.name!r})", replace(facts, dtype=kind))
+    after, conversion = levels.cast(facts, kind)
+    return Casting(f"astype({kind.name!r})", after, conversion=conversion)
 
 
 def map_blocks(facts: Facts, function: Callable[..., Any], margin: int, version: object) -> Step:
@@ -261,7 +273,8 @@ def map_blocks(facts: Facts, function: Callable[..., Any], margin: int, version:
         raise UsageError(f"map needs a function of one array, and got {function!r}.")
     margin = whole_number(margin, "margin")
     text = f"map({getattr(function, '__name__', type(function).__name__)}{f', margin={margin}' * bool(margin)})"
-    return Mapping(text, facts, function=function, margin=margin, version=None if version is None else str(version))
+    after = replace(facts, noise_size=None)  # The function may scale them.
+    return Mapping(text, after, function=function, margin=margin, version=None if version is None else str(version))
 
 
 def _array(values: Any) -> NDArray[Any]:

@@ -35,6 +35,27 @@ def expect(source: Any, row: int, target: Any, to_row: int, column: int) -> None
         simd.prefetch(target, to_row, column + offset)
 
 
+@inline
+def _rescale_span(source: Any, target: Any, row: int, span: Any, terms: Any, like: Any) -> int:
+    clipped = no_counts(like)
+    for column in range(span[0], span[1], lanes(like)):
+        value = fma(load(source, row, column, like), load(terms, 0, column, like), load(terms, 1, column, like))
+        clipped += store(target, row, column, value)
+    return simd.total(clipped)  # type: ignore[no-any-return]
+
+
+@Kernel
+def rescale(source: NDArray[Any], target: NDArray[Any], counted: tuple[int, int], terms: NDArray[Any]) -> int:
+    """Multiply each channel by its number in the first row of `terms`, and add that in the second."""
+    wide, single, channels = simd.zeros(terms, 1), simd.zeros(terms, 0), target.shape[1]
+    whole, clipped = channels - channels % lanes(wide), 0
+    for row in range(target.shape[0]):
+        over = _rescale_span(source, target, row, (0, whole), terms, wide)
+        over += _rescale_span(source, target, row, (whole, channels), terms, single)
+        clipped += over if counted[0] <= row < counted[1] else 0
+    return clipped
+
+
 @Kernel
 def interpolate(
     source: NDArray[Any],
