@@ -22,10 +22,12 @@ from headrace.recordings import bridge, spatial_steps, steps
 from headrace.recordings.facts import Facts, sample_type
 from headrace.recordings.readers.candidate import Segment
 from headrace.recordings.readers.headerless import Described, open_array
-from headrace.recordings.readers.joining import join
+from headrace.recordings.readers.joining import is_about_a_gap, join
 from headrace.recordings.readers.opening import check_agrees, open_path
+from headrace.recordings.readers.zarr_tables import refuse_absent_chunks
 from headrace.recordings.sidecar import Encoding, FormatName
 from headrace.recordings.source import Source, SyncSource
+from headrace.recordings.timing import Gap
 from headrace.units import count, format_seconds
 
 if TYPE_CHECKING:
@@ -45,6 +47,7 @@ def recording(
     *,
     stream: str | None = None,
     segment: Segment = None,
+    gaps: Literal["keep", "zero"] | None = None,
     rate: float | None = None,
     channels: int | None = None,
     dtype: DTypeLike | None = None,
@@ -52,8 +55,9 @@ def recording(
 ) -> "Recording":
     """Opens a data file, its metadata file or its folder; an array; a SpikeInterface recording; or a list to join.
 
-    `stream` and `segment` choose among several, and `segment="all"` joins them. `rate`, `channels` and `dtype`
-    describe a headerless file. A Zarr output may be named by its URL, and `storage_options` go to fsspec.
+    `stream` and `segment` choose among several, and `segment="all"` joins them. `gaps="zero"` joins them too, and
+    puts silence where samples are missing. `rate`, `channels` and `dtype` describe a headerless file.
+    A Zarr output may be named by its URL, and `storage_options` go to fsspec.
     """
     given = Described(
         None if rate is None else positive_number(rate, "rate"),
@@ -65,21 +69,27 @@ def recording(
         segment = one_of(segment, "segment", ["all"]) if isinstance(segment, str) else whole_number(segment, "segment")
     sources = list(source) if isinstance(source, (list, tuple)) else [source]
     warn_if_unused(storage_options, sources)
-    if bridge.is_spikeinterface(source):
-        return Recording(*bridge.translate(source, stream, segment, given))
+    fill = one_of(gaps, "gaps", ("keep", "zero", None)) == "zero"
+    if bridge.is_spikeinterface(source) and not fill:
+        built = bridge.translate(source, stream, segment, given)
+        refuse_absent_chunks(built.source)
+        return Recording(*built)
     if not sources:
         raise UsageError("The list of sources is empty. If it came from a pattern, no file matched.")
     sources = [_input(it, storage_options) if isinstance(it, (str, os.PathLike)) else it for it in sources]
-    parts = [_open(each, stream, segment, given) for each in sources]
-    return Recording(join(parts))
+    parts = [_open(each, stream, "all" if fill and segment is None else segment, given) for each in sources]
+    for each, part in zip(sources, parts, strict=True):
+        if not fill and not isinstance(each, Recording):
+            refuse_absent_chunks(part)
+        for note in part.notes if isinstance(each, (str, os.PathLike)) else ():
+            if not (fill and is_about_a_gap(note)):
+                warn(note)
+    return Recording(join(parts, fill=fill))
 
 
 def _open(source: object, stream: str | None, segment: Segment, given: Described) -> Source:
     if isinstance(source, (str, os.PathLike)):
-        opened = open_path(_path(source), stream, segment, given)
-        for note in opened.notes:
-            warn(note)
-        return opened
+        return open_path(_path(source), stream, segment, given)
     if isinstance(source, Recording):
         opened = source._chain() if source._steps else source._source
     elif bridge.is_spikeinterface(source):
@@ -161,6 +171,25 @@ class Recording:
     @property
     def shanks(self) -> NDArray[np.int64] | None:
         return self._facts.shanks
+
+    @property
+    def start_time(self) -> float:
+        """The time of the first sample, in seconds on the acquisition's clock. A source with no clock starts at 0."""
+        return self._facts.start_time or 0.0
+
+    def times(self, start: int | None = 0, stop: int | None = None) -> NDArray[np.float64]:
+        """Return the time of each of these samples, in seconds on the acquisition's clock."""
+        return self._facts.times(*steps.sample_range(self._facts, start, stop))
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """The `(start, stop)` in seconds of each time in which no samples were recorded."""
+        return self._facts.gaps
+
+    @property
+    def periods(self) -> dict[str, list[tuple[int, int]]]:
+        """The ranges of samples that were "filled", "blanked" or "clipped". The last two are known once written."""
+        return {kind: list(self._facts.periods.get(kind, ())) for kind in ("blanked", "clipped", "filled")}
 
     @property
     def sync(self) -> "Recording | None":
@@ -294,19 +323,25 @@ class Recording:
         *,
         format: FormatName | None = None,
         codec: Any = None,
+        zarr_format: Literal[2, 3] | None = None,
+        metadata: Mapping[str, Any] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         **options: Unpack[WriteArguments],
     ) -> Report:
-        """To `x.bin` or `x.dat` (flat), `x.zarr`, `x.cbin`, or a name with no suffix (a SpikeInterface folder).
+        """To `x.bin` or `x.dat` (flat), `x.zarr`, `x.cbin`, `x.nwb`, or a bare name (a SpikeInterface folder).
 
         Run again, the same job does only what is left. Zarr may go to a URL, and `storage_options` go to fsspec.
         """
         warn_if_unused(storage_options, [path])
-        return self._write(_path(path, storage_options), Encoding(format, codec), write_options(options))
+        encoding = Encoding(format, codec, zarr_format, metadata)
+        return self._write(_path(path, storage_options), encoding, write_options(options))
 
-    def to_spikeinterface(self) -> Any:
-        """A lazy SpikeInterface recording with the same samples. It can be pickled."""
-        return bridge.to_spikeinterface(self._chain())
+    def to_spikeinterface(self, folder: "str | os.PathLike[str] | None" = None) -> Any:
+        """Return a lazy SpikeInterface recording with the same samples. It can be pickled.
+
+        `folder` is where the samples are written if it is saved as JSON or sent to a sorter's container.
+        """
+        return bridge.to_spikeinterface(self._chain(), None if folder is None else _path(folder))
 
     def preview(self, path: "str | os.PathLike[str]", **options: Unpack[RunArguments]) -> None:
         """Draws the middle two seconds before and after the steps, with their noise and their spectra, as a PNG."""

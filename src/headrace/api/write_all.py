@@ -1,7 +1,7 @@
 """`write_all`: several outputs, in one pass over the input that they share."""
 
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 from headrace.api.recording import Recording, _path
 from headrace.api.storage import warn_if_unused
@@ -17,6 +17,8 @@ def write_all(
     *,
     format: FormatName | None = None,
     codec: Any = None,
+    zarr_format: Literal[2, 3] | None = None,
+    metadata: Mapping[str, Any] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     **options: Unpack[WriteArguments],
 ) -> Report:
@@ -24,7 +26,7 @@ def write_all(
 
     Each output is what its own `write` would give, and either call resumes the other's work.
     """
-    return write_with(jobs, Encoding(format, codec), write_options(options), storage_options)
+    return write_with(jobs, Encoding(format, codec, zarr_format, metadata), write_options(options), storage_options)
 
 
 def write_with(

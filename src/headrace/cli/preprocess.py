@@ -37,11 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     _add_steps(parser.add_argument_group("steps, which run in the order typed"))
     add_input_arguments(parser)
+    group = parser.add_argument_group("joins")
+    group.add_argument("--gaps", choices=("keep", "zero"), help="zero joins the segments, with silence in their gaps")
     group = parser.add_argument_group("outputs")
     group.add_argument(
         "--format", choices=("binary", "folder", "zarr", "cbin", "nwb"), help="where a name does not say"
     )
     group.add_argument("--codec", metavar="NAME", help="how Zarr is compressed, such as zstd or wavpack")
+    group.add_argument("--zarr-format", type=int, choices=(2, 3), help="2 for SpikeInterface before 0.106")
     group.add_argument("--split-by-shank", action="store_true", help="one output each; put {shank} in OUTPUT")
     group.add_argument("--lfp", metavar="OUTPUT", help="also write the input at about 2.5 kHz, in the same pass")
     group.add_argument("--preview", metavar="FILE.png", help="draw two seconds before and after, and run no job")
@@ -90,7 +93,7 @@ def run(given: argparse.Namespace) -> int:
         raise UsageError("Name an OUTPUT after the input, or ask for --preview FILE.png.")
     inputs, output, calls = given.paths[:-1] or given.paths, given.paths[-1], _calls(given)
     options = run_options(given)
-    parts = _apply(recording(inputs, **input_options(given)), calls, split=given.split_by_shank)
+    parts = _apply(recording(inputs, gaps=given.gaps, **input_options(given)), calls, split=given.split_by_shank)
     if given.preview:
         pictures = _name(parts, given.preview)
         for path, job in pictures.items():
@@ -104,7 +107,7 @@ def run(given: argparse.Namespace) -> int:
             raise UsageError(f"--lfp and OUTPUT are both {output}. Give each its own name.")
         raws = {shank: job._unprocessed() for shank, job in parts.items()}
         jobs |= _name({at: raw.decimate(max(round(raw.rate / _LFP_RATE), 1)) for at, raw in raws.items()}, given.lfp)
-    report = write_with(jobs, Encoding(given.format, given.codec), options)
+    report = write_with(jobs, Encoding(given.format, given.codec, given.zarr_format), options)
     print(report.to_json() if given.json else report)
     return 0
 

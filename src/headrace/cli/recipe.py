@@ -24,8 +24,16 @@ STEPS = (
 FORMAT = Format("headrace-recipe", 1, way_out="Leave the version out.")
 LARGEST = 1_000_000  # Bytes.
 _TABLES = {
-    "input": {"stream": str, "segment": (INTEGER, str), "rate": NUMBER, "channels": INTEGER, "dtype": str},
-    "run": {"memory": (NUMBER, str), "cpus": INTEGER, "format": str, "codec": str, "durable": bool, "progress": bool},
+    "input": {"stream": str, "segment": (INTEGER, str), "rate": NUMBER, "channels": INTEGER, "dtype": str, "gaps": str},
+    "run": {
+        "memory": (NUMBER, str),
+        "cpus": INTEGER,
+        "format": str,
+        "codec": str,
+        "zarr_format": INTEGER,
+        "durable": bool,
+        "progress": bool,
+    },
 }
 
 

@@ -20,7 +20,7 @@ from headrace.recordings.decimation import Decimation
 from headrace.recordings.facts import FLOAT32
 from headrace.recordings.lowering import lower
 from headrace.recordings.operations import Map, Operation, Slice, Span
-from headrace.recordings.source import Rows, Source, Wrapper, cut_rows, rows_room
+from headrace.recordings.source import Placement, Rows, Source, Wrapper, cut_rows, rows_room
 from headrace.recordings.spatial_operations import Mute
 from headrace.recordings.steps import Decimating, Mapping, Slicing, Step, unrounded
 from headrace.recordings.workspace import Workspace
@@ -121,6 +121,9 @@ class Chain(Wrapper):
             self._decimation.prepare()
         for operation in self._operations:
             operation.prepare()
+
+    def placements(self) -> Sequence[Placement]:
+        return []  # Its steps say where its samples come from.
 
     def identity(self) -> Any:
         return [self.source.identity(), self.recipe()[0]]

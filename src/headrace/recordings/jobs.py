@@ -32,7 +32,7 @@ from headrace.recordings.tasks import Order
 from headrace.recordings.windows import Span, Windows, window_key
 from headrace.recordings.workspace import Workspace
 from headrace.recordings.writers.base import Block
-from headrace.recordings.writers.formats import make_sink, sink_identity
+from headrace.recordings.writers.formats import check_options, least_task_rows, make_sink, sink_identity
 from headrace.units import count, format_seconds
 
 # Raise this with any change to the kernels or the grid that can alter a byte, so that no output mixes old and new.
@@ -71,6 +71,7 @@ def write(chain: Chain, path: Path, encoding: Encoding, options: Options) -> Rep
 
 def write_all(jobs: Sequence[tuple[Path, Chain]], encoding: Encoding, options: Options) -> Report:
     """Each output has the journal and the bytes that it would have if it were written alone."""
+    check_options([path for path, _ in jobs], encoding)
     trace = Trace()
     recorder = Recorder(trace)
     targets = [_Target(chain, path, encoding, options, trace) for path, chain in jobs]
@@ -99,7 +100,7 @@ class _Target:
 
     def __init__(self, chain: Chain, path: Path, encoding: Encoding, options: Options, trace: Trace) -> None:
         self.chain, self.path = chain, path
-        self.windows, self._aligned = _windows_to_write(chain)
+        self.windows, self._aligned = _windows_to_write(chain, least_task_rows(path, encoding))
         self.sink = make_sink(path, encoding, chain, self.windows.rows)
         self.sink.note = trace.note
         recipe, unread = chain.recipe()
@@ -204,12 +205,12 @@ def _task_rows(chain: Chain) -> int:
     return chain.block_rows * max(1, round(least / chain.block_rows))
 
 
-def _windows_to_write(chain: Chain) -> tuple[Windows, bool]:
-    """With whether each is one block of the grid."""
+def _windows_to_write(chain: Chain, least_rows: int = 0) -> tuple[Windows, bool]:
+    """Return the windows, and whether each is one block of the grid."""
     # After a slice, the tasks are off the grid and each computes one block too many, so they are made longer.
     on_grid = chain.grid_offset % chain.block_rows == 0
     rows = _task_rows(chain) if on_grid else max(_task_rows(chain), 4 * chain.block_rows)
-    samples = chain.facts.samples
+    rows, samples = rows * max(1, -(-least_rows // rows)), chain.facts.samples
     return Windows(0, samples, min(rows, whole_pages(samples))), rows == chain.block_rows
 
 

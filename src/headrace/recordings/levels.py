@@ -54,15 +54,15 @@ def about_zero(facts: Facts) -> Conversion | None:
     return Conversion(Affine(ones, -zeros), Affine(ones, zeros)) if zeros.any() else None
 
 
-def in_microvolts(before: Facts, after: Facts, groups: NDArray[np.int64] | None = None) -> Conversion | None:
-    """Return the way round a step that combines the channels of each group. Return None where they share units."""
-    gains, zeros = gains_of(before), zero_levels(before)
-    groups = np.zeros(before.channels, np.int64) if groups is None else groups
+def in_microvolts(facts: Facts, groups: NDArray[np.int64] | None = None) -> Conversion | None:
+    """Return the way round a reference over each group of channels. Return None where they share their units."""
+    gains, zeros = gains_of(facts), zero_levels(facts)
+    groups = np.zeros(facts.channels, np.int64) if groups is None else groups
     leaders = np.unique(groups, return_index=True)[1][groups]
     if np.array_equal(gains, gains[leaders]) and np.array_equal(zeros, zeros[leaders]):
         return None
     ratios = gains / np.abs(gains).min()  # The finest channels stay whole numbers.
-    return Conversion(Affine(ratios, -zeros * ratios), Affine(1 / ratios, zero_levels(after)))
+    return Conversion(Affine(ratios, -zeros * ratios), Affine(1 / ratios, np.zeros(facts.channels)))
 
 
 def cast(facts: Facts, dtype: np.dtype[Any]) -> tuple[Facts, Conversion | None]:
@@ -78,7 +78,7 @@ def cast(facts: Facts, dtype: np.dtype[Any]) -> tuple[Facts, Conversion | None]:
             )
         if dtype == INT16 and zero >= _HALF_RANGE / 2:
             shift = -_HALF_RANGE
-        elif dtype == UINT16 and zero < 1 and (facts.gains is not None or facts.noise_size is not None):
+        elif dtype == UINT16 and zero < _HALF_RANGE / 2 and (facts.gains is not None or facts.noise_size is not None):
             shift = _HALF_RANGE
     if (scale, shift) == (1, 0):
         return replace(facts, dtype=dtype), None

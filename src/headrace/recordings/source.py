@@ -36,6 +36,21 @@ class Clock(NamedTuple):
     first_sample: int | None
 
 
+class Placement(NamedTuple):
+    """A run of a part's samples, and where it lies in the source that draws on that part."""
+
+    part: "Source"
+    first: int  # In the part.
+    start: int  # In the whole.
+    length: int
+
+    def read(self, start: int, stop: int, space: Workspace) -> Rows:
+        """Return the rows that lie from `start` to `stop` in the whole."""
+        shift = self.first - self.start
+        with space.counting((start, stop), shift=shift):
+            return self.part.read(start + shift, stop + shift, space)
+
+
 class Source:
     facts: Facts
     name: str  # For messages and provenance.
@@ -75,6 +90,11 @@ class Source:
     def excerpt(self) -> bytes:
         """A few samples, from a source whose copy in another process might give others."""
         return b""
+
+    def placements(self) -> Sequence[Placement]:
+        """Return where the samples of its parts lie among its own. Return none where that cannot be said."""
+        is_whole = len(self.parts) == 1 and self.parts[0].facts.samples == self.facts.samples
+        return [Placement(self.parts[0], 0, 0, self.facts.samples)] if is_whole else []
 
     def walk(self) -> Iterator["Source"]:
         """The sources that this one draws on, and then itself."""
@@ -285,30 +305,29 @@ class Concatenation(Wrapper):
     def __init__(self, parts: Sequence[Source]) -> None:
         for part in parts[1:]:
             _check_alike(parts[0], part)
-        self.starts = [0, *itertools.accumulate(part.facts.samples for part in parts)]
+        self._starts = [0, *itertools.accumulate(part.facts.samples for part in parts)]
         super().__init__(parts, joined([part.facts for part in parts]))
+        self._placements = [Placement(it, 0, at, it.facts.samples) for it, at in zip(parts, self._starts, strict=False)]
+
+    def placements(self) -> Sequence[Placement]:
+        return self._placements
 
     def room(self, rows: int) -> int:
         return rows_room(self.facts, rows) + max(part.room(min(rows, part.facts.samples)) for part in self.parts)
 
     def read(self, start: int, stop: int, space: Workspace) -> Rows:
-        starts = self.starts
+        starts = self._starts
         first, last = bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop) - 1
         if first == last:
-            return self._read_part(first, start, stop, space)
+            return self._placements[first].read(start, stop, space)
         whole = cut_rows(self.facts, stop - start, space)
         for index in range(first, last + 1):
             begin, end = max(start, starts[index]), min(stop, starts[index + 1])
             with space.briefly():
-                rows = self._read_part(index, begin, end, space)
+                rows = self._placements[index].read(begin, end, space)
                 for into, values in zip(whole, rows, strict=True):
                     into[begin - start : end - start] = values
         return whole
-
-    def _read_part(self, index: int, start: int, stop: int, space: Workspace) -> Rows:
-        offset = self.starts[index]
-        with space.counting((start, stop), shift=-offset):
-            return self.parts[index].read(start - offset, stop - offset, space)
 
 
 def _check_alike(first: Source, other: Source) -> None:

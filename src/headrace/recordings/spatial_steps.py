@@ -102,7 +102,7 @@ def interpolate_bad_channels(facts: Facts, bad: Any, sigma: float | None, seed: 
     text = steps.call_text("interpolate_bad_channels", *_count(fit), sigma=(sigma, None), seed=(seed, 0))
     sigma = geometry.usual_pitch(positions) if sigma is None else positive_number(sigma, "sigma")
     steps.warn_of_digital_channels(facts)
-    conversion = levels.in_microvolts(facts, facts) or levels.about_zero(facts)
+    conversion = levels.about_zero(facts)  # The weights allow for the gains.
     return _checked(Interpolating(text, facts, [fit.settings, fit.found, sigma], fit, conversion, sigma=sigma))
 
 
@@ -125,10 +125,9 @@ def destripe(facts: Facts, bad: Any, highpass: float, seed: int) -> Step:
     if facts.sample_shifts is not None and facts.sample_shifts.any():
         first.append(steps.phase_shift(first[0].after, None))
     after = first[-1].after
-    first.append(Interpolating("", after, fit=fit, conversion=levels.in_microvolts(after, after), sigma=_IBL_SIGMA))
+    first.append(Interpolating("", after, fit=fit, sigma=_IBL_SIGMA))
     text = steps.call_text("destripe", *_count(fit), highpass=(highpass, 300), seed=(seed, 0))
-    parameters = [fit.settings, fit.found, float(highpass)] + ["microvolts"] * bool(first[-1].conversion)
-    return _checked(Destriping(text, after, parameters, fit=fit, first=first))
+    return _checked(Destriping(text, after, [fit.settings, fit.found, float(highpass)], fit=fit, first=first))
 
 
 def out_of_reach(step: Step) -> str | None:
@@ -182,7 +181,7 @@ def reference_to(facts: Facts, operator: str, neighbours: Sequence[ArrayLike], t
     lists = [np.sort(np.asarray(each, np.int64)) for each in neighbours]
     parameters = [operator, [each.tolist() for each in lists]]
     after = steps.centred(facts)
-    conversion = levels.in_microvolts(facts, after)
+    conversion = levels.in_microvolts(facts)
     return LocalReferencing(text, after, parameters, None, conversion, median=operator == "median", neighbours=lists)
 
 

@@ -141,7 +141,7 @@ def reference(facts: Facts, operator: str, by: str | ArrayLike | None) -> Step:
     one_of(operator, "The reference", ("median", "mean"))
     groups, text = groups_of(facts, by), f"reference({operator!r}{by_text(by)})"
     after = centred(facts)
-    conversion = levels.in_microvolts(facts, after, groups)
+    conversion = levels.in_microvolts(facts, groups)
     return Referencing(text, after, groups.tolist(), conversion=conversion, median=operator == "median", groups=groups)
 
 

@@ -3,23 +3,87 @@
 import itertools
 from collections.abc import Sequence
 
-from headrace.errors import warn
-from headrace.recordings.source import Concatenation, Source
+from headrace.errors import InputError, warn
+from headrace.recordings.filling import Filled
+from headrace.recordings.source import Concatenation, Relabelled, Source
 from headrace.units import count
 
+_BREAK = "Joined although"
 
-def join(parts: Sequence[Source]) -> Source:
-    """As the user has listed them. Files of one run that do not follow on are warned of."""
-    if len(parts) == 1:
-        return parts[0]
-    joined = Concatenation(parts)
+
+def join(parts: Sequence[Source], *, fill: bool = False) -> Source:
+    """Return the parts end to end, as the user has listed them. With `fill`, their gaps hold silence.
+
+    Otherwise it warns of files of one run that do not follow on.
+    """
+    joined = parts[0] if len(parts) == 1 else Concatenation(parts)
+    if fill:
+        return _filled(joined)
     for earlier, later in itertools.pairwise(parts):
         before, after = _file_at(earlier, -1), _file_at(later, 0)
-        if before.clock and after.clock and (problem := describe_break(before, after)):
-            joined.notes = [*joined.notes, note := f"Joined although {problem}."]
-            if before.clock.run == after.clock.run:
+        if before.clock and after.clock:
+            problem, is_one_run = describe_break(before, after), before.clock.run == after.clock.run
+        elif before.facts.start_time is not None and after.facts.start_time is not None and not after.parts:
+            gap = _samples_between(earlier, later)
+            problem, is_one_run = describe_gap(gap, earlier.facts.rate, before.name, after.name), False
+        else:
+            continue
+        if problem:
+            joined.notes = [*joined.notes, note := f"{_BREAK} {problem}."]
+            if is_one_run:
                 warn(note)
     return joined
+
+
+def is_about_a_gap(note: str) -> bool:
+    return note.startswith(_BREAK)
+
+
+def _filled(source: Source) -> Source:
+    _check_one_clock(source)
+    if not source.facts.gaps:
+        return source
+    filled = Filled(source)
+    lengths = [gap.stop - gap.start for gap in source.facts.gaps]
+    filled.notes = [note for note in source.notes if not is_about_a_gap(note)]
+    if gaps := [each for each in lengths if each > 0]:
+        filled.notes.append(f"Filled {count(len(gaps), 'gap')} with zeros, {sum(gaps):.6g} s in all.")
+    if overlaps := [-each for each in lengths if each < 0]:
+        filled.notes.append(f"Left out {count(len(overlaps), 'overlap')}, {sum(overlaps):.6g} s in all.")
+    return filled
+
+
+def _check_one_clock(source: Source) -> None:
+    """Raise unless the times of all parts can be compared, and every overlap is known to repeat samples."""
+    way_out = 'Leave out gaps="zero" (--gaps zero) to join them as they are.'
+    pairs = [
+        pair for each in source.walk() if isinstance(each, Concatenation) for pair in itertools.pairwise(each.parts)
+    ]
+    overlaps = sum(gap.stop < gap.start for gap in source.facts.gaps)
+    for earlier, later in pairs:
+        before, after = (next(each for each in part.walk() if not each.parts) for part in (earlier, later))
+        if before.clock and after.clock and before.clock.run != after.clock.run:
+            raise InputError(
+                f"{before.name} and {after.name} are from different runs, with no clock in common. {way_out}"
+            )
+        if before is not after and (timeless := [each for each in (earlier, later) if not _has_clock(each)]):
+            raise InputError(f"{timeless[0].name} does not say when it starts, so its gap is unknown. {way_out}")
+        if before is after or (before.clock and after.clock):
+            overlaps -= _samples_between(earlier, later) < 0
+    if overlaps > 0:
+        raise InputError(
+            f"The clock of {source.name} goes back, and nothing says that the samples there are repeated. {way_out}"
+        )
+
+
+def _has_clock(source: Source) -> bool:
+    """Return whether its start time is an acquisition's, and not merely counted from the first sample of an array."""
+    described = (each for each in source.walk() if not each.parts or isinstance(each, Relabelled))
+    return source.facts.start_time is not None and any(each.facts.start_time is not None for each in described)
+
+
+def _samples_between(earlier: Source, later: Source) -> int:
+    return round(float(later.facts.times_at(0) - earlier.facts.times_at(earlier.facts.samples)) * earlier.facts.rate)
 
 
 def _file_at(source: Source, end: int) -> Source:
