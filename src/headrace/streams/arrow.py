@@ -9,44 +9,64 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import InputError
+from headrace.streams.arrow_types import as_stored, with_categories
+from headrace.streams.containers import map_leaves
+from headrace.streams.recipe import RowTypes, StoredColumn
 
 
-def record_batch(columns: Mapping[Any, Any]) -> pa.RecordBatch:
-    arrays = {str(name): _array(name, values) for name, values in columns.items()}
+def record_batch(columns: Mapping[Any, Any], types: RowTypes | None = None) -> pa.RecordBatch:
+    """Return the columns as a batch. Those that `types` knows get their stored types, where those hold the values."""
+    stored = types.columns if types else {}
+    arrays = {str(name): _array(name, values, stored.get(name)) for name, values in columns.items()}
     if len({len(array) for array in arrays.values()}) > 1:
         lengths = ", ".join(f"{name} has {len(array):,}" for name, array in arrays.items())
         raise InputError(f"The columns of a batch differ in length: {lengths}. Give each one value for each row.")
-    return pa.RecordBatch.from_arrays(list(arrays.values()), names=list(arrays))
+    required = {name for name in arrays if name in stored and not stored[name].field.nullable}
+    fields = [(name, each.type, name not in required or each.null_count > 0) for name, each in arrays.items()]
+    return pa.RecordBatch.from_arrays(list(arrays.values()), schema=pa.schema([pa.field(*each) for each in fields]))
 
 
-def typed_rows(rows: Sequence[Mapping[Any, Any]], schema: pa.Schema) -> pa.RecordBatch:
-    """Of rows that came from a table with that schema."""
-    if any(row.keys() != set(schema.names) for row in rows):
+def typed_rows(rows: Sequence[Mapping[Any, Any]], types: RowTypes) -> pa.RecordBatch:
+    """Return a batch of rows that are still as their source gave them."""
+    schema = types.schema
+    names = set(schema.names)
+    if any(row.keys() != names for row in rows):
         raise InputError(f"A filter changed the columns of a row, which were {schema.names}. Do that in a map.")
-    arrays = []
+    columns = {}
     for field in schema:
-        extension = isinstance(field.type, pa.BaseExtensionType)
-        array = pa.array([row[field.name] for row in rows], field.type.storage_type if extension else field.type)
-        arrays.append(pa.ExtensionArray.from_storage(field.type, array) if extension else array)
-    return pa.RecordBatch.from_arrays(arrays, names=schema.names)
+        values = [row[field.name] for row in rows]
+        encoded = isinstance(field.type, (pa.BaseExtensionType, pa.DictionaryType))
+        columns[field.name] = values if encoded else pa.array(values, field.type)
+    return record_batch(columns, types)
 
 
-def _array(name: Any, values: Any) -> pa.Array:
+def _array(name: Any, values: Any, stored: StoredColumn | None) -> pa.Array:
     if isinstance(values, pa.ChunkedArray):
         return values.combine_chunks()
     if isinstance(values, pa.Array):
         return values
-    values = _host(values)
     if isinstance(values, (str, bytes, Mapping)) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
         raise InputError(
             f"Column {name!r} of a batch is one {type(values).__name__}. After batch, give a list or an array for each."
         )
     try:
-        if isinstance(values, np.ndarray):
-            return _nested(values)
-        return _of_list(values)
+        values = _host(values)
+        if stored is None:
+            return _inferred(values)
+        array = as_stored(values, stored.field.type, _inferred)
+        ordered = stored.categories is not None and pa.types.is_dictionary(array.type)
+        return with_categories(array, stored.categories) if ordered else array
     except (pa.ArrowException, OverflowError, TypeError) as error:
         raise InputError(f"Column {name!r} has no Arrow type ({error}). Convert its values with map.") from error
+
+
+def _inferred(values: Any) -> pa.Array:
+    if isinstance(values, np.ndarray):
+        return _nested(values)
+    try:
+        return _of_list(values)
+    except (pa.ArrowException, TypeError):  # Only now is it worth a look for tensors deep within the values.
+        return _of_list(map_leaves(list(values), _is_array, _as_lists))
 
 
 def _of_list(values: Sequence[Any]) -> pa.Array:
@@ -55,7 +75,8 @@ def _of_list(values: Sequence[Any]) -> pa.Array:
         values = [_host(value) for value in values]
         if any(getattr(value, "ndim", 1) != 1 for value in values):
             parts = [pa.nulls(1) if value is None else _nested(np.asarray(value)[None]) for value in values]
-            kind = next(part.type for part in parts if part.type != pa.null())
+            schemas = [pa.schema([("", kind)]) for kind in dict.fromkeys(part.type for part in parts)]
+            kind = pa.unify_schemas(schemas, promote_options="permissive")[0].type
             return pa.concat_arrays([part.cast(kind) for part in parts])
     if getattr(first, "unit", None) == "ns" and isinstance(first, (datetime.datetime, datetime.timedelta)):
         inferred = pa.array([first]).type  # These are pandas's times, and pyarrow would round them to microseconds.
@@ -80,9 +101,27 @@ def _nested(array: np.ndarray[Any, Any]) -> pa.Array:
     return nested
 
 
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__array__") and hasattr(value, "dtype")
+
+
+def _as_lists(array: Any) -> Any:
+    """Return an array as what Arrow takes within a list or a dict: a scalar, or lists of one-dimensional arrays."""
+    array = np.asarray(_host(array))
+    return array[()] if array.ndim < 2 else list(map(_as_lists, array))
+
+
 def _host(value: Any) -> Any:
+    """Return a tensor as a NumPy array. Arrow lacks bfloat16 and float8, and float32 holds each of their values."""
     torch = sys.modules.get("torch")
-    return value.numpy(force=True) if torch and isinstance(value, torch.Tensor) else value
+    if torch and isinstance(value, torch.Tensor):
+        in_numpy = not value.is_floating_point() or value.dtype in (torch.float16, torch.float64)
+        dense = value.detach().to_dense()
+        return (dense if in_numpy else dense.float()).numpy(force=True)
+    if _is_array(value) and hasattr(value, "__dlpack__"):  # JAX's, for one.
+        value = np.asarray(value)
+    narrow = isinstance(value, (np.ndarray, np.generic)) and value.dtype.type.__module__ == "ml_dtypes"
+    return value.astype(np.float32) if narrow and "float" in value.dtype.name else value
 
 
 def as_record_batch(batch: Any) -> Any:

@@ -1,8 +1,11 @@
 """Makes a batch of rows: arrays for numbers, padded where that was asked for, and lists for the rest."""
 
 import contextlib
+import functools
+import math
 import numbers
 import operator
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,9 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import InputError, UsageError
-from headrace.streams.recipe import Pad, RowTypes, Shape
+from headrace.streams.recipe import Pad, RowTypes, Shape, StoredColumn
 
 _NUMBERS = (bool, int, float, complex, np.bool_, np.number)
+_IGNORED_LABEL = -100  # The target that torch's losses leave out.
+_LABELS = re.compile(r"(.*_)?(labels|label_ids)|label", re.IGNORECASE)
+_MASKS = re.compile(r"(.*_)?(masks?|token_type_ids)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -34,9 +40,11 @@ class Collate:
         if isinstance(first, tuple):
             if any(not isinstance(row, tuple) or len(row) != len(first) for row in rows):
                 raise InputError("The rows of a batch are tuples of different lengths. Pass batch(collate=...).")
+            named = hasattr(first, "_fields") and not isinstance(self.pad, Mapping)
+            names = first._fields if named else range(len(first))  # type: ignore[attr-defined]
             parts = [
-                self(values) if isinstance(values[0], Mapping) else self._column(place, list(values))
-                for place, values in enumerate(zip(*rows, strict=True))
+                self(values) if isinstance(values[0], Mapping) else self._column(name, list(values))
+                for name, values in zip(names, zip(*rows, strict=True), strict=True)
             ]
             return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
         if isinstance(self.pad, Mapping) and self.pad:
@@ -48,35 +56,90 @@ class Collate:
 
         typed = columns
         if (schema := self.types.schema) is not None:
-            typed = dict(zip(schema.names, typed_rows(rows, schema).columns, strict=True))
-        padded = {name: self._column(name, columns[name]) for name in columns if pad_of(self.pad, name) is not None}
-        return record_batch(typed | {name: each for name, each in padded.items() if not isinstance(each, list)})
+            typed = dict(zip(schema.names, typed_rows(rows, self.types).columns, strict=True))
+        padded = {
+            name: self._column(name, values)
+            for name, values in columns.items()
+            if pad_of(self.pad, name) is not None and not _is_fixed(self.types.columns.get(name), values)
+        }
+        padded = {name: each for name, each in padded.items() if not isinstance(each, list)}
+        # A padded column is plain lists, as it is with no function.
+        types = RowTypes(None, {name: each for name, each in self.types.columns.items() if name not in padded})
+        return record_batch(typed | padded, types)
 
     def _column(self, name: Any, values: list[Any]) -> Any:
+        stored = self.types.columns.get(name)
         if all(isinstance(value, _NUMBERS) for value in values):
-            array = self._typed(name, values)
-            return values if array is None else array
+            arrays = self._arrays([values], stored)
+            return values if arrays is None else arrays[0]
+        if (pad := pad_of(self.pad, name)) is not None and _is_fixed(stored, values):
+            pad = None
         torch = sys.modules.get("torch")
         if torch and all(isinstance(value, torch.Tensor) for value in values):
-            return stack(name, values, pad_of(self.pad, name), self.shape)
-        arrays = [
-            self._typed(name, value) if isinstance(value, (np.ndarray, list, tuple)) else None for value in values
-        ]
-        if any(array is None for array in arrays):
+            return stack(name, values, pad, self.shape)
+        if stored and stored.dtype is None and all(type(value) is list and not value for value in values):
+            return values  # Lists of text, say, that happen to be empty.
+        if (arrays := self._arrays(values, stored)) is None:
             return values
-        return stack(name, arrays, pad_of(self.pad, name), self.shape)
+        if stored and stored.shape and all(map(_is_python, values)):  # A tensor's row is a flat list.
+            if {array.shape for array in arrays} == {(math.prod(stored.shape),)}:
+                arrays = [
+                    each.reshape(stored.shape) if stored.places is None else each[stored.places] for each in arrays
+                ]
+        return stack(name, arrays, pad, self.shape)
 
-    def _typed(self, name: Any, value: Any) -> NDArray[Any] | None:
-        array, dtype = _numeric(value), self.types.dtypes.get(name)
-        if self.types.schema is not None and dtype is not None and dtype.kind == "u" and array is None:
-            with contextlib.suppress(TypeError, ValueError):  # Both above 2**63 and below it.
-                return np.array(value, dtype)
-        if array is None or array is value or dtype is None:
-            return array
-        if self.types.schema is not None or not array.size:
-            return array.astype(dtype)
-        # After a function, only what may have been the stored values, and nothing that is to be written.
-        return array.astype(dtype) if array.dtype.kind == "f" and not self.shape.written else array
+    def _arrays(self, values: Sequence[Any], stored: StoredColumn | None) -> list[NDArray[Any]] | None:
+        """Return an array of each value, or None unless all are numbers.
+
+        Python's numbers have no width, so they get the stored type if it holds them all. NumPy's keep their own.
+        """
+        dtype, arrays = stored.dtype if stored else None, []
+        for value in values:
+            if (array := _numeric(value, unsigned=dtype is not None and dtype.kind == "u")) is None:
+                return None
+            arrays.append(array)
+        if dtype is None or all(array.dtype == dtype for array in arrays) or not all(map(_is_python, values)):
+            return arrays
+        # A model expects float32 to stay that, even where a function's arithmetic needs rounding. A file does not.
+        rounding = dtype == np.float32 and not self.shape.written
+        for kind in {array.dtype for array in arrays}:
+            if not _fits(np.concatenate([each for each in arrays if each.dtype == kind], axis=None), dtype, rounding):
+                return arrays
+        return [array.astype(dtype) for array in arrays]
+
+
+def _is_python(value: Any) -> bool:
+    """Return whether it is a list of Python's own numbers, to judge by the first."""
+    while isinstance(value, (list, tuple)):
+        value = value[0] if value else 0
+    return type(value) in (bool, int, float)
+
+
+def _fits(array: NDArray[Any], dtype: np.dtype[Any], rounding: bool) -> bool:
+    if not array.size:
+        return True
+    if array.dtype.kind in "iu" and dtype.kind in "iu":
+        return np.iinfo(dtype).min <= int(array.min()) and int(array.max()) <= np.iinfo(dtype).max
+    if array.dtype.kind != dtype.kind:
+        return False
+    with np.errstate(over="ignore"):
+        narrow = array.astype(dtype)
+    if rounding:
+        return np.array_equal(np.isinf(narrow), np.isinf(array))
+    return np.array_equal(narrow, array, equal_nan=True)
+
+
+def _is_fixed(stored: StoredColumn | None, values: Sequence[Any]) -> bool:
+    """Return whether the rows still have the one size that their stored type allows, and so are never padded."""
+    if not stored or stored.shape is None:
+        return False
+    if not stored.shape:
+        return all(value is None or isinstance(value, _NUMBERS) for value in values)
+    shapes = {stored.shape, (math.prod(stored.shape),)}
+    try:
+        return any({tuple(np.shape(value)) for value in values if value is not None} == {shape} for shape in shapes)
+    except ValueError:
+        return False
 
 
 def columns_of(rows: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
@@ -102,7 +165,12 @@ def rows_of(batch: Any) -> list[Any]:
 
 
 def pad_of(pad: Pad, name: Any) -> float | None:
-    return pad.get(name) if isinstance(pad, Mapping) else pad
+    """Return a column's padding. One value for all is a token, which must not become a target or fill a mask."""
+    if isinstance(pad, Mapping):
+        return pad.get(name)
+    if pad is None or not isinstance(name, str):
+        return pad
+    return _IGNORED_LABEL if _LABELS.fullmatch(name) else 0 if _MASKS.fullmatch(name) else pad
 
 
 def check_pad(pad: Pad, names: Sequence[Any]) -> None:
@@ -120,7 +188,9 @@ def padded_type(name: Any, dtype: np.dtype[Any], pad: float | None) -> np.dtype[
         )
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     if dtype == np.uint64 and not low <= pad <= high:
-        raise UsageError(f"{_subject(name)} uint64 values, which cannot be padded with {pad}.")
+        raise UsageError(
+            f"{_subject(name)} uint64 values, which cannot be padded with {pad}. Pass pad={{column: value}}."
+        )
     return dtype if low <= pad <= high else np.dtype(np.int64)
 
 
@@ -142,13 +212,22 @@ def stack(name: Any, arrays: Sequence[Any], pad: float | None, shape: Shape) -> 
         raise ragged_error(name, *(each[0] if len(each) == 1 else each for each in (shapes[0], shapes[-1])))
     like = (full or arrays)[0]
     size = (len(arrays), *map(max, zip(*(each for each in shapes if len(each) == like.ndim), strict=True)))
+    pad = pad if like.ndim else None
     if not isinstance(like, np.ndarray):
+        torch = sys.modules["torch"]
+        kind = functools.reduce(torch.promote_types, {each.dtype for each in full or arrays})
+        if pad is not None and not (kind.is_floating_point or kind.is_complex):
+            kind = getattr(torch, padded_type(name, np.dtype(str(kind).removeprefix("torch.")), pad).name)
         if len(shapes) == 1:
-            return sys.modules["torch"].stack(list(arrays))
-        wider = not like.is_floating_point() and not like.is_complex() and (pad or 0) < 0 and not like.is_signed()
-        batch = (like.long() if wider else like).new_full(size, pad)
+            return torch.stack(list(arrays)).to(kind)
+        batch = like.new_full(size, pad, dtype=kind)
     else:
-        dtype = padded_type(name, np.result_type(*{array.dtype for array in full or arrays}), pad)
+        dtype = np.result_type(*{array.dtype for array in full or arrays})
+        if dtype.kind == "f" and all(array.dtype.kind in "iu" for array in full) and full:  # uint64 with signed ones.
+            if any(array.min() < 0 for array in full):
+                return list(arrays)
+            dtype = np.dtype(np.uint64)
+        dtype = padded_type(name, dtype, pad)
         if len(shapes) == 1:
             return np.array(arrays, dtype)
         batch = np.full(size, pad, dtype)
@@ -158,8 +237,15 @@ def stack(name: Any, arrays: Sequence[Any], pad: float | None, shape: Shape) -> 
     return batch
 
 
-def _numeric(value: Any) -> NDArray[Any] | None:
-    """None unless it holds only numbers, and an array holds them exactly."""
+def _numeric(value: Any, *, unsigned: bool) -> NDArray[Any] | None:
+    """Return it as an array, or None unless it holds only numbers, and an array holds them exactly."""
+    if not isinstance(value, (np.ndarray, list, tuple)):
+        if not (hasattr(value, "__array__") and hasattr(value, "__dlpack__") and hasattr(value, "dtype")):
+            return None
+        try:
+            value = np.asarray(value)  # JAX's or TensorFlow's.
+        except (TypeError, RuntimeError):
+            return None
     if isinstance(value, np.ndarray):
         return value if value.dtype.kind in "biufc" and not np.ma.is_masked(value) else None
     if not value:
@@ -170,8 +256,13 @@ def _numeric(value: Any) -> NDArray[Any] | None:
         array = np.array(value)
     except (ValueError, TypeError, RuntimeError):
         return None
-    if array.dtype.kind == "f" and array.ndim == 1 and np.abs(array).max() >= 2**53:
-        return None if any(isinstance(each, int) and abs(each) >= 2**53 for each in value) else array
+    if array.dtype == np.float64 and array.size and np.abs(array).max() >= 2**53:
+        exact = np.array(value, object).ravel().tolist()
+        if any(isinstance(each, int) and abs(each) >= 2**53 for each in exact):
+            if unsigned and all(isinstance(each, int) for each in exact):  # Both above 2**63 and below it.
+                with contextlib.suppress(OverflowError):
+                    return np.array(value, np.uint64)
+            return None
     return array if array.dtype.kind in "biufc" else None
 
 

@@ -48,15 +48,25 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class RowTypes:
-    """What rows were stored as, which their Python values no longer tell."""
+class StoredColumn:
+    """The type that a source's column has, which its Python values no longer tell."""
 
-    schema: Any = None
-    dtypes: Mapping[Any, Any] = field(default_factory=dict)  # For each column of numbers, or of lists of them.
+    field: Any  # Arrow's.
+    dtype: Any = None  # NumPy's, for a column of numbers or of lists of them.
+    shape: tuple[int, ...] | None = None  # Of every row, where the type fixes that.
+    places: Any = None  # For a permuted tensor, where each element lies in the flat row.
+    categories: Any = None  # Those of an ordered dictionary, in their order.
+
+
+@dataclass(frozen=True)
+class RowTypes:
+    """What rows were stored as. A column gets its stored type back wherever that holds its values."""
+
+    schema: Any = None  # The source's, for as long as no function can have changed a row.
+    columns: Mapping[Any, StoredColumn] = field(default_factory=dict)
 
     def after_map(self) -> "RowTypes":
-        """A float32 column stays one, as a model expects. Whole numbers may have outgrown their type."""
-        return RowTypes(None, {name: dtype for name, dtype in self.dtypes.items() if dtype.kind == "f"})
+        return RowTypes(None, self.columns)
 
 
 @dataclass(frozen=True)
@@ -186,17 +196,15 @@ class Recipe:
         if isinstance(self.source, Mixture):
             first, *others = (recipe.row_types(len(recipe.steps)) for recipe in self.source.recipes)
             shared = {
-                name: dtype
-                for name, dtype in first.dtypes.items()
-                if all(dtype == each.dtypes.get(name, object) for each in others)
+                name: column
+                for name, column in first.columns.items()
+                if all(name in each.columns and each.columns[name].field.type == column.field.type for each in others)
             }
             types = RowTypes(first.schema if all(each.schema == first.schema for each in others) else None, shared)
         else:
             types = self.source.row_types
         for step in self.steps[:steps]:
-            if not isinstance(step, Stage):
-                return RowTypes()
-            types = types if step.kind == "filter" else types.after_map()
+            types = types if isinstance(step, Stage) and step.kind == "filter" else types.after_map()
         return types
 
     def with_tail(self) -> "Recipe":

@@ -1,6 +1,7 @@
 """Turns arrays into torch tensors, and copies those to a device."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +10,17 @@ import numpy as np
 from headrace.engine.plan import Stage
 from headrace.errors import InputError, UsageError
 from headrace.streams.containers import map_leaves
+from headrace.streams.recipe import RowTypes
 from headrace.units import count
 
 _READY = frozenset(map(np.dtype, (np.int64, np.float32)))
 
 
 class Tensors:
-    def __init__(self, device: Any) -> None:
+    """`row_types` gives the source's columns, and is called only once the source is open."""
+
+    def __init__(self, device: Any, row_types: Callable[[], RowTypes] = RowTypes) -> None:
+        self._row_types = functools.cache(row_types)
         try:
             import torch
         except ImportError as error:
@@ -76,7 +81,7 @@ class Tensors:
             return {
                 name: wrap(each)
                 if type(each) is np.ndarray and each.dtype in _READY and each.flags.carray
-                else map_leaves(each, _is_array, self._tensor)
+                else map_leaves(each, _is_array, functools.partial(self._tensor, column=name))
                 for name, each in value.items()
             }
         return map_leaves(value, _is_array, self._tensor)
@@ -111,11 +116,11 @@ class Tensors:
             and not (value.is_nested or value.is_quantized)
         )
 
-    def _tensor(self, array: np.ndarray[Any, Any]) -> Any:
+    def _tensor(self, array: np.ndarray[Any, Any], column: Any = None) -> Any:
         dtype = array.dtype
         if dtype.kind not in "biufc" or isinstance(array, np.ma.MaskedArray):
             return array
-        if dtype.kind in "iu" and dtype != np.int64 and not (dtype == np.uint8 and array.ndim > 2):  # Images stay.
+        if dtype.kind in "iu" and dtype != np.int64 and not self._keeps_its_type(array, column):
             if dtype == np.uint64 and array.size and array.max() >= 2**63:
                 raise InputError(
                     f"The value {array.max()} does not fit int64. Leave its column out, or convert it with map."
@@ -124,6 +129,13 @@ class Tensors:
         elif not (array.flags.carray and dtype.isnative):
             array = np.array(array, dtype.newbyteorder("="), order="C")
         return self._torch.from_numpy(array)
+
+    def _keeps_its_type(self, integers: np.ndarray[Any, Any], column: Any) -> bool:
+        """Return whether it is an image, or a stored column that a function has cast. Others become int64."""
+        if integers.dtype == np.uint8 and integers.ndim > 2:
+            return True
+        stored = self._row_types().columns.get(column)
+        return stored is not None and stored.dtype is not None and stored.dtype != integers.dtype
 
 
 def _is_array(value: Any) -> bool:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from headrace.errors import InputError
 from headrace.streams.collate import stack
 from headrace.streams.recipe import Shape
-from headrace.tables.forms import is_list, number_type
+from headrace.tables.forms import fixed_shape, is_list, number_type
 
 
 def python_values(name: str, array: pa.Array) -> list[Any]:
@@ -42,7 +42,7 @@ def batch_column(name: str, array: pa.Array, pad: float | None, shape: Shape) ->
         return python_values(name, array)
     if isinstance(rows, np.ndarray) and rows.ndim == 1:
         return rows.copy()
-    return stack(name, list(rows), pad, shape)
+    return stack(name, list(rows), pad if fixed_shape(array.type) is None else None, shape)
 
 
 def number_rows(array: pa.Array) -> Any:

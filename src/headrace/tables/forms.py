@@ -89,6 +89,17 @@ def is_list(kind: pa.DataType) -> bool:
     return bool(_types.is_list(kind) or _types.is_large_list(kind) or _types.is_fixed_size_list(kind))
 
 
+def fixed_shape(kind: pa.DataType) -> tuple[int, ...] | None:
+    """Return the shape that every row of this type has, or None if rows may differ."""
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return tuple(kind.shape)
+    kind = getattr(kind, "storage_type", kind)
+    if not _types.is_fixed_size_list(kind):
+        return None if _types.is_nested(kind) else ()
+    inner = fixed_shape(kind.value_type)
+    return None if inner is None else (kind.list_size, *inner)
+
+
 def number_type(kind: pa.DataType) -> np.dtype[Any] | None:
     letter = "f" if _types.is_floating(kind) else "i" if _types.is_signed_integer(kind) else "u"
     return np.dtype(f"{letter}{kind.byte_width}") if _types.is_floating(kind) or _types.is_integer(kind) else None

@@ -1,5 +1,6 @@
 """The source behind `records`."""
 
+import dataclasses
 import functools
 import threading
 import zlib
@@ -18,10 +19,11 @@ from headrace.streams.recipe import Opened, Reader, Request, RowTypes
 from headrace.streams.windows import Layout
 from headrace.tables.data import Data, in_memory, on_disk, open_data
 from headrace.tables.finding import Found
+from headrace.tables.formats.formatted import FormattedStore, formatted_columns
 from headrace.tables.formats.live import Transformed, files_of, is_dataset
-from headrace.tables.forms import is_list, number_type
 from headrace.tables.reading import RecordReader
 from headrace.tables.retyping import has_dictionary, types_within
+from headrace.tables.stored_types import stored_columns
 
 
 class Records:
@@ -69,26 +71,30 @@ class Records:
     def row_types(self) -> RowTypes:
         if self.data.schema is None or self.data.bare:
             return RowTypes()
-        dtypes = {}
-        for field in self.data.schema:
-            kind = field.type
-            while is_list(kind := getattr(kind, "storage_type", kind)):
-                kind = kind.value_type
-            if (dtype := number_type(kind)) is not None:
-                dtypes[field.name] = dtype
-        return RowTypes(self.data.schema, dtypes)
+        types = RowTypes(self.data.schema, stored_columns(self.data))
+        return types.after_map() if isinstance(self.data.store, FormattedStore) else types
 
     def open(self, cpus: int, memory: int) -> Opened:
         with self._lock:
             if not self._data and isinstance(self._cache, Path):
                 key = digest(self.identity())
-                self._data = on_disk(self._origin, self._columns, cpus, self._cache, key, repr(self))
+                self._data = self._formatted(on_disk(self._origin, self._columns, cpus, self._cache, key, repr(self)))
             elif not self._data:
                 data = open_data(self._origin, self._columns, cpus)
-                self._data = in_memory(data, repr(self), memory) if self._cache else data
+                self._data = self._formatted(in_memory(data, repr(self), memory) if self._cache else data)
         data = self._data
         fetching = data.remote.allow(memory, by_blocks=not data.store) if data.remote else 0
         return Opened(data.held + fetching, data.notes, builtin=True)
+
+    def _formatted(self, data: Data) -> Data:
+        if (
+            data.rows
+            and data.length
+            and is_dataset(self._origin)
+            and formatted_columns(self._origin, data.rows.schema.names)
+        ):
+            return dataclasses.replace(data, store=FormattedStore(data.rows, self._origin))
+        return data
 
     def reader(self, request: Request) -> Reader:
         return RecordReader(self.data, request, repr(self))

@@ -16,7 +16,7 @@ from headrace.streams.collate import check_pad, pad_of, padded_type
 from headrace.streams.permutation import Indices
 from headrace.streams.recipe import Batch, Shape
 from headrace.tables.columns import batch_column, number_rows, python_values
-from headrace.tables.forms import Form
+from headrace.tables.forms import Form, fixed_shape
 from headrace.tables.gather import kernels
 from headrace.tables.retyping import batch_of, has_dictionary
 from headrace.tables.rows import ArrowRows, Selection
@@ -104,7 +104,7 @@ class TableStore:
             if form.dtype is None or not complete[place]:
                 continue
             name = self._names[column]
-            pad = pad_of(batch.pad, name) if form.listed else None
+            pad = pad_of(batch.pad, name) if form.offset_bytes else None
             if form.offset_bytes and pad is None:
                 if (np.minimum.reduceat(selection.lengths[place], starts) < widest[place]).any():
                     continue
@@ -132,7 +132,7 @@ class TableStore:
                 parts = [selection.taken(column, slice(start, start + batch.size)) for start in starts]
             else:
                 parts = in_groups(selection.array(column), batch.size)
-            if (pad := pad_of(batch.pad, field.name)) is not None and pa.types.is_nested(field.type):
+            if (pad := pad_of(batch.pad, field.name)) is not None and fixed_shape(field.type) is None:
                 parts = [_padded_array(field.name, part, pad) for part in parts]
             columns.append(parts)
         return [batch_of(arrays, schema) for arrays in zip(*columns, strict=True)]

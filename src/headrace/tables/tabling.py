@@ -1,5 +1,6 @@
 """Makes Arrow tables of the values that are to be written, and finds the types that hold them all."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,19 +10,27 @@ import pyarrow as pa
 
 from headrace.errors import InputError
 from headrace.streams.arrow import record_batch, typed_rows
+from headrace.streams.arrow_types import plain_type
 from headrace.streams.collate import columns_of
+from headrace.streams.recipe import RowTypes, StoredColumn
 from headrace.tables.retyping import types_within, with_wide_dictionaries
 
 
-def table_of(values: list[Any], *, batched: bool, schema: pa.Schema | None) -> pa.Table | None:
-    """None for no rows. `schema` is the source's, where rows reach the output unchanged."""
+def table_of(
+    values: list[Any], *, batched: bool, schema: pa.Schema | None, types: RowTypes | None = None
+) -> pa.Table | None:
+    """Return the values as a table, or None for no rows.
+
+    `schema` is the source's, where rows reach the output unchanged. `types` has the stored columns in any case.
+    """
+    types = RowTypes(schema, types.columns if types else {each.name: StoredColumn(each) for each in schema or ()})
     if batched or (values and _is_table(values[0])):
-        made = (_of_batch(value) if batched or _is_table(value) else _of_rows([value]) for value in values)
+        made = (_of_batch(each, types) if batched or _is_table(each) else _of_rows([each], types) for each in values)
         tables = [table for table in made if table.num_rows]
     elif values and schema is not None and isinstance(values[0], Mapping):
-        tables = [pa.table(typed_rows(values, schema))]
+        tables = [pa.table(typed_rows(values, types))]
     else:
-        tables = [table for table in [_of_rows(values)] if table.num_rows]
+        tables = [table for table in [_of_rows(values, types)] if table.num_rows]
     return joined(tables, schema and with_wide_dictionaries(schema)) if tables else None
 
 
@@ -68,10 +77,20 @@ def widened(schema: pa.Schema | None, other: pa.Schema) -> pa.Schema:
         raise InputError(
             f"Earlier rows have the columns {schema.names}, and later ones {other.names}. Give all the same."
         )
-    try:
+    with contextlib.suppress(pa.ArrowException):
         return pa.unify_schemas([schema, other], promote_options="permissive")
+    try:
+        return pa.schema([_widened_field(field, other.field(field.name)) for field in schema], schema.metadata)
     except pa.ArrowException as error:
         raise InputError(f"Later rows differ in type from earlier ones: {error}. Convert them with map.") from error
+
+
+def _widened_field(*fields: pa.Field) -> pa.Field:
+    """Return a field that holds them all. A stored layout that only some rows fitted gives way to the plain one."""
+    with contextlib.suppress(pa.ArrowException):
+        return pa.unify_schemas([pa.schema([each]) for each in fields], promote_options="permissive")[0]
+    plain = [pa.schema([each.with_type(plain_type(each.type))]) for each in fields]
+    return pa.unify_schemas(plain, promote_options="permissive")[0]
 
 
 def cast(table: pa.Table, schema: pa.Schema) -> pa.Table:
@@ -83,9 +102,9 @@ def cast(table: pa.Table, schema: pa.Schema) -> pa.Table:
         raise InputError(f"The rows have no type in common: {error}. Convert them with map.") from error
 
 
-def _of_rows(rows: Any) -> pa.Table:
+def _of_rows(rows: Any, types: RowTypes) -> pa.Table:
     if len(rows) and isinstance(rows[0], Mapping) and rows[0]:
-        return pa.table(record_batch(columns_of(rows)))
+        return pa.table(record_batch(columns_of(rows), types))
     if len(rows) and (rows[0] is None or isinstance(rows[0], (tuple, Mapping))):
         raise InputError(f"A row to be written is {rows[0]!r:.80}. Have the last function return a dict of columns.")
     name = "record" if len(rows) and isinstance(rows[0], (bytes, bytearray)) else "value"
@@ -106,11 +125,11 @@ def _without_index(frame: Any) -> Any:
     return frame.reset_index(drop=bare or all(name in frame.columns for name in names))
 
 
-def _of_batch(batch: Any) -> pa.Table:
+def _of_batch(batch: Any, types: RowTypes) -> pa.Table:
     if isinstance(batch, Mapping):
-        return pa.table(record_batch(batch))
+        return pa.table(record_batch(batch, types))
     if _is_table(batch) or hasattr(batch, "__arrow_c_stream__"):
         return pa.table(_without_index(batch) if _is_table(batch) and hasattr(batch, "reset_index") else batch)
     if isinstance(batch, list) or getattr(batch, "ndim", 0) > 0:
-        return _of_rows(batch)
+        return _of_rows(batch, types)
     raise InputError(f"A batch to be written is {batch!r:.80}. Have the last function return a dict of columns.")

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.errors import InputError
+from headrace.tables.formats.formatted import with_columns
 from headrace.tables.formats.schemas import chosen
 from headrace.tables.rows import ArrowRows
 
@@ -61,7 +62,7 @@ class Transformed:
         if dataset.format["type"] != "custom":
             columns = columns or _shown(dataset)
             chosen(dataset.column_names, columns, "The Dataset")
-            dataset = dataset.with_format(None).select_columns(list(columns))
+            dataset = with_columns(dataset, columns)
         self._dataset, self._columns = dataset, columns
 
     def __len__(self) -> int:

@@ -1,0 +1,184 @@
+"""Gives values that passed through Python the Arrow types that they were stored as, wherever that changes no value.
+
+A function sees an int8 as an `int`, and a category as a `str`. Arrow would infer int64 and string from those. NumPy
+values and tensors carry a type of their own, which is the function's choice, and is kept.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+_types = pa.types
+Infer = Callable[[Any], pa.Array]
+
+
+def as_stored(values: Any, stored: pa.DataType, infer: Infer) -> pa.Array:
+    """Return the values as an array of the stored type. Any part that does not fit it has the type from `infer`."""
+    if isinstance(values, np.ndarray) and values.dtype != object:
+        return _in_stored_layout(infer(values), stored)
+    first = next((value for value in values if value is not None), None)
+    if first is None:
+        return pa.nulls(len(values), stored)
+    if hasattr(first, "dtype"):
+        return _in_stored_layout(infer(values), stored)
+    if isinstance(stored, pa.BaseExtensionType) and _types.is_nested(stored.storage_type):
+        return _in_stored_layout(as_stored(values, stored.storage_type, infer), stored)
+    if isinstance(stored, pa.BaseExtensionType):  # Python may know it by another class, as it does a UUID.
+        array = infer(values)
+        return array if array.type == stored else _in_stored_layout(_narrowed(array, stored.storage_type), stored)
+    if _types.is_dictionary(stored) or _types.is_run_end_encoded(stored):
+        return _in_stored_layout(as_stored(values, stored.value_type, infer), stored)
+    classes = set(map(type, values)) - {type(None)} if _types.is_nested(stored) else ()
+    if _types.is_struct(stored) and classes == {dict}:
+        return _structs(values, stored, infer)
+    if _types.is_map(stored) and classes == {list} and all(map(_is_pair, _flat(values))):
+        return _maps(values, stored, infer)
+    if _is_list(stored) and classes and classes <= {list, tuple}:
+        return _lists(values, stored, infer)
+    return _narrowed(infer(values), stored)
+
+
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    """Return the type that has the same values in the usual layout, with no encoding, extension or fixed size."""
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return pa.list_(kind.value_type)
+    if isinstance(kind, pa.BaseExtensionType):
+        return plain_type(kind.storage_type)
+    if _types.is_dictionary(kind) or _types.is_run_end_encoded(kind):
+        return plain_type(kind.value_type)
+    if _is_list(kind):
+        return pa.list_(plain_type(kind.value_type))
+    if _types.is_struct(kind):
+        return pa.struct([(field.name, plain_type(field.type)) for field in kind])
+    if _types.is_large_string(kind) or _types.is_string_view(kind):
+        return pa.string()
+    if _types.is_large_binary(kind) or _types.is_binary_view(kind) or _types.is_fixed_size_binary(kind):
+        return pa.binary()
+    return kind
+
+
+def with_categories(array: pa.Array, categories: pa.Array) -> pa.Array:
+    """Return an ordered dictionary array with its categories in the given order, and any new ones after those."""
+    import pyarrow.compute as pc
+
+    new = array.dictionary.filter(pc.invert(pc.is_in(array.dictionary, categories)))
+    dictionary = pa.concat_arrays([categories, new])
+    indices = pc.index_in(array.dictionary, dictionary).take(array.indices)
+    return pa.DictionaryArray.from_arrays(_narrowed(indices, array.type.index_type), dictionary, ordered=True)
+
+
+def _narrowed(array: pa.Array, stored: pa.DataType) -> pa.Array:
+    """Cast inferred scalars to a stored type of their own family, unless a value would change."""
+    if array.type == stored or not _same_family(array.type, stored):
+        return array
+    try:
+        narrow = array.cast(stored)
+    except pa.ArrowException:
+        return array
+    if _types.is_floating(stored):  # Arrow's check lets floats round and overflow.
+        before, after = (each.to_numpy(zero_copy_only=False) for each in (array, narrow))
+        return narrow if np.array_equal(before, after, equal_nan=True) else array
+    return narrow
+
+
+def _same_family(inferred: pa.DataType, stored: pa.DataType) -> bool:
+    if _types.is_timestamp(inferred) and _types.is_timestamp(stored):
+        return bool(inferred.tz == _zone_through_python(stored.tz))
+    families = (_types.is_integer, _types.is_floating, _types.is_decimal, _types.is_date, _types.is_time)
+    if any(test(inferred) and test(stored) for test in (*families, _types.is_duration)):
+        return True
+    return not _types.is_nested(stored) and inferred == plain_type(stored)
+
+
+@functools.cache
+def _zone_through_python(zone: str | None) -> Any:
+    """Return the name that a time zone comes back with, which for "+00:00" is "UTC"."""
+    return pa.array([pa.scalar(0, pa.timestamp("s", zone)).as_py()]).type.tz
+
+
+def _in_stored_layout(array: pa.Array, stored: pa.DataType) -> pa.Array:
+    """Restore the stored encoding, extension or kind of list, if the values within already have the stored type."""
+    if array.type == stored:
+        return array
+    if isinstance(stored, pa.FixedShapeTensorType) and _has_shape(array, stored):
+        size = stored.storage_type.list_size
+        array = pa.FixedSizeListArray.from_arrays(array.flatten(recursive=True), size)
+    if isinstance(stored, pa.BaseExtensionType):
+        storage = _in_stored_layout(array, stored.storage_type)
+        return pa.ExtensionArray.from_storage(stored, storage) if storage.type == stored.storage_type else array
+    if plain_type(array.type) != plain_type(stored):
+        return array
+    with contextlib.suppress(pa.ArrowException):  # Lists may have other lengths now, or nulls where none may be.
+        if _types.is_dictionary(stored):
+            encoded = array.cast(stored.value_type).dictionary_encode()
+            indices = _narrowed(encoded.indices, stored.index_type)
+            return pa.DictionaryArray.from_arrays(indices, encoded.dictionary, ordered=stored.ordered)
+        if _types.is_run_end_encoded(stored) or _types.is_list_view(stored) or _types.is_large_list_view(stored):
+            return pa.array(array.to_pylist(), stored)  # Arrow has no cast to these.
+        return array.cast(stored)
+    return array
+
+
+def _has_shape(array: pa.Array, tensor: pa.FixedShapeTensorType) -> bool:
+    """Return whether every row is nested lists of the tensor's shape and type."""
+    if tensor.permutation and list(tensor.permutation) != sorted(tensor.permutation):
+        return False
+    for size in tensor.shape:
+        if not _types.is_list(array.type) or array.null_count or (np.diff(array.offsets.to_numpy()) != size).any():
+            return False
+        array = array.flatten()
+    return bool(array.type == tensor.value_type)
+
+
+def _lists(values: Sequence[Any], stored: pa.DataType, infer: Infer) -> pa.Array:
+    items = as_stored(_flat(values), stored.value_type, infer)
+    lists = pa.ListArray.from_arrays(_offsets(values), items, mask=_nulls(values))
+    return _in_stored_layout(lists, stored) if items.type == stored.value_type else lists
+
+
+def _maps(values: Sequence[Any], stored: pa.MapType, infer: Infer) -> pa.Array:
+    pairs = _flat(values)
+    keys = as_stored([key for key, _ in pairs], stored.key_type, infer)
+    items = as_stored([item for _, item in pairs], stored.item_type, infer)
+    return pa.MapArray.from_arrays(_offsets(values), keys, items, mask=_nulls(values))
+
+
+def _structs(values: Sequence[Mapping[Any, Any] | None], stored: pa.StructType, infer: Infer) -> pa.Array:
+    names = list(dict.fromkeys(_flat(values)))
+    if not names or not all(isinstance(name, str) for name in names):
+        return infer(values)
+    known, fields, children = {field.name: field for field in stored}, [], []
+    for name in names:
+        members = [None if value is None else value.get(name) for value in values]
+        child = as_stored(members, known[name].type, infer) if name in known else infer(members)
+        required = name in known and not known[name].nullable and not child.null_count
+        fields.append(pa.field(name, child.type, nullable=not required))
+        children.append(child)
+    return pa.StructArray.from_arrays(children, fields=fields, mask=_nulls(values))
+
+
+def _flat(values: Sequence[Any]) -> list[Any]:
+    return list(itertools.chain.from_iterable(filter(None, values)))
+
+
+def _offsets(values: Sequence[Any]) -> pa.Array:
+    return pa.array([0, *itertools.accumulate(len(value or ()) for value in values)], pa.int32())
+
+
+def _nulls(values: Sequence[Any]) -> pa.Array | None:
+    nulls = [value is None for value in values]
+    return pa.array(nulls) if any(nulls) else None
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and value[0] is not None
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    lists = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+    return isinstance(kind, lists) and not _types.is_map(kind)

@@ -1,0 +1,48 @@
+"""Describes a source's columns, so that their types can be restored after rows have been Python objects."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.streams.arrow_types import plain_type
+from headrace.streams.recipe import StoredColumn
+from headrace.tables.data import Data
+from headrace.tables.forms import fixed_shape, is_permuted, number_type
+
+
+def stored_columns(data: Data) -> dict[str, StoredColumn]:
+    assert data.schema is not None
+    ordered = [at for at, field in enumerate(data.schema) if pa.types.is_dictionary(field.type) and field.type.ordered]
+    categories = _categories(data, ordered) if ordered and data.length else {}
+    return {
+        field.name: StoredColumn(
+            field, _dtype(field.type), fixed_shape(field.type), _places(field.type), categories.get(at)
+        )
+        for at, field in enumerate(data.schema)
+    }
+
+
+def _dtype(kind: pa.DataType) -> np.dtype[Any] | None:
+    kind = plain_type(kind)
+    while pa.types.is_list(kind):
+        kind = kind.value_type
+    return np.dtype(bool) if pa.types.is_boolean(kind) else number_type(kind)
+
+
+def _places(kind: pa.DataType) -> Any:
+    if not (isinstance(kind, pa.FixedShapeTensorType) and is_permuted(kind)):
+        return None
+    numbered = pa.fixed_shape_tensor(pa.int64(), kind.shape, permutation=kind.permutation)
+    row = pa.array([np.arange(kind.storage_type.list_size)], numbered.storage_type)
+    return pa.ExtensionArray.from_storage(numbered, row).to_numpy_ndarray()[0]
+
+
+def _categories(data: Data, columns: list[int]) -> dict[int, pa.Array]:
+    """Return the dictionaries that those columns have in the source's first rows."""
+    if data.rows:
+        batch = data.rows.select(np.arange(1)).record_batch()
+    else:
+        assert data.blocks
+        batch = data.first_batch(int(np.flatnonzero(data.blocks.counts)[0]))
+    return {at: batch.column(at).dictionary for at in columns}
