@@ -90,24 +90,35 @@ def test_an_earlier_spikeinterfaces_probe_is_put_in_the_channels_order(x, tmp_pa
     np.testing.assert_array_equal(hr.recording(path).positions[wiring], probe.contact_positions)
 
 
-def test_zarr_with_a_vector_of_times_keeps_its_start(x, tmp_path):
-    zarr.open_group(store(tmp_path / "in.zarr", x[:99])).create_array("times_seg0", data=7.5 + np.arange(99) / RATE)
-    with pytest.warns(hr.HeadraceWarning, match="evenly spaced"):
-        assert hr.recording(tmp_path / "in.zarr").to_spikeinterface().get_start_time() == 7.5
+def test_zarr_with_a_vector_of_times_keeps_its_start_and_its_gaps(x, tmp_path):
+    times = 7.5 + np.arange(99) / RATE + 2 * (np.arange(99) >= 40)
+    zarr.open_group(store(tmp_path / "in.zarr", x[:99])).create_array("times_seg0", data=times)
+    np.testing.assert_allclose(hr.recording(tmp_path / "in.zarr").times(0, 99), times, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("layout", ["3", "2", "2, nested, by columns", "2, Fortran", "3, shards", "3, zstd"])
+def test_a_store_that_lacks_a_chunk_is_refused_by_either_way_in(x, tmp_path, layout):
+    from spikeinterface.core import read_zarr
+
+    path = store(tmp_path / "in.zarr", x[:2500], **{"chunk": (700, CHANNELS), **LAYOUTS[layout]})
+    max(file for file in (path / "traces_seg0").rglob("*[0-9]") if file.is_file()).unlink()
+    for source in (path, read_zarr(path), [path, path]):
+        with pytest.raises(hr.InputError, match=r'lacks 1 chunk of samples.*gaps="zero"'):
+            hr.recording(source)
 
 
 def test_absent_cut_or_unknown_zarr_is_never_read_silently(x, tmp_path):
     path = store(tmp_path / "in.zarr", x)
     (path / "traces_seg0/c/1/0").unlink()
-    with pytest.warns(hr.HeadraceWarning, match="1 of the 5 chunks.*incomplete copy"):
-        opened = hr.recording(path)
+    with pytest.warns(hr.HeadraceWarning, match="1 of the 5 chunks.*are absent"):
+        opened = hr.recording(path, gaps="zero")
     np.testing.assert_array_equal(opened.read(), zarr.open(path)["traces_seg0"][:])
     (path / "traces_seg0/c/3/0").write_bytes((path / "traces_seg0/c/3/0").read_bytes()[:-9])
     np.testing.assert_array_equal(opened.read(24_000, 36_000), x[24_000:36_000])
     with pytest.raises(hr.InputError, match=r"Chunk 3 .* sample 36,000, cannot be read"):
         opened.write(tmp_path / "out.bin")
     described = path / "traces_seg0/zarr.json"
-    described.write_text(described.read_text().replace('"blosc"', '"wavpack"'))
+    described.write_text(described.read_text().replace('"blosc"', '"unheard_of"'))
     with pytest.raises(hr.InputError, match="Install the package that has its codec"):
         hr.recording(path)
     with pytest.raises(hr.InputError, match="not a recording as SpikeInterface saves one"):

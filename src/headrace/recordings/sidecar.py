@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from headrace._version import __version__
-from headrace.engine.documents import COUNT, LARGEST_OURS, Damaged, Format, read_json, whole
+from headrace.engine.documents import COUNT, LARGEST_OURS, Damaged, Format, one_of, read_json, whole
 from headrace.engine.outputs.sink import Stored
+from headrace.recordings.codecs import COMPRESSORS
 from headrace.recordings.facts import STORED, Facts
 
 _SIZE = (whole(1, 1 << 62), None)
@@ -16,7 +17,7 @@ _SHAPE = {
     "fitted?": [dict],
     "input_samples?": [COUNT],
     "events?": (COUNT, None),
-    "storage?": dict,
+    "storage?": {"zarr_format?": whole(2, 3), "codec?": {"id": one_of(*COMPRESSORS)}, "archive?": bool},
     "fingerprint": {str: str},
     "counts": {str: COUNT},
     "chunk_rows": _SIZE,
@@ -25,7 +26,9 @@ _SHAPE = {
 }
 FORMAT = Format("headrace-recording", 1, _SHAPE, "Restore it, or remove it and write the output again.")
 SYNC_HEADER = 4096  # Bytes before the samples in a sync file: a .npy header, padded to a page.
-ZARR_TRACES, ZARR_SYNC = "traces_seg0", "sync_seg0"
+ZARR_TRACES, ZARR_SYNC, ZARR_EVENTS = "traces_seg0", "sync_seg0", "events"
+ZARR_COLUMN_ROWS = 1 << 17  # The most in a chunk of times or of events.
+FOLDER_EVENTS = "events.npy"
 
 
 FormatName = Literal["binary", "folder", "zarr", "cbin", "nwb"]
@@ -54,8 +57,10 @@ def folder_layout(path: Path) -> Layout:
     return Layout(path / "traces_cached_seg0.raw", path / "sync.npy", path / "headrace.json")
 
 
-def zarr_layout(path: Path) -> Layout:
-    return Layout(path / ZARR_TRACES, path / ZARR_SYNC, path / "zarr.json")
+def found_zarr_layout(path: Path) -> Layout:
+    """Return the layout of the store that is at `path`, in whichever format it is."""
+    is_second = not (path / "zarr.json").exists() and (path / ".zattrs").exists()
+    return Layout(path / ZARR_TRACES, path / ZARR_SYNC, path / (".zattrs" if is_second else "zarr.json"))
 
 
 def flat_events(path: Path) -> Path:
@@ -66,8 +71,8 @@ def cbin_index(path: Path) -> Path:
     return path.with_suffix(".ch")
 
 
-def zarr_chunk(array: Path, index: int) -> Path:
-    return array / f"c.{index}.0"
+def zarr_chunk_name(zarr_format: int, *indices: object) -> str:
+    return "c." * (zarr_format == 3) + ".".join(map(str, indices))
 
 
 class Provenance(NamedTuple):
@@ -85,6 +90,10 @@ class Sidecar(NamedTuple):
     chunk_rows: int | None = None  # In Zarr.
     packed_bytes: int | None = None  # Of a .cbin.
     storage: Mapping[str, Any] = {}  # What else a format must know to read its samples, such as their codec.
+
+    @property
+    def zarr_format(self) -> int:
+        return int(self.storage.get("zarr_format", 3))
 
     def to_json(self) -> dict[str, Any]:
         """With no time and no path in it, so that the same job gives the same bytes."""
@@ -108,6 +117,8 @@ def read_sidecar(path: Path) -> Sidecar | None:
     document = read_json(path, largest=LARGEST_OURS)
     if path.name == "zarr.json" and isinstance(document, dict) and isinstance(document.get("attributes"), dict):
         document = document["attributes"].get("headrace")
+    elif path.name == ".zattrs" and isinstance(document, dict):
+        document = document.get("headrace")
     return parse_sidecar(document, path)
 
 
@@ -126,24 +137,30 @@ def parse_sidecar(document: Any, path: Path) -> Sidecar | None:
     )
 
 
+def zarr_chunks(array: Path, sidecar: Sidecar) -> list[Path]:
+    """Return the files of an output's array that hold its chunks."""
+    return sorted(array.glob("[0-9]*.0" if sidecar.zarr_format == 2 else "c.*"))
+
+
 def find_damage(layout: Layout, sidecar: Sidecar) -> str | None:
     """What is missing or cut, as a phrase."""
     facts = sidecar.facts
     if sidecar.packed_bytes and not cbin_index(layout.samples).exists():
         return f"{cbin_index(layout.samples).name} is missing"
     parts = [(layout.samples, sidecar.packed_bytes or facts.samples * facts.channels * facts.dtype.itemsize)]
-    if facts.sync_ids:
+    if facts.sync_ids and not sidecar.storage.get("archive"):
         parts.append((layout.sync, SYNC_HEADER + facts.samples * len(facts.sync_ids) * facts.sync_dtype.itemsize))
     for path, size in parts:
         if not path.exists():
             return f"{path.name} is missing"
         if sidecar.chunk_rows:
-            expected, found = -(-facts.samples // sidecar.chunk_rows), sum(1 for _ in path.glob("c.*"))
+            expected, found = -(-facts.samples // sidecar.chunk_rows), len(zarr_chunks(path, sidecar))
             if found != expected:
                 return f"{path.name} holds {found:,} chunks in place of {expected:,}"
-            described = read_json(path / "zarr.json", {"shape": [COUNT]})
+            name = ".zarray" if sidecar.zarr_format == 2 else "zarr.json"
+            described = read_json(path / name, {"shape": [COUNT]})
             if not described or described["shape"][:1] != [facts.samples]:
-                return f"the zarr.json of {path.name} does not give its {facts.samples:,} samples"
+                return f"the {name} of {path.name} does not give its {facts.samples:,} samples"
         elif path.stat().st_size != size:
             return f"{path.name} holds {path.stat().st_size:,} bytes in place of {size:,}"
     return None

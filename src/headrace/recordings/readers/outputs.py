@@ -6,27 +6,36 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.engine.fingerprint import digest
-from headrace.engine.outputs.sink import Fingerprint
 from headrace.errors import InputError
 from headrace.recordings import sidecar as stored
+from headrace.recordings.codecs import DEFAULT_CODEC, Codec
+from headrace.recordings.events import EVENT, load_events
 from headrace.recordings.readers import cbin
 from headrace.recordings.readers.candidate import Candidate
-from headrace.recordings.readers.zarr_tables import BloscTable
+from headrace.recordings.readers.zarr_tables import BloscTable, CodecTable, decode_blosc
 from headrace.recordings.sidecar import Layout, Sidecar
 from headrace.recordings.source import FileSource, Source, Table
 
+_IN_A_FOLDER = ("headrace.json", "binary.json", "si_folder.json", "traces_cached_seg0.raw", "zarr.json", ".zattrs")
+
 
 def find_output(path: Path) -> tuple[Layout, Sidecar] | None:
-    """From the output itself, its sidecar, or a file in its folder."""
+    """Return the output that `path` is, describes or is a part of."""
     if path.is_dir():
-        layouts = [stored.folder_layout(path), stored.zarr_layout(path)]
-    elif path.name in ("headrace.json", "binary.json", "si_folder.json", "traces_cached_seg0.raw", "zarr.json"):
+        layouts = [stored.folder_layout(path), stored.found_zarr_layout(path)]
+    elif path.name in _IN_A_FOLDER:
         return find_output(path.parent)
     else:
         layouts = [stored.flat_layout(path.with_suffix("") if path.suffix == ".json" else path)]
     return next(((layout, found) for layout in layouts if (found := stored.read_sidecar(layout.sidecar))), None)
+
+
+def has_zarr_root(path: Path) -> bool:
+    """Return whether a store has the document that is written last, in either format."""
+    return stored.found_zarr_layout(path).sidecar.exists()
 
 
 def candidate(layout: Layout, sidecar: Sidecar) -> Candidate:
@@ -38,29 +47,59 @@ def candidate(layout: Layout, sidecar: Sidecar) -> Candidate:
 def _open(path: Path, layout: Layout, sidecar: Sidecar) -> Source:
     if damage := stored.find_damage(layout, sidecar):
         raise InputError(f"{path} is not whole: {damage}. Copy it again, or write it again with overwrite=True.")
-    facts, metadata = sidecar.facts, [layout.sidecar, *([path] if path.is_dir() else [])]
-
-    def table(path: Path, columns: int, dtype: np.dtype[Any], header: int = 0) -> Table:
-        if sidecar.chunk_rows:
-            return BloscTable(path, columns, dtype, 0, facts.samples, (sidecar.chunk_rows, columns))
-        return Table(path, columns, dtype, header)
-
-    samples = table(layout.samples, facts.channels, facts.dtype)
-    sync = table(layout.sync, len(facts.sync_ids), facts.sync_dtype, stored.SYNC_HEADER) if facts.sync_ids else None
-    if sidecar.packed_bytes:
-        samples = cbin.open_table(path)
-        if (samples.bounds[-1], samples.columns, samples.dtype) != (facts.samples, facts.channels, facts.dtype):
-            raise InputError(f"{path} is not what {layout.sidecar.name} describes. Copy the output again.")
-        metadata.append(stored.cbin_index(path))
     if sidecar.chunk_rows:
-        return _OurZarr(facts, samples, metadata, sync_table=sync, job=sidecar.stored.fingerprint)
-    return FileSource(facts, samples, metadata, sync_table=sync)
+        return _open_zarr(path, layout, sidecar)
+    facts, metadata = sidecar.facts, [layout.sidecar, *([path] if path.is_dir() else [])]
+    samples, sync, meta, events = Table(layout.samples, facts.channels, facts.dtype), None, None, None
+    is_archive = bool(sidecar.storage.get("archive"))
+    if facts.sync_ids and not is_archive:
+        sync = Table(layout.sync, len(facts.sync_ids), facts.sync_dtype, stored.SYNC_HEADER)
+    if sidecar.packed_bytes:
+        samples, columns = cbin.open_table(path), facts.channels + len(facts.sync_ids) * is_archive
+        if (samples.bounds[-1], samples.columns, samples.dtype) != (facts.samples, columns, facts.dtype):
+            raise InputError(f"{path} is not what {layout.sidecar.name} describes. Copy the output again.")
+        meta = path.with_suffix(".meta") if is_archive and path.with_suffix(".meta").is_file() else None
+        metadata += [stored.cbin_index(path), *filter(None, [meta])]
+    if sidecar.provenance.events is not None:
+        metadata.append(path / stored.FOLDER_EVENTS if path.is_dir() else stored.flat_events(path))
+        events = functools.partial(load_events, metadata[-1])
+    return FileSource(facts, samples, metadata, sync_table=sync, events=events, spikeglx_meta=meta)
+
+
+def _open_zarr(path: Path, layout: Layout, sidecar: Sidecar) -> Source:
+    facts, key = sidecar.facts, stored.zarr_chunk_name(sidecar.zarr_format, "{}", "{}")
+
+    def table(array: Path, columns: int, dtype: np.dtype[Any], codec: Codec) -> Table:
+        shape = (sidecar.chunk_rows or 1, columns)
+        if codec.name == "blosc":
+            return BloscTable(array, columns, dtype, 0, facts.samples, shape, key)
+        return CodecTable(array, columns, dtype, 0, facts.samples, shape, key, codec=codec)
+
+    codec = Codec(sidecar.storage.get("codec", DEFAULT_CODEC.config))
+    samples = table(layout.samples, facts.channels, facts.dtype, codec)
+    sync = table(layout.sync, len(facts.sync_ids), facts.sync_dtype, DEFAULT_CODEC) if facts.sync_ids else None
+    total = sidecar.provenance.events
+    events = None if total is None else functools.partial(_zarr_events, path, sidecar.zarr_format, total)
+    return _OurZarr(facts, samples, [layout.sidecar, path], sync_table=sync, events=events, sidecar=sidecar)
+
+
+def _zarr_events(store: Path, zarr_format: int, total: int) -> NDArray[Any]:
+    rows, pieces = max(1, min(total, stored.ZARR_COLUMN_ROWS)), [np.empty(0, EVENT)]
+    for index in range(-(-total // rows)):
+        pieces.append(np.empty(rows, EVENT))
+        for name in EVENT.names or ():
+            path = store / stored.ZARR_EVENTS / name / stored.zarr_chunk_name(zarr_format, index)
+            try:
+                pieces[-1][name] = decode_blosc(path.read_bytes(), np.empty(rows, EVENT[name]))
+            except (OSError, ValueError, RuntimeError) as error:
+                raise InputError(f"The events in {path} cannot be read ({error}). Copy the store again.") from error
+    return np.concatenate(pieces)[:total]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _OurZarr(FileSource):
-    job: Fingerprint
+    sidecar: Sidecar
 
     def identity(self) -> Any:
-        chunks = (path.stat() for path in sorted(self.table.path.glob("c.*")))
-        return [self.job, digest([(chunk.st_size, chunk.st_mtime_ns) for chunk in chunks])]
+        chunks = (path.stat() for path in stored.zarr_chunks(self.table.path, self.sidecar))
+        return [self.sidecar.stored.fingerprint, digest([(chunk.st_size, chunk.st_mtime_ns) for chunk in chunks])]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,15 @@ from headrace.errors import InputError
 from headrace.recordings.facts import MOST_CHANNELS, RATE, Facts, numbered
 from headrace.recordings.readers.candidate import Candidate
 from headrace.recordings.readers.labels import labelled
-from headrace.recordings.readers.zarr_tables import LARGEST_CHUNK, check_metadata, open_table, reading_metadata
+from headrace.recordings.readers.zarr_tables import (
+    LARGEST_CHUNK,
+    check_metadata,
+    open_node,
+    open_table,
+    reading_metadata,
+)
 from headrace.recordings.source import FileSource, Source
+from headrace.recordings.timing import clock_fields
 
 MOST_SEGMENTS = 100_000
 
@@ -28,7 +36,7 @@ def candidates(path: Path) -> list[Candidate]:
     with reading_metadata(path):
         for folder in (path, *path.glob("*/"), *path.glob("properties/*/")):
             check_metadata(folder)
-        root = zarr.open(zarr.storage.LocalStore(path, read_only=True), mode="r")
+        root = open_node(path)
         if not isinstance(root, zarr.Group) or not {"sampling_frequency", "num_segments"} <= root.attrs.keys():
             raise InputError(
                 f"{path} is Zarr, and not a recording as SpikeInterface saves one: it lacks the attribute "
@@ -46,10 +54,6 @@ def _open(path: Path, root: Any, segment: int) -> Source:
     table, notes = open_table(path / f"traces_seg{segment}")
     with reading_metadata(path):
         attributes, start = root.attrs, _small(root["t_starts"])[segment] if "t_starts" in root else np.nan
-        if f"times_seg{segment}" in root:
-            times = root[f"times_seg{segment}"]
-            start = times[0] if times.chunks[0] * times.dtype.itemsize <= LARGEST_CHUNK else np.nan
-            notes.append(f"The time of each sample in {path.name} is not carried over: samples are evenly spaced.")
         facts = Facts(
             float(attributes["sampling_frequency"]),
             table.rows,
@@ -57,6 +61,11 @@ def _open(path: Path, root: Any, segment: int) -> Source:
             numbered(table.columns),
             start_time=float(start) if np.isfinite(start) else None,
         )
+        if f"times_seg{segment}" in root:
+            times = root[f"times_seg{segment}"]
+            if times.shape != (table.rows,) or times.chunks[0] * times.dtype.itemsize > LARGEST_CHUNK:
+                raise Misfit(f"its {times.path} has the shape {times.shape}, in chunks of {times.chunks}")
+            facts = replace(facts, **clock_fields(LazyTimes(times), facts.rate))  # type: ignore[arg-type]
         names = sorted(each.name for each in (path / "properties").glob("[!.]*") if each.name != "contact_vector")
         names = [name for name in names if is_store(path / "properties" / name)]
         properties = {name: _small(root["properties"][name]) for name in names}
@@ -67,8 +76,21 @@ def _open(path: Path, root: Any, segment: int) -> Source:
     return FileSource(facts, table, [path], notes + lost)
 
 
+class LazyTimes:
+    """A stored vector of times, with the length and the indexing that `clock_fields` needs."""
+
+    def __init__(self, array: Any) -> None:
+        self._array, self.dtype = array, array.dtype
+
+    def __len__(self) -> int:
+        return int(self._array.shape[0])
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._array[index]
+
+
 def _small(array: Any) -> Any:
-    """All of an array that has a value for each channel or segment."""
+    """Return all of an array that has a value for each channel or segment."""
     size = math.prod(map(max, array.shape, array.chunks)) * array.dtype.itemsize
     if size > LARGEST or array.shape[0] > MOST_SEGMENTS or array.nchunks > MOST_CHANNELS:
         raise Misfit(f"its {array.path} has the shape {array.shape}, in chunks of {array.chunks}")

@@ -1,10 +1,11 @@
-"""A Zarr array of (samples, channels), version 2 or 3, as a table.
+"""A Zarr array of (samples, channels), format 2 or 3, as a table.
 
 Plain Blosc, which SpikeInterface writes by default, is decoded straight into place. The zarr library decodes the rest.
 """
 
 import contextlib
 import functools
+import json
 import math
 import os
 import re
@@ -22,6 +23,7 @@ from headrace.engine.documents import LARGEST_OURS, parse_json, read_text
 from headrace.engine.fingerprint import digest, file_identity
 from headrace.errors import InputError
 from headrace.host.objects.failures import StorageError
+from headrace.recordings.codecs import Codec
 from headrace.recordings.facts import MOST_CHANNELS, nearest_sample_type
 from headrace.recordings.source import Source, Table
 from headrace.units import count, format_size
@@ -96,8 +98,6 @@ class BloscTable(ZarrTable):
         import numcodecs.blosc  # noqa: F401
 
     def _decode_piece(self, index: int, column: int, into: NDArray[Any]) -> None:
-        from numcodecs import blosc
-
         try:
             with (self.path / self.key.format(index, column)).open("rb") as file:
                 packed = file.read()
@@ -107,12 +107,38 @@ class BloscTable(ZarrTable):
             into[:] = self.fill_value
             return
         whole = into if self.chunk_shape[1] == self.columns else np.empty(self.chunk_shape, self.dtype)
-        # Blosc trusts the sizes in its header, and would read past the end of a file that is cut.
-        if len(packed) < 16 or struct.unpack_from("<4xI4xI", packed) != (whole.nbytes, len(packed)):
-            raise ValueError("its size is wrong")
-        blosc.decompress(packed, whole)
+        decode_blosc(packed, whole)
         if whole is not into:
             into[:] = whole[:, : into.shape[1]]
+
+
+def decode_blosc(packed: bytes, into: NDArray[Any]) -> NDArray[Any]:
+    from numcodecs import blosc
+
+    # Blosc trusts the sizes in its header, and would read past the end of a file that is cut.
+    if len(packed) < 16 or struct.unpack_from("<4xI4xI", packed) != (into.nbytes, len(packed)):
+        raise ValueError("its size is wrong")
+    blosc.decompress(packed, into)
+    return into
+
+
+@dataclass(frozen=True)
+class CodecTable(ZarrTable):
+    """An output of ours whose codec is not Blosc. It is read in either format, whichever zarr library is installed."""
+
+    key: str = "c.{}.{}"
+    codec: Codec = field(kw_only=True, compare=False)
+
+    @property
+    def scratch(self) -> int:
+        return 5 * self.chunk_rows * self.columns * self.dtype.itemsize + 10_000_000
+
+    def prepare(self) -> None:
+        self.codec.load()
+
+    def _decode_piece(self, index: int, column: int, into: NDArray[Any]) -> None:
+        decoded = self.codec.load().decode((self.path / self.key.format(index, column)).read_bytes())
+        into[:] = np.frombuffer(decoded, self.dtype).reshape(self.chunk_shape)
 
 
 @dataclass(frozen=True)
@@ -135,6 +161,7 @@ def reading_metadata(path: Path) -> Iterator[None]:
         with warnings.catch_warnings():
             # They say that other implementations may not read this store, which is no matter for a reader.
             warnings.filterwarnings("ignore", message=".*(Zarr|zarr).*(specification|component)")
+            warnings.filterwarnings("ignore", message="Multi-threading is supported for wavpack")
             yield
     except InputError:
         raise
@@ -145,9 +172,23 @@ def reading_metadata(path: Path) -> Iterator[None]:
 
 
 def check_metadata(folder: Path) -> None:
-    """Before the library reads it, which has no limits."""
+    """Check a group's or an array's documents before the library reads them, since it has no limits."""
     for path in filter(Path.exists, (folder / name for name in METADATA)):
-        parse_json(read_text(path, LARGEST_OURS))
+        document = parse_json(read_text(path, LARGEST_OURS))
+        if path.name == ".zarray" and '"pickle"' in json.dumps(document):
+            raise ValueError(f"{folder.name} holds pickles, which could run any code")
+
+
+def open_node(path: Path) -> Any:
+    """Return the group or the array at `path`, through zarr 2 or zarr 3."""
+    import zarr
+
+    if zarr.__version__.startswith("2.") and (path / "zarr.json").exists():
+        raise InputError(
+            f"{path} is in Zarr's format 3, which the installed zarr {zarr.__version__} cannot read. Open it in an "
+            "environment with zarr 3, and so with SpikeInterface 0.106 or none."
+        )
+    return zarr.open(str(path.absolute()), mode="r")
 
 
 def refuse_absent_chunks(source: Source) -> None:
@@ -166,42 +207,40 @@ def _count(shape: Sequence[int], chunk: Sequence[int]) -> int:
 
 
 def open_table(path: Path) -> tuple[ZarrTable, list[str]]:
-    """With what there is to warn of."""
-    import zarr
-
+    """Return the table of the array at `path`, and what there is to warn of."""
     with reading_metadata(path):
         check_metadata(path)
-        array = zarr.open_array(zarr.storage.LocalStore(path, read_only=True), mode="r")
+        array = open_node(path)
         if array.ndim != 2 or array.dtype.kind not in "iuf" or not 0 < array.shape[1] <= MOST_CHANNELS:
             raise ValueError(f"it holds {array.dtype} of shape {array.shape}, and not samples by channels")
         if min(array.chunks) < 1 or max(*array.shape, *array.chunks) >= 1 << 63:
             raise ValueError(f"its shape is {array.shape}, in chunks of {array.chunks}")
-        files = _count(array.shape, array.shards or array.chunks)
+        files = _count(array.shape, getattr(array, "shards", None) or array.chunks)
         # The library's own count goes through every chunk that the shape has room for.
         present = (name for _, _, names in os.walk(path, followlinks=True) for name in names)
         absent = max(files - sum(bool(_CHUNK_NAME.fullmatch(name)) for name in present), 0)
     (rows, columns), (dtype, notes) = array.shape, nearest_sample_type(array.dtype, path.parent.name)
     fill = array.fill_value or 0
     if absent:
-        notes.append(
-            f"{absent:,} of the {files:,} chunks of {path} are absent, and are read as {fill}. Zarr leaves "
-            "out such blank chunks. If the recording has no blank stretch, it is an incomplete copy: copy it again."
-        )
+        notes.append(f"{absent:,} of the {files:,} chunks of {path} are absent, and are read as {fill}.")
     shape = array.chunks[0], array.chunks[1]
-    if dtype == array.dtype and _is_plain_blosc(array.metadata):
-        key = array.metadata.encode_chunk_key((111, 222)).replace("111", "{}").replace("222", "{}")
-        return BloscTable(path, columns, dtype, 0, rows, shape, key, float(fill)), notes
-    return _LibraryTable(path, columns, dtype, 0, rows, shape, array), notes
+    if dtype == array.dtype and (key := _plain_blosc_key(path, array)):
+        blank = float(fill) if absent else None
+        return BloscTable(path, columns, dtype, 0, rows, shape, key, blank, absent=absent), notes
+    return _LibraryTable(path, columns, dtype, 0, rows, shape, array, absent=absent), notes
 
 
-def _is_plain_blosc(metadata: Any) -> bool:
-    if metadata.zarr_format == 2:
-        return (
-            metadata.order == "C" and not metadata.filters and getattr(metadata.compressor, "codec_id", "") == "blosc"
-        )
-    codecs = [codec.to_dict() for codec in metadata.codecs]
-    return (
-        [codec["name"] for codec in codecs] in (["bytes", "blosc"], ["bytes", "numcodecs.blosc"])
+def _plain_blosc_key(path: Path, array: Any) -> str | None:
+    """Return the pattern of the chunks' names if each is rows of samples under Blosc and nothing else."""
+    if not (path / "zarr.json").exists():  # The two libraries present format 2 differently.
+        described = parse_json(read_text(path / ".zarray", LARGEST_OURS))
+        is_blosc = (described.get("compressor") or {}).get("id") == "blosc"
+        is_plain = is_blosc and described["order"] == "C" and not described.get("filters")
+        return ("{}/{}" if described.get("dimension_separator") == "/" else "{}.{}") if is_plain else None
+    codecs = [codec.to_dict() for codec in array.metadata.codecs]
+    is_plain = (
+        [codec.get("name") for codec in codecs] in (["bytes", "blosc"], ["bytes", "numcodecs.blosc"])
         and codecs[0].get("configuration") == {"endian": "little"}
-        and not metadata.storage_transformers
+        and not array.metadata.storage_transformers
     )
+    return array.metadata.encode_chunk_key((111, 222)).replace("111", "{}").replace("222", "{}") if is_plain else None

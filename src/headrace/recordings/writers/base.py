@@ -5,20 +5,23 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from numpy.typing import NDArray
 
 from headrace.engine.outputs.sink import Stored
 from headrace.host.objects.paths import pinned
-from headrace.recordings.facts import Facts
-from headrace.recordings.sidecar import ZARR_TRACES, Layout, Provenance, find_damage, read_sidecar
+from headrace.recordings.events import FoundEvents
+from headrace.recordings.sidecar import ZARR_TRACES, Encoding, Layout, Provenance, Sidecar, find_damage, read_sidecar
 from headrace.recordings.source import Rows, rows_room
 from headrace.recordings.workspace import Workspace
 
+if TYPE_CHECKING:
+    from headrace.recordings.chain import Chain
+
 _PARTS = re.compile(
     r"(headrace|binary|si_folder|probe|kilosort_probe|probegroup|provenance|annotations|zarr)\.json"
-    r"|(traces|times)_cached_seg\d+\.(raw|npy)|(traces|times|sync)_seg\d+|sync\.npy|properties|channel_ids|t_starts"
+    r"|(traces|times)_cached_seg\d+\.(raw|npy)|(traces|times|sync)_seg\d+|sync\.npy|events(\.npy)?|properties|channel_ids|t_starts"
     r"|\.z(group|attrs|metadata)|provenance\.pkl|\.DS_Store"
 )
 
@@ -33,16 +36,24 @@ class Block:
 
 
 class RecordingSink:
+    """An output format. Its job sets the final `facts`, `provenance` and `events` before `commit`."""
+
     format: ClassVar[str]
     packing: ClassVar[str] = "pack"  # What reports call `encode`.
 
-    def __init__(self, path: Path, facts: Facts, provenance: Provenance, task_rows: int) -> None:
-        self.path, self.facts, self.provenance, self.task_rows = path, facts, provenance, task_rows
+    def __init__(self, path: Path, chain: "Chain", task_rows: int, encoding: Encoding) -> None:
+        self.path, self.facts, self.provenance, self.task_rows = path, chain.facts, Provenance([], []), task_rows
+        self.events: FoundEvents | None = None
         self.note: Callable[[str], object] = lambda text: None  # Adds to the report.
 
     @staticmethod
     def layout(path: Path) -> Layout:
         raise NotImplementedError
+
+    @property
+    def identity(self) -> list[Any]:
+        """JSON for all that the stored bytes depend on, besides the samples."""
+        return [self.format, self.task_rows]
 
     @property
     def raw_size(self) -> int:
@@ -64,10 +75,13 @@ class RecordingSink:
         """The part of writing that is work for a CPU."""
         return [contiguous(part, len(part), space) for part in rows]
 
+    def sidecar(self) -> Sidecar | None:
+        """Return the description of the finished output that is at `path`, if there is one."""
+        return read_sidecar(self.layout(pinned(self.path)).sidecar)
+
     def stored(self) -> Stored | None:
-        layout = self.layout(pinned(self.path))
-        sidecar = read_sidecar(layout.sidecar)
-        return sidecar and sidecar.stored._replace(damage=find_damage(layout, sidecar))
+        sidecar = self.sidecar()
+        return sidecar and sidecar.stored._replace(damage=find_damage(self.layout(pinned(self.path)), sidecar))
 
     def strangers(self) -> list[str]:
         """Anything that neither we nor SpikeInterface put in a recording's folder, such as a sorter's results."""
@@ -77,7 +91,7 @@ class RecordingSink:
 
 
 def contiguous(part: NDArray[Any], rows: int, space: Workspace) -> NDArray[Any]:
-    """With that many rows: zeros follow its own."""
+    """Return the part as one contiguous array of that many rows, with zeros after its own."""
     if part.flags.c_contiguous and len(part) == rows:
         return part
     whole = space.cut((rows, part.shape[1]), part.dtype)
@@ -86,6 +100,6 @@ def contiguous(part: NDArray[Any], rows: int, space: Workspace) -> NDArray[Any]:
 
 
 def write_json(path: Path, document: dict[str, Any]) -> None:
-    """A line for each field: short enough to read, however many channels there are."""
+    """Write a line for each field, which stays short enough to read however many channels there are."""
     fields = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in document.items())
     path.write_bytes(f"{{\n{fields}\n}}\n".encode())

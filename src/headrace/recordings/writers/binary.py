@@ -11,27 +11,30 @@ import numpy as np
 
 from headrace.engine.outputs.sink import Counts, Stored
 from headrace.host import fresh
-from headrace.recordings import sidecar
-from headrace.recordings.sidecar import SYNC_HEADER, Sidecar
+from headrace.recordings.sidecar import FOLDER_EVENTS, SYNC_HEADER, Sidecar, flat_events, flat_layout, folder_layout
 from headrace.recordings.writers.base import Block, RecordingSink, write_json
 from headrace.recordings.writers.downstream import (
     kilosort_probe,
+    needs_time_vector,
     spikeinterface_annotations,
     spikeinterface_class,
     spikeinterface_ids,
     spikeinterface_properties,
+    time_pieces,
 )
 from headrace.recordings.writers.flat_file import FlatFile, Part
 
 
 class FlatSink(RecordingSink):
     format = "binary"
-    layout = staticmethod(sidecar.flat_layout)
+    layout = staticmethod(flat_layout)
+    _events_file = staticmethod(flat_events)
     _files: Sequence[FlatFile] = ()
 
     @property
     def names(self) -> Sequence[str]:
-        return [path.name for path in (self._probe_file(self.path), *reversed(self.layout(self.path)))]
+        companions = (self._probe_file(self.path), self._events_file(self.path))
+        return [path.name for path in (*companions, *reversed(self.layout(self.path)))]
 
     @property
     def size(self) -> tuple[int, int]:
@@ -73,6 +76,8 @@ class FlatSink(RecordingSink):
         write_json(self.layout(path).sidecar, description.to_json())
         if probe := kilosort_probe(self.facts):
             write_json(self._probe_file(path), probe)
+        if self.events is not None:
+            self.events.save(self._events_file(path))
 
     @staticmethod
     def _probe_file(path: Path) -> Path:
@@ -91,7 +96,7 @@ class FlatSink(RecordingSink):
 
 class FolderSink(FlatSink):
     format = "folder"
-    layout = staticmethod(sidecar.folder_layout)
+    layout = staticmethod(folder_layout)
 
     @property
     def names(self) -> Sequence[str]:
@@ -100,6 +105,10 @@ class FolderSink(FlatSink):
     @staticmethod
     def _probe_file(path: Path) -> Path:
         return path / "kilosort_probe.json"  # SpikeInterface would take a probe.json for its own.
+
+    @staticmethod
+    def _events_file(path: Path) -> Path:
+        return path / FOLDER_EVENTS
 
     def commit(self, stored: Stored) -> None:
         super().commit(stored)
@@ -110,14 +119,20 @@ class FolderSink(FlatSink):
             np.save(folder / "properties" / f"{name}.npy", values)
         if facts.probe:
             probes = {"specification": "probeinterface", "version": "0.5.0", "probes": [facts.probe]}
-            write_json(folder / "probegroup.json", probes)
+            for name in ("probegroup.json", "probe.json"):  # SpikeInterface 0.104 knows only the second.
+                write_json(folder / name, probes)
+        if needs_time_vector(facts):
+            with (folder / "times_cached_seg0.npy").open("wb") as file:
+                header = {"descr": "<f8", "fortran_order": False, "shape": (facts.samples,)}
+                np.lib.format.write_array_header_1_0(file, header)
+                file.writelines(piece.data for piece in time_pieces(facts))
         traces = {
             "file_paths": [self.layout(folder).samples.name],
             "sampling_frequency": facts.rate,
             "num_channels": facts.channels,
             "dtype": facts.dtype.str,
             "channel_ids": spikeinterface_ids(facts),
-            "t_starts": None if facts.start_time is None else [facts.start_time],
+            "t_starts": None if facts.start_time is None or needs_time_vector(facts) else [facts.start_time],
             "time_axis": 0,
             "file_offset": 0,
             "is_filtered": facts.filtered,

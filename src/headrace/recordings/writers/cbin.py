@@ -1,22 +1,30 @@
-"""mtscomp's `.cbin`. Each task compresses one chunk into a file of its own, and `commit` joins them."""
+"""mtscomp's `.cbin`. Each task compresses one chunk into a file of its own, and `commit` joins them.
+
+SpikeGLX's own rows, unchanged, make an archive: the sync channels are its last columns, and a `.meta` lies beside it.
+"""
 
 import hashlib
 import zlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from headrace.engine.outputs.sink import Counts, Stored
-from headrace.host import fresh
-from headrace.host.storage import File, sync_path, write_whole
-from headrace.recordings.sidecar import Sidecar, cbin_index
+from headrace.errors import UsageError
+from headrace.host.storage import File
+from headrace.recordings.sidecar import Encoding, Sidecar, cbin_index
 from headrace.recordings.source import Rows
 from headrace.recordings.workspace import Workspace
 from headrace.recordings.writers.base import Block, contiguous, write_json
 from headrace.recordings.writers.binary import FlatSink
 from headrace.recordings.writers.flat_file import Part
+from headrace.recordings.writers.spikeglx_meta import archived_meta
+from headrace.recordings.writers.staged_chunks import StagedChunks
+
+if TYPE_CHECKING:
+    from headrace.recordings.chain import Chain
 
 _LEVEL = 1  # Nearly all of what mtscomp's level 6 saves, in an eighth of the time.
 _STRIP = 32  # Channels that are transposed at a time.
@@ -26,51 +34,68 @@ class CbinSink(FlatSink):
     format = "cbin"
     packing = "compress"
 
+    def __init__(self, path: Path, chain: "Chain", task_rows: int, encoding: Encoding) -> None:
+        super().__init__(path, chain, task_rows, encoding)
+        raw_meta, self._meta = archived_meta(chain) or (None, None)
+        self._is_archive, beside = raw_meta is not None, path.with_suffix(".meta")
+        if raw_meta and beside.is_file() and (beside.samefile(raw_meta) or beside.read_bytes() == self._meta):
+            self._meta = None  # It is there already, as when the archive lies beside its raw file.
+        elif raw_meta and beside.is_file() and path.with_suffix(".bin").exists():
+            raise UsageError(f"{beside} describes another recording, and {path.name} needs that name. Choose another.")
+
+    @property
+    def identity(self) -> list[Any]:
+        return [*super().identity, *["archive"] * self._is_archive]
+
     @property
     def names(self) -> Sequence[str]:
-        return [cbin_index(self.path).name, *super().names]
+        return [*[self.path.with_suffix(".meta").name] * bool(self._meta), cbin_index(self.path).name, *super().names]
 
     @property
     def size(self) -> tuple[int, int]:
         return 2 * self.raw_size // 5, 2 * self.raw_size  # The chunks, and then the file that joins them.
+
+    def stored(self) -> Stored | None:
+        stored, meta = super().stored(), self.path.with_suffix(".meta")
+        return (
+            stored._replace(damage=f"{meta.name} is missing") if stored and self._meta and not meta.exists() else stored
+        )
 
     def memory_outside(self) -> int:
         return self.room() + 4 * self.task_rows * _STRIP * self.facts.dtype.itemsize + 1_000_000
 
     def encode(self, rows: Rows, space: Workspace) -> Sequence[Any]:
         packer, pieces = zlib.compressobj(_LEVEL), []
-        for start in range(0, self.facts.channels, _STRIP):
-            strip = rows.samples[:, start : start + _STRIP]
+        strips = [rows.samples[:, start : start + _STRIP] for start in range(0, self.facts.channels, _STRIP)]
+        for strip in [*strips, rows.sync] if self._is_archive and rows.sync.size else strips:
             if self._differences:
                 strip = np.diff(strip, axis=0, prepend=strip.dtype.type(0))
             pieces.append(packer.compress(np.ascontiguousarray(strip.T).data))
         return [[*pieces, packer.flush()], contiguous(rows.sync, len(rows.sync), space)]
 
     def holds(self, folder: Path, keys: Collection[str]) -> bool:
-        starts = {key.partition("-")[0] for key in keys}
-        return super().holds(folder, keys) and starts.issubset(fresh.names(self._chunk(folder, 0).parent))
+        return super().holds(folder, keys) and StagedChunks(folder, self.path.name).holds(keys)
 
     def open(self, folder: Path, *, durable: bool) -> None:
         super().open(folder, durable=durable)
-        self._durable = durable
-        fresh.make_folder(self._chunk(folder, 0).parent)
+        self._chunks = StagedChunks(folder, self.path.name)
+        self._chunks.open(durable=durable)
 
     def write(self, key: str, block: Block) -> Counts:
-        write_whole(self._chunk(self._folder, block.start), block.parts[0], durable=self._durable)
+        self._chunks.write(block.start, block.parts[0])
         return super().write(key, Block(block.start, block.parts[1:], block.space))
 
     def flush(self) -> None:
         super().flush()
-        sync_path(self._chunk(self._folder, 0).parent)
+        self._chunks.flush()
 
     def commit(self, stored: Stored) -> None:
         facts, path = self.facts, self._folder / self.path.name
         starts, offsets = range(0, facts.samples, self.task_rows), [0]
         checksum = hashlib.sha1(usedforsecurity=False)
-        fresh.names(self._chunk(self._folder, 0).parent)  # Other machines have written some of them.
+        columns = facts.channels + len(facts.sync_ids) * self._is_archive
         with File(path, write=True, read=False) as file:
-            for start in starts:
-                packed = self._chunk(self._folder, start).read_bytes()
+            for packed in self._chunks.read(starts):
                 file.write_at(packed, offsets[-1])
                 checksum.update(packed)
                 offsets.append(offsets[-1] + len(packed))
@@ -84,23 +109,23 @@ class CbinSink(FlatSink):
             "do_spatial_diff": False,
             "do_time_diff": self._differences,
             "dtype": facts.dtype.name,
-            "n_channels": facts.channels,
+            "n_channels": columns,
             "sample_rate": facts.rate,
             "sha1_compressed": checksum.hexdigest(),
             "sha1_uncompressed": None,  # It needs the samples in order. Each chunk has zlib's checksum of them.
-            "shape": [facts.samples, facts.channels],
+            "shape": [facts.samples, columns],
             "version": "1.0",
         }
         write_json(cbin_index(path), index)
-        self._complete(Sidecar(facts, self.provenance, stored, packed_bytes=offsets[-1]))
+        if self._meta:
+            path.with_suffix(".meta").write_bytes(self._meta)
+        storage = {"archive": True} if self._is_archive else {}
+        self._complete(Sidecar(facts, self.provenance, stored, packed_bytes=offsets[-1], storage=storage))
 
     @property
     def _differences(self) -> bool:
-        """Those of floats would not add up to the same samples again."""
+        """The differences of floats would not add up to the same samples again."""
         return self.facts.dtype.kind != "f"
-
-    def _chunk(self, folder: Path, start: int) -> Path:
-        return folder / f"{self.path.name}.chunks" / str(start)
 
     def _parts(self, folder: Path) -> list[Part]:
         return super()._parts(folder)[1:]

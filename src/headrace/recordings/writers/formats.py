@@ -8,7 +8,8 @@ from headrace.engine.options import one_of
 from headrace.errors import UsageError
 from headrace.host.objects.paths import resolved
 from headrace.host.objects.urls import is_object
-from headrace.recordings.sidecar import Encoding, Provenance
+from headrace.recordings.codecs import choose_codec
+from headrace.recordings.sidecar import Encoding
 from headrace.recordings.writers.binary import FlatSink, FolderSink
 from headrace.recordings.writers.cbin import CbinSink
 from headrace.recordings.writers.zarr_store import ZarrSink
@@ -23,7 +24,7 @@ _SUFFIXES = {".bin": "binary", ".dat": "binary", ".zarr": "zarr", ".cbin": "cbin
 
 def make_sink(path: Path, encoding: Encoding, chain: "Chain", task_rows: int) -> AnySink:
     """Return the sink that writes `chain` to `path`, in tasks of that many rows."""
-    return _sink_type(path, encoding.format)(_real_path(path), chain.facts, Provenance([], []), task_rows)
+    return _sink_type(path, encoding.format)(_real_path(path), chain, task_rows, encoding)
 
 
 def check_options(paths: Sequence[Path], encoding: Encoding) -> None:
@@ -36,12 +37,12 @@ def check_options(paths: Sequence[Path], encoding: Encoding) -> None:
 
 def least_task_rows(path: Path, encoding: Encoding) -> int:
     """Return the fewest samples that a task should write, for a codec that compresses short chunks less well."""
-    return 0
+    return choose_codec(encoding.codec).least_rows if _sink_type(path, encoding.format) is ZarrSink else 0
 
 
 def sink_identity(sink: AnySink) -> Any:
     """Return JSON for all that the stored bytes depend on, besides the samples."""
-    return [sink.format, sink.task_rows]
+    return sink.identity
 
 
 def _real_path(path: Path) -> Path:

@@ -1,37 +1,75 @@
-"""Zarr version 3 as SpikeInterface lays it out. Each task compresses and writes one chunk; zarr writes the metadata."""
+"""Zarr as SpikeInterface lays it out. Each task compresses and writes one chunk, and `commit` writes the rest."""
 
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.engine.outputs.sink import Counts, Stored
+from headrace.errors import UsageError
 from headrace.host import fresh
+from headrace.host.objects.paths import pinned
 from headrace.host.objects.store import AT_ONCE, concurrently
 from headrace.host.objects.urls import is_object
 from headrace.host.storage import sync_path, write_whole
-from headrace.recordings import sidecar
-from headrace.recordings.sidecar import ZARR_SYNC, ZARR_TRACES, Sidecar, zarr_chunk
+from headrace.recordings.codecs import DEFAULT_CODEC, choose_codec
+from headrace.recordings.events import EVENT
+from headrace.recordings.facts import UINT16
+from headrace.recordings.sidecar import (
+    ZARR_COLUMN_ROWS,
+    ZARR_EVENTS,
+    ZARR_SYNC,
+    ZARR_TRACES,
+    Encoding,
+    Layout,
+    Sidecar,
+    found_zarr_layout,
+    zarr_chunk_name,
+)
 from headrace.recordings.source import Rows
 from headrace.recordings.workspace import Workspace
 from headrace.recordings.writers.base import Block, RecordingSink, contiguous
 from headrace.recordings.writers.downstream import (
+    needs_time_vector,
     spikeinterface_annotations,
     spikeinterface_class,
     spikeinterface_ids,
     spikeinterface_properties,
+    time_pieces,
 )
+from headrace.recordings.writers.zarr_metadata import Files, array_files, group_files, small_array_files
 
-_LEVEL = 1
-_BLOSC_BLOCK = 1 << 18
+if TYPE_CHECKING:
+    from headrace.recordings.chain import Chain
 
 
 class ZarrSink(RecordingSink):
     format = "zarr"
     packing = "compress"
-    layout = staticmethod(sidecar.zarr_layout)
+
+    def __init__(self, path: Path, chain: "Chain", task_rows: int, encoding: Encoding) -> None:
+        super().__init__(path, chain, task_rows, encoding)
+        if encoding.zarr_format not in (None, 2, 3):
+            raise UsageError(f"zarr_format is {encoding.zarr_format!r}. It is 2 or 3.")
+        # By default it is the latest that this environment's zarr, and so its SpikeInterface, can read.
+        self._version = int(encoding.zarr_format or (2 if version("zarr").startswith("2.") else 3))
+        self._codec = choose_codec(encoding.codec)
+        if self._codec.name == "wavpack" and self.facts.dtype == UINT16:
+            raise UsageError(
+                'WavPack cannot store uint16, which this recording holds. Add astype("int16") (--astype int16) as '
+                "the last step, or choose another codec."
+            )
+
+    def layout(self, path: Path) -> Layout:  # type: ignore[override]
+        return found_zarr_layout(pinned(path))
+
+    @property
+    def identity(self) -> list[Any]:
+        return [*super().identity, *([self._storage] if self._storage else [])]
 
     @property
     def names(self) -> Sequence[str]:
@@ -39,24 +77,21 @@ class ZarrSink(RecordingSink):
 
     @property
     def size(self) -> tuple[int, int]:
-        return self.raw_size // 5, self.raw_size  # Real recordings compress by 1.5 to 3.
+        return self.raw_size // 8, self.raw_size  # Real recordings compress by 1.5 to 5.
 
     def memory_outside(self) -> int:
-        return self.room() + 4 * _BLOSC_BLOCK + 2_000_000  # The chunk at worst, Blosc's blocks, and zstd's tables.
+        return self._codec.memory(self.room())
 
     def prepare(self) -> None:
-        import numcodecs.blosc  # noqa: F401
-        import zarr  # noqa: F401
+        self._codec.load()
 
     def encode(self, rows: Rows, space: Workspace) -> Sequence[Any]:
-        from numcodecs import blosc
-
-        # Every chunk has the full shape, the last one too.
-        chunks = (contiguous(part, self.task_rows, space) for part in rows if part.size)
-        return [blosc.compress(chunk, b"zstd", _LEVEL, blosc.BITSHUFFLE, _BLOSC_BLOCK) for chunk in chunks]
+        # Every chunk has the full shape, the last one too. A codec may lose bits, so the sync channels never get it.
+        parts = zip(rows, (self._codec, DEFAULT_CODEC), strict=True)
+        return [codec.encode(contiguous(part, self.task_rows, space)) for part, codec in parts if part.size]
 
     def holds(self, folder: Path, keys: Collection[str]) -> bool:
-        wanted = {zarr_chunk(folder, int(key.partition("-")[0]) // self.task_rows).name for key in keys}
+        wanted = {self._chunk_name(int(key.partition("-")[0])) for key in keys}
         return all(wanted <= {*fresh.names(array)} for array in self._arrays(folder))
 
     def open(self, folder: Path, *, durable: bool) -> None:
@@ -68,7 +103,7 @@ class ZarrSink(RecordingSink):
 
     def write(self, key: str, block: Block) -> Counts:
         for array, packed in zip(self._open_arrays, block.parts, strict=True):
-            write_whole(zarr_chunk(array, block.start // self.task_rows), [packed], durable=self._durable)
+            write_whole(array / self._chunk_name(block.start), [packed], durable=self._durable)
         return {"clipped": block.space.clipped}
 
     def flush(self) -> None:
@@ -76,55 +111,72 @@ class ZarrSink(RecordingSink):
             sync_path(array)
 
     def commit(self, stored: Stored) -> None:
-        files = {self._folder / self.path.name / name: content for name, content in self._metadata(stored).items()}
-        for folder in sorted({path.parent for path in files}):
-            fresh.make_folder(folder)
+        store, made = self._folder / self.path.name, set[Path]()
+        files = ((store / name, content) for name, content in self._files(stored))
         at_once = AT_ONCE if is_object(self.path) else 1
-        concurrently(lambda path: write_whole(path, [files[path]], durable=False), list(files), at_once)
+        while batch := list(itertools.islice(files, at_once)):
+            for folder in sorted({path.parent for path, _ in batch} - made):
+                fresh.make_folder(folder)
+                made.add(folder)
+            concurrently(lambda file: write_whole(file[0], [file[1]], durable=False), batch, at_once)
 
-    def _metadata(self, stored: Stored) -> dict[str, bytes]:
-        """Every file but the chunks of samples."""
-        import zarr
-        from zarr.codecs import BloscCodec
+    def close(self) -> None:
+        """Each chunk's file is closed as it is written."""
 
-        facts, files = self.facts, dict[str, Any]()
+    @property
+    def _storage(self) -> dict[str, Any]:
+        """How the store differs from Zarr 3 with the default codec."""
+        return {
+            **({"zarr_format": 2} if self._version == 2 else {}),
+            **({"codec": self._codec.config} if self._codec != DEFAULT_CODEC else {}),
+        }
+
+    def _files(self, stored: Stored) -> Files:
+        """Yield every file but the chunks of samples."""
+        facts, version = self.facts, self._version
         attributes = {
             "zarr_class_info": spikeinterface_class("zarrextractors.ZarrRecordingExtractor"),
             "sampling_frequency": facts.rate,
             "num_segments": 1,
             "annotations": spikeinterface_annotations(facts),
-            **({"probegroup": {"probes": [facts.probe]}} if facts.probe else {}),
-            "headrace": Sidecar(facts, self.provenance, stored, self.task_rows).to_json(),
+            # The versions of SpikeInterface that read only Zarr 2 know the probe by its earlier name.
+            **({"probe" if version == 2 else "probegroup": {"probes": [facts.probe]}} if facts.probe else {}),
+            "headrace": Sidecar(facts, self.provenance, stored, self.task_rows, storage=self._storage).to_json(),
         }
-        root = zarr.create_group(zarr.storage.MemoryStore(files), zarr_format=3, attributes=attributes)
-        shapes = {ZARR_TRACES: (facts.channels, facts.dtype), ZARR_SYNC: (len(facts.sync_ids), facts.sync_dtype)}
-        for array in self._open_arrays:
-            channels, dtype = shapes[array.name]
-            codec = BloscCodec(cname="zstd", clevel=_LEVEL, shuffle="bitshuffle", blocksize=_BLOSC_BLOCK)
-            root.create_array(
-                array.name,
-                shape=(facts.samples, channels),
-                dtype=dtype,
-                chunks=(self.task_rows, channels),
-                compressors=codec,
-                chunk_key_encoding={"name": "default", "separator": "."},
-            )
-        root.create_array("channel_ids", data=_storable(np.array(spikeinterface_ids(facts))), compressors=None)
-        if facts.start_time is not None:
-            root.create_array("t_starts", data=np.array([facts.start_time]), compressors=None)
-        properties = root.create_group("properties")
+        yield from group_files(version, "", attributes)
+        for name, columns, dtype, codec in (
+            (ZARR_TRACES, facts.channels, facts.dtype, self._codec),
+            (ZARR_SYNC, len(facts.sync_ids), facts.sync_dtype, DEFAULT_CODEC),
+        ):
+            if columns:
+                yield from array_files(version, name, (facts.samples, columns), (self.task_rows, columns), dtype, codec)
+        yield from small_array_files(version, "channel_ids", np.array(spikeinterface_ids(facts)))
+        if needs_time_vector(facts):
+            yield from self._column("times_seg0", facts.samples, np.dtype("float64"), time_pieces(facts))
+        elif facts.start_time is not None:
+            yield from small_array_files(version, "t_starts", np.array([facts.start_time]))
+        yield from group_files(version, "properties", {})
         for name, values in spikeinterface_properties(facts).items():
-            properties.create_array(name, data=_storable(values), compressors=None)
-        return {name: content.to_bytes() for name, content in files.items()}
+            yield from small_array_files(version, f"properties/{name}", values)
+        if self.events is not None:
+            yield from group_files(version, ZARR_EVENTS, {})
+            for name in EVENT.names or ():
+                pieces = (piece[name] for piece in self.events.pieces())
+                yield from self._column(f"{ZARR_EVENTS}/{name}", self.events.total, EVENT[name], pieces)
 
-    def close(self) -> None:
-        """Each chunk's file is closed as it is written."""
+    def _column(self, name: str, length: int, dtype: np.dtype[Any], pieces: Iterable[NDArray[Any]]) -> Files:
+        """Yield a one-dimensional array that may be too long to hold."""
+        rows = max(1, min(length, ZARR_COLUMN_ROWS))
+        yield from array_files(self._version, name, [length], [rows], dtype, DEFAULT_CODEC)
+        waiting, indices = np.empty(0, dtype), itertools.count()
+        for piece in itertools.chain(pieces, [np.zeros(-length % rows, dtype)]):
+            waiting = np.concatenate([waiting, piece])
+            while len(waiting) >= rows:
+                yield f"{name}/{zarr_chunk_name(self._version, next(indices))}", DEFAULT_CODEC.encode(waiting[:rows])
+                waiting = waiting[rows:]
+
+    def _chunk_name(self, start: int) -> str:
+        return zarr_chunk_name(self._version, start // self.task_rows, 0)
 
     def _arrays(self, folder: Path) -> list[Path]:
-        layout = self.layout(folder / self.path.name)
-        return [layout.samples, layout.sync] if self.facts.sync_ids else [layout.samples]
-
-
-def _storable(values: NDArray[Any]) -> NDArray[Any]:
-    """Zarr 3 has no strings of fixed length."""
-    return values.astype(np.dtypes.StringDType()) if values.dtype.kind == "U" else values
+        return [folder / self.path.name / name for name in (ZARR_TRACES, ZARR_SYNC)[: 1 + bool(self.facts.sync_ids)]]
