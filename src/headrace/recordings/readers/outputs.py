@@ -1,4 +1,4 @@
-"""Headrace's own outputs: flat binary, a SpikeInterface folder, Zarr and `.cbin`."""
+"""Headrace's own outputs: flat binary, a SpikeInterface folder, Zarr, `.cbin` and NWB."""
 
 import functools
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from headrace.recordings.codecs import DEFAULT_CODEC, Codec
 from headrace.recordings.events import EVENT, load_events
 from headrace.recordings.readers import cbin
 from headrace.recordings.readers.candidate import Candidate
+from headrace.recordings.readers.nwb_output import open_nwb_output, read_nwb_sidecar
 from headrace.recordings.readers.zarr_tables import BloscTable, CodecTable, decode_blosc
 from headrace.recordings.sidecar import Layout, Sidecar
 from headrace.recordings.source import FileSource, Source, Table
@@ -28,6 +29,8 @@ def find_output(path: Path) -> tuple[Layout, Sidecar] | None:
         layouts = [stored.folder_layout(path), stored.found_zarr_layout(path)]
     elif path.name in _IN_A_FOLDER:
         return find_output(path.parent)
+    elif path.suffix.lower() == ".nwb" and not stored.flat_layout(path).sidecar.exists():
+        return (Layout(path, path, path), found) if (found := read_nwb_sidecar(path)) else None
     else:
         layouts = [stored.flat_layout(path.with_suffix("") if path.suffix == ".json" else path)]
     return next(((layout, found) for layout in layouts if (found := stored.read_sidecar(layout.sidecar))), None)
@@ -39,6 +42,10 @@ def has_zarr_root(path: Path) -> bool:
 
 
 def candidate(layout: Layout, sidecar: Sidecar) -> Candidate:
+    if layout.sidecar == layout.samples:
+        return Candidate(
+            layout.samples.name, layout.samples, functools.partial(open_nwb_output, layout.samples, sidecar)
+        )
     flat = layout == stored.flat_layout(layout.samples)
     path = layout.samples if flat else layout.samples.parent
     return Candidate(path.name, path, functools.partial(_open, path, layout, sidecar))

@@ -12,14 +12,15 @@ from headrace.recordings.codecs import choose_codec
 from headrace.recordings.sidecar import Encoding
 from headrace.recordings.writers.binary import FlatSink, FolderSink
 from headrace.recordings.writers.cbin import CbinSink
+from headrace.recordings.writers.nwb import NwbSink
 from headrace.recordings.writers.zarr_store import ZarrSink
 
 if TYPE_CHECKING:
     from headrace.recordings.chain import Chain
 
-AnySink = FlatSink | ZarrSink
-_SINKS: dict[str, type[AnySink]] = {each.format: each for each in (FlatSink, FolderSink, ZarrSink, CbinSink)}
-_SUFFIXES = {".bin": "binary", ".dat": "binary", ".zarr": "zarr", ".cbin": "cbin", "": "folder"}
+AnySink = FlatSink | ZarrSink | NwbSink
+_SINKS: dict[str, type[AnySink]] = {each.format: each for each in (FlatSink, FolderSink, ZarrSink, CbinSink, NwbSink)}
+_SUFFIXES = {".bin": "binary", ".dat": "binary", ".zarr": "zarr", ".cbin": "cbin", ".nwb": "nwb", "": "folder"}
 
 
 def make_sink(path: Path, encoding: Encoding, chain: "Chain", task_rows: int) -> AnySink:
@@ -61,9 +62,9 @@ def _sink_type(path: Path, kind: str | None) -> type[AnySink]:
         )
     if kind is None and path.suffix.lower() not in _SUFFIXES:
         raise UsageError(
-            f"The name {path.name} does not say a format. End it in .bin or .dat (flat binary), in .zarr, in .cbin, or "
-            'with no suffix (a SpikeInterface folder). Or pass format="binary", "zarr", "cbin" or "folder" (--format).'
+            f"The name {path.name} does not say a format. End it in .bin or .dat (flat binary), .zarr, .cbin or .nwb, "
+            'or with no suffix (a SpikeInterface folder). Or pass format="binary", "zarr" or "folder" (--format).'
         )
-    if kind == "cbin" and path.suffix != ".cbin":
-        raise UsageError(f"mtscomp's files end in .cbin, and {path.name} does not. Name it so.")
+    if kind in ("cbin", "nwb") and path.suffix != f".{kind}":
+        raise UsageError(f"Files of that format end in .{kind}, and {path.name} does not. Name it so.")
     return _SINKS[one_of(kind, "format", _SINKS) if kind else _SUFFIXES[path.suffix.lower()]]
