@@ -57,10 +57,12 @@ def run(given: argparse.Namespace) -> int:
             text += " What has that name now is from an earlier run."
         text = "\n".join([text, *_missing_lines(work.missing, "task")])
     elif records := read_sidecar(path):
-        damage, rows = records[0].damage, records[0].counts.get("rows", 0)
-        status |= {"state": "damaged" if damage else "finished", "damage": damage, "rows": rows, "files": records[1]}
-        made = f"{count(rows, 'row')} in {count(len(records[1]), 'file')}"
-        text = _verdict(damage, made)
+        damage, rows, skipped = records.stored.damage, records.stored.counts.get("rows", 0), records.skipped
+        status |= {"state": "damaged" if damage else "finished", "damage": damage, "rows": rows, "files": records.files}
+        status["failures"] = [{"item": skip.item, "stage": skip.stage, "error": skip.error} for skip in skipped]
+        made = f"{count(rows, 'row')} in {count(len(records.files), 'file')}"
+        made += f", without {count(len(skipped), 'item')} that failed. A rerun tries those again" * bool(skipped)
+        text = "\n".join([_verdict(damage, made), *(f"Failed   {it.item} in {it.stage}: {it.error}" for it in skipped)])
     elif path.exists() and (output := find_output(pinned(path))):
         damage, sidecar = find_damage(*output), output[1]
         status |= {"state": "damaged" if damage else "finished", "damage": damage, **sidecar.provenance._asdict()}

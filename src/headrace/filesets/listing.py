@@ -1,5 +1,6 @@
 """Turns a pattern, a folder or some paths into a sorted list of files."""
 
+import contextlib
 import glob
 import os
 from collections.abc import Iterable, Sequence
@@ -11,9 +12,14 @@ from headrace.host.objects.urls import is_url, shown
 
 
 class FileList(Sequence[Path]):
-    """It keeps text, which takes a fifth of the memory, and makes each `Path` when it is asked for."""
+    """A list of paths, kept as text, which takes a fifth of the memory.
+
+    Relative paths stay relative while the working directory is `home`, where they were listed, and are absolute
+    elsewhere.
+    """
 
     cheap_to_index = True
+    home: str | None = None
 
     def __init__(self, texts: list[str], base: str, folder: str | None = None) -> None:
         self.texts = texts
@@ -30,10 +36,27 @@ class FileList(Sequence[Path]):
     def __getitem__(self, index: slice) -> list[Path]: ...
 
     def __getitem__(self, index: int | slice) -> Path | list[Path]:
-        return list(map(Path, self.texts[index])) if isinstance(index, slice) else Path(self.texts[index])
+        away = self._away()
+        if isinstance(index, slice):
+            return [Path(*away, text) for text in self.texts[index]]
+        return Path(*away, self.texts[index])
+
+    def text(self, index: int) -> str:
+        """Return a path as text, which is quicker than making a `Path`."""
+        return os.path.join(*self._away(), self.texts[index]) if self.home else self.texts[index]
+
+    def as_released(self) -> "FileList":
+        """Return the list with only the attributes that version 1 fingerprints were taken of."""
+        return FileList(self.texts, self.base, self.folder)
 
     def name_of(self, index: int) -> Path:
         return self[index]
+
+    def _away(self) -> tuple[str, ...]:
+        with contextlib.suppress(FileNotFoundError):  # The working directory may have been removed.
+            if not self.home or os.getcwd() == self.home:
+                return ()
+        return (self.home or "",)
 
 
 def list_files(source: Any) -> FileList:
@@ -51,7 +74,10 @@ def list_files(source: Any) -> FileList:
     else:
         raise UsageError(f'files needs a pattern such as "tiles/*.laz", a folder, or paths, and got {source!r}.')
     # As paths sort, part by part. No name holds a zero, and it sorts before all that one can hold.
-    return FileList(sorted(texts, key=lambda text: text.replace(os.sep, "\0")), base, folder)
+    files = FileList(sorted(texts, key=lambda text: text.replace(os.sep, "\0")), base, folder)
+    if not all(map(os.path.isabs, texts)):
+        files.home = os.getcwd()
+    return files
 
 
 def path_text(value: Any) -> str | None:

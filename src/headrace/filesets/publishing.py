@@ -20,6 +20,7 @@ from headrace.filesets.ledger import Ledger, Record
 from headrace.filesets.saving import Staged, is_folder, remove
 from headrace.filesets.stamps import Stamp
 from headrace.filesets.survey import SameOutput, Survey, size_of_output
+from headrace.host.permissions import inherit_permissions
 from headrace.host.storage import sync_path
 from headrace.host.syncing import sync_files
 
@@ -123,6 +124,7 @@ class Publisher:
         for folder in list(folders):
             folders.update(_make(folder))
         for source, target in moves:
+            inherit_permissions(source, target)
             _move(source, target, durable=self._options.durable)
         for folder in folders if self._options.durable else ():
             sync_path(Path(folder))

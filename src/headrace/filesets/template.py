@@ -99,7 +99,7 @@ class Items:
     def __getitem__(self, index: int) -> Item:
         item = Item(index)
         if self.files is not None:
-            folder, item.file = os.path.split(self.files.texts[index].rstrip(os.sep))
+            folder, item.file = os.path.split(self.files.text(index).rstrip(os.sep))
             item.parent = self._parent_of(folder)
         return item
 

@@ -10,6 +10,7 @@ import os
 import shutil
 import tempfile
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -22,9 +23,11 @@ from headrace.host.objects.urls import is_object
 from headrace.host.scratch import scratch_folder
 from headrace.host.storage import File, reader_of
 from headrace.streams.portions import State
+from headrace.tables.skipping import SKIP_SHAPE, Skip
 from headrace.tables.tabling import joined, widened
 
-FORMAT = Format("headrace-fragment", 1, {"schema": str, "pieces": [[COUNT]], "before": object, "after": object})
+_SHAPE = {"schema": str, "pieces": [[COUNT]], "before": object, "after": object, "skipped?": [SKIP_SHAPE]}
+FORMAT = Format("headrace-fragment", 1, _SHAPE)
 _LENGTH, _TAIL = 8, 1 << 14
 
 
@@ -41,6 +44,7 @@ class Index(NamedTuple):
     pieces: list[Piece]
     before: State  # The stream's, where each fragment goes on from the one before.
     after: State
+    skipped: Sequence[Skip] = ()
 
 
 class Fragment:
@@ -53,15 +57,15 @@ class Fragment:
         self._attempt = os.urandom(6).hex()
         self._waiting: IO[bytes] | None = None
 
-    def add(self, table: pa.Table) -> int:
-        """Returns its size."""
+    def add(self, table: pa.Table, size: int = 0) -> int:
+        """Add rows, and return their size in memory, which is measured unless it is given."""
         self._tables.append(table)
         self.index = self.index._replace(schema=widened(self.index.schema, table.schema))
-        self.nbytes += (size := sum(map(pa.ipc.get_record_batch_size, table.to_batches())))
+        self.nbytes += (size := size or sum(map(pa.ipc.get_record_batch_size, table.to_batches())))
         return size
 
-    def end(self, after: State) -> None:
-        self.index, self.ended = self.index._replace(after=after), True
+    def end(self, after: State, skipped: Sequence[Skip]) -> None:
+        self.index, self.ended = self.index._replace(after=after, skipped=skipped), True
 
     def store(self, path: Path, *, durable: bool) -> int:
         """Returns the rows that it held. The file gets its name once the fragment has ended."""
@@ -73,9 +77,8 @@ class Fragment:
             pieces.append(Piece(offset, parts[0].size, rows := table.num_rows, self.nbytes, crc32(parts[0])))
             self._tables, self.nbytes = [], 0
         if self.ended:
-            index = FORMAT.encode(
-                self.index._asdict() | {"schema": base64.b64encode(self.index.schema.serialize()).decode()}
-            )
+            skipped = [skip._asdict() for skip in self.index.skipped]
+            index = FORMAT.encode(self.index._asdict() | {"schema": schema_text(self.index.schema), "skipped": skipped})
             parts.append(index + len(index).to_bytes(_LENGTH, "little"))
         if is_object(path):
             self._upload(path, parts)
@@ -116,7 +119,15 @@ def read_index(path: Path) -> Index:
     if not (fields := FORMAT.recall(path, tail[-length:-_LENGTH])):
         raise damaged(path, "its index cannot be read")
     schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(fields["schema"])))
-    return Index(schema, [Piece(*piece) for piece in fields["pieces"]], fields["before"], fields["after"])
+    pieces, skipped = (
+        [Piece(*piece) for piece in fields["pieces"]],
+        list(map(Skip.from_json, fields.get("skipped", ()))),
+    )
+    return Index(schema, pieces, fields["before"], fields["after"], skipped)
+
+
+def schema_text(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize()).decode()
 
 
 def read_piece(path: Path, piece: Piece) -> pa.Table:

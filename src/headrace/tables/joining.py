@@ -11,8 +11,10 @@ import pyarrow as pa
 
 from headrace.host.objects.store import concurrently
 from headrace.host.objects.urls import is_object
-from headrace.tables.fragments import Piece, damaged, read_index, read_piece
+from headrace.tables.fragments import Piece, damaged, read_index, read_piece, schema_text
 from headrace.tables.objects.remote import Remote, within
+from headrace.tables.sidecar import FragmentLayout
+from headrace.tables.skipping import Skip
 from headrace.tables.tabling import cast, widened
 
 GROUP_BYTES = 16 << 20  # Of a row group, before compression.
@@ -23,6 +25,8 @@ class Joined:
 
     def __init__(self, fragments: Sequence[Path], packed: int | None) -> None:
         self._pieces: list[tuple[Path, Piece]] = []
+        self._counts: list[int] = []  # Of each fragment's pieces.
+        self.skipped: list[Skip] = []
         self._stored, state = pa.schema([]), None
         self._remote = Remote(fragments) if is_object(fragments[0]) else None
         fragments = list[Path](self._remote.paths if self._remote else fragments)
@@ -32,12 +36,18 @@ class Joined:
                 raise damaged(path, "it does not follow on the one before, so a function's results vary between runs")
             self._stored, state = widened(self._stored, index.schema), index.after
             self._pieces += [(path, piece) for piece in index.pieces]
+            self._counts.append(len(index.pieces))
+            self.skipped += index.skipped
         self._packed, self._width = packed, packed or 1
         self._starts = [0, *itertools.accumulate(piece.rows for _, piece in self._pieces)]
         self._offsets = [0, *itertools.accumulate(piece.size for _, piece in self._pieces)]
         self.size = self._offsets[-1]
         self.rows = range(self._starts[-1] // self._width)
         self.schema = pa.schema([(self._stored[0].name, pa.list_(pa.int64()))]) if packed else self._stored
+
+    def layout(self) -> FragmentLayout:
+        pieces = ((piece.rows, piece.size) for _, piece in self._pieces)
+        return FragmentLayout(schema_text(self._stored), [list(itertools.islice(pieces, n)) for n in self._counts])
 
     def cut(self, rows: range, size: int) -> list[range]:
         """Into runs of about so many bytes, and at least one row. The last has what is left."""

@@ -5,14 +5,15 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
-from headrace.engine.outputs.sink import Counts, Stored
+from headrace.engine.outputs.sink import Counts, Stored, Worthless
 from headrace.errors import UsageError
 from headrace.host import fresh
 from headrace.host.storage import replace_file, replacing, sync_path
 from headrace.tables.encoders import encoder_for
 from headrace.tables.fragments import Fragment
 from headrace.tables.joining import Joined
-from headrace.tables.sidecar import read_sidecar, sidecar_of, sidecar_text
+from headrace.tables.sidecar import Sidecar, read_sidecar, sidecar_of
+from headrace.tables.skipping import distinct
 
 _SHARD, _FRAGMENTS = "{shard}", ".fragments"
 _SHARD_BYTES = 512_000_000
@@ -41,6 +42,7 @@ class RecordSink:
 
     size = (0, 0)  # Not known before the functions have run.
     fragments = 0  # How many there are to join.
+    sidecar: Sidecar | None = None  # As it was last read or written.
 
     def __init__(
         self,
@@ -49,28 +51,29 @@ class RecordSink:
         packed: int | None,
         in_parallel: Callable[[Callable[[int], None], int, int], None],
     ) -> None:
-        self._name, self._packed, self._in_parallel = target.name, packed, in_parallel
+        self._name, self.packed, self._in_parallel = target.name, packed, in_parallel
         self.encoder, self.shard_bytes = encoder_for(target), shard_bytes if _SHARD in target.name else None
-        self.path = target.with_name(self._shard_name(0))
+        self.path, self.suffix = target.with_name(self._shard_name(0)), target.suffix
+        self._pattern = re.compile(re.escape(self._name).replace(re.escape(_SHARD), r"\d{5,}"))
         self._folder, self._durable = Path(), False
         self._unsynced: list[Path] = []
         self._made: list[str] = []
         self._lock = threading.Lock()
 
-    def rows(self, counts: Counts) -> int:
-        return counts.get("rows", counts.get("tokens", 0) // (self._packed or 1))
-
     @property
     def names(self) -> Sequence[str]:
-        pattern = re.compile(re.escape(self._name).replace(re.escape(_SHARD), r"\d{5,}"))
         present = fresh.names(self.path.parent) if self.shard_bytes else []
-        others = sorted({*filter(pattern.fullmatch, present), *self._made} - {self.path.name})
+        others = sorted({*filter(self._pattern.fullmatch, present), *self._made} - {self.path.name})
         return [*others, sidecar_of(self.path).name, self.path.name]
 
+    def has_name(self, name: str) -> bool:
+        """Return whether this output may have a file of that name, however many shards it gets."""
+        return bool(self._pattern.fullmatch(name)) or name == sidecar_of(self.path).name
+
     def stored(self) -> Stored | None:
-        found = read_sidecar(self.path)
+        found = self.sidecar = read_sidecar(self.path)
         # Shards that it does not list are somebody else's.
-        return found[0] if found and {*self.names[:-2]} <= {*found[1]} else None
+        return found.stored if found and {*self.names[:-2]} <= {*found.files} else None
 
     def strangers(self) -> list[str]:
         return sorted(fresh.names(self.path))
@@ -91,7 +94,7 @@ class RecordSink:
         if value.ended and not self._durable:
             with self._lock:
                 self._unsynced.append(path)
-        return {"tokens" if self._packed else "rows": rows}
+        return {"tokens" if self.packed else "rows": rows, "skipped": len(value.index.skipped)}
 
     def flush(self) -> None:
         with self._lock:
@@ -101,7 +104,13 @@ class RecordSink:
 
     def commit(self, stored: Stored) -> None:
         fresh.names(self._folder / _FRAGMENTS)  # Other machines' fragments may be cached here as missing.
-        joined = Joined(fresh.beside(self.fragment(0), list(map(str, range(self.fragments)))), self._packed)
+        joined = Joined(fresh.beside(self.fragment(0), list(map(str, range(self.fragments)))), self.packed)
+        skipped = distinct(joined.skipped)
+        if skipped and not joined.size and self.path.exists():
+            raise Worthless(
+                f"Every row failed, so {self.path} is left as it was. The first was item {skipped[0].item}, in stage "
+                f'{skipped[0].stage}: {skipped[0].error}\nWithout on_error="skip", the error shows where.'
+            )
         shards = (joined.cut(joined.rows, self.shard_bytes) if self.shard_bytes else None) or [joined.rows]
         self._made, present = [self._shard_name(number) for number in range(len(shards))], {*fresh.names(self._folder)}
 
@@ -112,9 +121,9 @@ class RecordSink:
 
         self._in_parallel(join, len(shards), joined.size)
         files = {path.name: path.stat().st_size for path in fresh.beside(self._folder / _FRAGMENTS, self._made)}
-        counts = {"rows": len(joined.rows)}
-        text = sidecar_text(stored._replace(counts=counts), files)
-        replace_file(self._folder / sidecar_of(self.path).name, text, durable=self._durable)
+        stored = stored._replace(counts={"rows": len(joined.rows)})
+        self.sidecar = Sidecar(stored, files, skipped, joined.layout() if skipped else None)
+        replace_file(self._folder / sidecar_of(self.path).name, self.sidecar.text(), durable=self._durable)
 
     def close(self) -> None:
         pass

@@ -16,6 +16,7 @@ from headrace.tables.encoders import check_fits
 from headrace.tables.fragments import Fragment, read_index
 from headrace.tables.retyping import with_wide_dictionaries
 from headrace.tables.sink import RecordSink
+from headrace.tables.skipping import Skips
 from headrace.tables.source import Records
 from headrace.tables.tabling import rough_size, table_of, widened
 
@@ -69,6 +70,7 @@ class Fragments:
             self._schema = pa.schema([(str(self._pack.column), pa.int64())])
         self._seen = pa.schema([])  # So that a fault shows long before the join.
         state_after = (lambda number: read_index(sink.fragment(number)).after) if recipe.sequential() else None
+        self.skips = Skips(recipe, grid)
         self.sections = Sections(stream, node, grid, state_after)
 
     def task(self, position: int, span: int) -> Task:
@@ -92,7 +94,7 @@ class Fragments:
                 fitting = taken * (_BATCH_BYTES if self._batched else _ROW_BYTES) // fragment.add(table)
                 wanted = max(1, min(32 * taken, fitting))
             self._check(fragment.index.schema)
-        fragment.end(self.sections.state())
+        fragment.end(self.sections.state(), self.skips.take(number))
         return key, fragment
 
     def _take(self, wanted: int) -> tuple[list[Any], list[Any], bool]:

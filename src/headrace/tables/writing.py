@@ -7,31 +7,31 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
-from headrace.engine.fingerprint import CodeIdentity, digest, note_on_missing_source
 from headrace.engine.items import items_work
 from headrace.engine.options import Options
 from headrace.engine.outputs import writing
 from headrace.engine.outputs.journal import Job
 from headrace.engine.outputs.output import Output
-from headrace.engine.plan import Stage
+from headrace.engine.plan import Failure, Stage
 from headrace.engine.reports.progress import showing_progress
 from headrace.engine.reports.report import Recorder, Report
 from headrace.engine.runner import Run
 from headrace.engine.trace import MemorySeen, Trace
-from headrace.errors import InputError, StageError, UsageError
+from headrace.engine.workers.base import as_path
+from headrace.errors import StageError, UsageError
 from headrace.host.objects.paths import locate, resolved
 from headrace.host.objects.urls import is_object, text_of
 from headrace.host.process import release_freed_memory
 from headrace.host.storage import file_system
-from headrace.streams.recipe import Batch, Recipe, Shape, Step
+from headrace.streams.recipe import Batch, Recipe, Shape
 from headrace.streams.sections import Grid
 from headrace.streams.stream import Stream, warn_of_skipped
 from headrace.tables import encoders
-from headrace.tables.fragments import FORMAT
+from headrace.tables.identifying import InputFiles, WriteIdentity
+from headrace.tables.retrying import Retries
 from headrace.tables.retyping import types_within
 from headrace.tables.sink import RecordSink, shard_bytes_for
 from headrace.tables.source import Records
@@ -40,7 +40,13 @@ from headrace.units import count, format_size
 
 
 def write(
-    recipe: Recipe, path: str | os.PathLike[str], shard_size: int | None, options: Options, tasks: int | None = None
+    recipe: Recipe,
+    path: str | os.PathLike[str],
+    shard_size: int | None,
+    options: Options,
+    tasks: int | None = None,
+    *,
+    version: str | int | None = None,
 ) -> Report:
     if not isinstance(path, (str, os.PathLike)) or not text_of(path):
         raise UsageError(f"write needs the path of a file, and got {path!r}.")
@@ -49,24 +55,11 @@ def write(
     writer = _Writer(recipe, target, shard_bytes_for(target, shard_size), options, trace, tasks)
     stream, sink = writer.stream, writer.sink
     grid = grid_of(stream.recipe, tasks)
-    files = [file for source, _ in recipe.sources() for file in source.files]
-
-    def inputs() -> str:
-        return digest([source.identity() for source, _ in recipe.sources()])
-
-    def verify() -> None:
-        if files and inputs() != fingerprint["input"]:
-            raise InputError("An input changed while it was being read. Run the job again, with overwrite=True.")
-
-    steps = [[_identity(step, trace) for step in each.steps] + [each.ordering.shard] for each in recipe.walk()]
-    fingerprint = {
-        "input": inputs(),
-        "steps": digest([repr(steps), stream.fingerprint["order"]]),
-        "tasks": digest(list(grid)),
-        "format": digest([target.suffix, sink.shard_bytes, FORMAT.version]),
-    }
-    output = Output(sink, Job(fingerprint, grid.length), options, trace)
-    output.check(files)
+    identity = WriteIdentity(recipe, stream, grid, sink, version, trace)
+    output = Output(sink, identity.job, options, trace)
+    output.check(identity.files, whole_folders=False)
+    retries = Retries(stream.recipe, grid, sink, output, options)
+    retries.reopen_if_rows_recover()
     _warn_of_nanoseconds(recipe, trace)
     if options.part and options.part[1] > grid.length:
         most = grid_of(_in_batches(recipe, options.part[1]), options.part[1]).length
@@ -76,16 +69,23 @@ def write(
         with showing_progress(
             trace, options.progress, target.name, grid.length, lambda rate: f"{rate * grid.each:,.1f} items/s"
         ):
-            writer.run(output, grid, verify)
+            writer.run(output, grid, identity.verify, retries.opened)
     recorder.stop()
-    if skipped := recorder.report().failures:
-        warn_of_skipped(trace, skipped, "report.failures")
+    if skipped := retries.failures(recorder.report().failures):
+        warn_of_skipped(trace, skipped, "The next run tries them again, and report.failures")
     report, summary = recorder.report(storage=file_system(target)), output.standing
-    if output.finished:
-        where = f"{count(len(sink.names) - 1, 'file')} named {target}" if sink.shard_bytes else str(target)
-        summary = f"{'Already written:' if found else 'Wrote'} {count(sink.rows(output.counts), 'row')} in {where}"
-    reused = grid.length if found else report.reused
-    return dataclasses.replace(report, reused=reused, finished=bool(output.finished), summary=summary)
+    if output.finished and sink.sidecar:
+        where = f"{count(len(sink.sidecar.files), 'file')} named {target}" if sink.shard_bytes else str(target)
+        rows = count(sink.sidecar.stored.counts.get("rows", 0), "row")
+        summary = f"{'Already written:' if found else 'Wrote'} {rows} in {where}"
+        summary += f", without {count(len(skipped), 'item')} that failed" * bool(skipped)
+    return dataclasses.replace(
+        report,
+        reused=grid.length if found else report.reused,
+        failures=sorted(skipped, key=lambda failure: as_path(failure.key)),
+        finished=bool(output.finished),
+        summary=summary,
+    )
 
 
 class _Writer:
@@ -106,9 +106,16 @@ class _Writer:
         self._trace = self.stream.relay.branch(["fragments", "write"], counted=True, consumed=False, fed=True)
         self.stream.relay.switch(trace)
 
-    def run(self, output: Output, grid: Grid, verify: Callable[[], None] = lambda: None) -> None:
+    def run(
+        self,
+        output: Output,
+        grid: Grid,
+        verify: Callable[[], None] = lambda: None,
+        opened: Callable[[], None] = lambda: None,
+    ) -> None:
         stream, fragments = self.stream, Fragments(self.stream, grid, self.sink, output.write)
         self.sink.fragments = grid.length
+        stream.relay.trace.listen(Failure, fragments.skips.hear)
 
         def before_joining() -> None:
             stream.node.close()  # Its workers' memory goes to the join.
@@ -125,6 +132,7 @@ class _Writer:
                 again=functools.partial(_on_worker, stream.recipe, *self._where, grid),
                 expect=fragments.sections.expect,
                 in_one_place=stream.recipe.sequential(),
+                opened=opened,
             )
 
     def _in_parallel(self, join: Callable[[int], None], shards: int, size: int) -> None:
@@ -146,7 +154,9 @@ class _Writer:
 
 def _on_worker(recipe: Recipe, target: Path, shard_bytes: int, grid: Grid, options: Options, trace: Trace) -> None:
     writer = _Writer(recipe, target, shard_bytes, options, trace)
-    writer.run(Output(writer.sink, Job({}, grid.length), options, trace), grid)  # It finds the job in the journal.
+    output = Output(writer.sink, Job({}, grid.length), options, trace)  # It finds the job in the journal.
+    output.check(InputFiles(recipe))
+    writer.run(output, grid)
 
 
 def _known_size(recipe: Recipe) -> float:
@@ -173,17 +183,6 @@ def _warn_of_nanoseconds(recipe: Recipe, trace: Trace) -> None:
                 trace.warn(
                     f"Column {field.name!r} passes through Python's times, which may drop parts of a microsecond."
                 )
-
-
-def _identity(step: Step, trace: Trace) -> Any:
-    if isinstance(step, Stage) and step.version is not None:
-        return [step.kind, step.rng, "version", step.version]
-    if isinstance(step, Stage) and step.builtin:
-        return step.name
-    code = CodeIdentity(step.function if isinstance(step, Stage) else list(vars(step).values()))
-    for name in code.without_source[:1]:
-        trace.note(note_on_missing_source(name))
-    return [step.kind, step.rng, code.digest] if isinstance(step, Stage) else code.digest
 
 
 class _Quiet(Trace):

@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from headrace.engine.documents import COUNT, INTEGER, NUMBER, Format, Misfit, decoded, encoded, whole
+from headrace.engine.fingerprint import CodeIdentity
+from headrace.engine.outputs.dependencies import merged
 from headrace.engine.outputs.objects import ObjectLog
 from headrace.engine.outputs.sink import Counts, Fingerprint
 from headrace.engine.parts import MOST_PARTS
@@ -30,7 +32,13 @@ LOG = Format(
     {"fingerprint": dict, "durable": bool, "boot": object, "began": NUMBER, "parts": (whole(1, MOST_PARTS), None)},
 )
 FITTED = Format("headrace-fitted", 1, {"value": object})
-_LINE = {"tasks": {str: {str: COUNT}}, "numbers": [COUNT]}
+_LINE = {
+    "tasks": {str: {str: COUNT}},
+    "numbers": [COUNT],
+    "reads?": {str: str},
+    "stateful?": str,
+    "undone?": {"tasks": [str], "numbers": [COUNT], "attempts": [str]},  # What those attempts recorded is void.
+}
 _RESERVE = 1 << 15
 
 
@@ -38,6 +46,9 @@ class Job(NamedTuple):
     fingerprint: Fingerprint
     tasks: int | None
     replaces: Mapping[str, list[int]] = {}  # What was in the output's place when the job began. See `Staging.present`.
+    # The rest is not stored.
+    code: Sequence[CodeIdentity] = ()  # Of each of the user's functions that has no version. Their reads are recorded.
+    former: Fingerprint | None = None  # What an earlier Headrace gave the same job, where that differs.
 
 
 class Progress(NamedTuple):
@@ -46,6 +57,9 @@ class Progress(NamedTuple):
     unsynced: bool  # Whether any of it was written with `durable=False`.
     lost: int  # Tasks that were written so, by a machine that has restarted since or is not this one.
     parts: int | None  # Into how many the latest attempt that had a part divided the output.
+    reads: dict[str, str]  # What the user's code has read, in all attempts.
+    stateful: str  # Words on a stage that has carried state from item to item.
+    unwatched: bool  # Whether some tasks are from a Headrace that recorded neither of those.
 
 
 class Journal:
@@ -55,7 +69,7 @@ class Journal:
 
     def job(self) -> Job | None:
         fields = self._recall(JOB, "job.json")
-        return Job(*(fields[name] for name in Job._fields)) if fields else None
+        return Job(fields["fingerprint"], fields["tasks"], fields["replaces"]) if fields else None
 
     def begin(self, job: Job, *, durable: bool, clear: Callable[[], None] = lambda: None) -> None:
         """Forgets everything, and starts on this job. Other parts join as soon as it is named, so that comes last."""
@@ -63,38 +77,60 @@ class Journal:
             if name.startswith(("done-", "fitted-")):
                 (self.folder / name).unlink(missing_ok=True)
         clear()
-        replace_file(self.folder / "job.json", JOB.encode(job._asdict()), durable=durable)
+        fields = {"fingerprint": job.fingerprint, "tasks": job.tasks, "replaces": job.replaces}
+        replace_file(self.folder / "job.json", JOB.encode(fields), durable=durable)
 
     def progress(self, fingerprint: Fingerprint) -> Progress:
         """Merged over all attempts. A line that a kill has cut short only means that its tasks run again."""
+        logs = [
+            (name, header, list(lines)) for name, header, lines in self._logs() if header["fingerprint"] == fingerprint
+        ]
+        every = [line for _, _, lines in logs for line in lines]
+        undone = [line["undone"] for line in every if "undone" in line]
         done: dict[str, Counts] = {}
-        numbers, unsynced, lost, parts = set[int](), False, set[str](), [(0.0, 0)]
-        for header, lines in self._logs():
-            if header["fingerprint"] != fingerprint:
-                continue
+        numbers, unsynced, unwatched, lost, parts = set[int](), False, False, set[str](), [(0.0, 0)]
+        for attempt, header, lines in logs:
             parts += [(header["began"], header["parts"])] if header["parts"] else []
-            for line in lines:
-                if header["durable"] or header["boot"] == boot_id():
-                    done |= line["tasks"]
-                    numbers.update(line["numbers"])
-                    unsynced |= not header["durable"]
-                else:
-                    lost.update(line["tasks"])
-        return Progress(done, numbers, unsynced, len(lost - done.keys()), max(parts)[1] or None)
+            tasks = {key: counts for line in lines for key, counts in line["tasks"].items()}
+            if not header["durable"] and header["boot"] != boot_id():
+                lost.update(tasks)
+                continue
+            void = [each for each in undone if attempt in each["attempts"]]
+            void_tasks = {key for each in void for key in each["tasks"]}
+            done |= {key: counts for key, counts in tasks.items() if key not in void_tasks}
+            numbers |= {at for line in lines for at in line["numbers"]} - {at for it in void for at in it["numbers"]}
+            unsynced |= bool(tasks) and not header["durable"]
+            unwatched |= bool(tasks) and not header.get("watched")
+        reads = merged(line["reads"] for line in every if "reads" in line)
+        stateful = max((line.get("stateful", "") for line in every), default="")
+        latest = max(parts)[1] or None
+        return Progress(done, numbers, unsynced, len(lost - done.keys()), latest, reads, stateful, unwatched)
 
     def open(self, fingerprint: Fingerprint, *, durable: bool, parts: int | None = None) -> None:
         """Starts this attempt's log."""
         stem = self.folder / f"done-{self.attempt}"
         durable |= is_object(stem)
         header = {"fingerprint": fingerprint, "durable": durable, "boot": boot_id(), "began": time.time()}
-        line = LOG.encode(header | {"parts": parts})
+        line = LOG.encode(header | {"parts": parts, "watched": True})
         self._log = ObjectLog(stem) if is_object(stem) else _FileLog(stem.with_suffix(".jsonl"), durable=durable)
         self._log.append(line)
 
-    def record(self, tasks: Mapping[str, Counts], numbers: Sequence[int] = ()) -> None:
-        """Call it only when the tasks' own bytes are as safe as `durable` has promised."""
+    def record(self, tasks: Mapping[str, Counts], numbers: Sequence[int] = (), **facts: Any) -> None:
+        """Mark tasks as done, once their own bytes are as safe as `durable` has promised.
+
+        `facts` are the `reads` and the `stateful` stage that they rest on. Sharing a line, they are lost only together.
+        """
         assert self._log
-        self._log.append(encoded({"tasks": tasks, "numbers": numbers}))
+        self._log.append(encoded({"tasks": tasks, "numbers": numbers} | {k: v for k, v in facts.items() if v}))
+
+    def undo(self, tasks: Sequence[str], numbers: Sequence[int]) -> None:
+        """Mark tasks as to be done again. It names the attempts so far, since machines' clocks give no order."""
+        attempts = {_attempt_of(name) for name in fresh.names(self.folder) if name.startswith("done-")}
+        self.record({}, undone={"tasks": tasks, "numbers": numbers, "attempts": sorted(attempts - {self.attempt})})
+
+    def began_at(self) -> float:
+        """Return when the job was begun, in seconds."""
+        return (self.folder / "job.json").stat().st_mtime
 
     def fitted(self, name: str) -> Any:
         """The JSON value that a fitting pass gave, or None."""
@@ -111,13 +147,13 @@ class Journal:
     def _recall(self, kind: Format, name: str) -> dict[str, Any] | None:
         return kind.recall(self.folder / name, content) if (content := fresh.read(self.folder / name)) else None
 
-    def _logs(self) -> Iterator[tuple[dict[str, Any], Iterator[dict[str, Any]]]]:
+    def _logs(self) -> Iterator[tuple[str, dict[str, Any], Iterator[dict[str, Any]]]]:
         paths = [self.folder / name for name in fresh.names(self.folder) if name.startswith("done-")]
         contents = concurrently(_content, paths) if is_object(self.folder) else map(_content, paths)
         for path, content in zip(paths, contents, strict=True):
             first, *rest = content.split(b"\n")
             if header := LOG.recall(path, first):
-                yield header, _whole_lines(rest)
+                yield _attempt_of(path.name), header, _whole_lines(rest)
 
 
 class _FileLog:
@@ -140,6 +176,10 @@ class _FileLog:
         self._file.close()
 
 
+def _attempt_of(log: str) -> str:
+    return log.partition(".")[0].split("-")[1]
+
+
 def _content(path: Path) -> bytes:
     try:
         return path.read_bytes()
@@ -150,6 +190,11 @@ def _content(path: Path) -> bytes:
 
 
 def _whole_lines(lines: Sequence[bytes]) -> Iterator[dict[str, Any]]:
+    """Yield a log's lines. One that is damaged may have held reads, so it ends a log that has any."""
+    has_reads = any(b'"reads":' in line or b'"stateful":' in line for line in lines)
     for line in lines:
-        with contextlib.suppress(Misfit):
+        try:
             yield decoded(line, _LINE)
+        except Misfit:
+            if has_reads:
+                return

@@ -32,6 +32,9 @@ class ObjectStaging(Staging):
     def bytes_free(self) -> None:
         """A store has no size."""
 
+    def make_files(self) -> None:
+        """A store has no folders."""
+
     def clear_files(self) -> None:
         _delete(self.files.objects())
         self.files.store.tidy(self.files.key)

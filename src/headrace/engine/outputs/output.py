@@ -6,21 +6,25 @@ holds for just those moments. A cluster's worker holds none: it works under its 
 
 import contextlib
 import errno
+import functools
+import math
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from headrace.engine.fingerprint import note_on_unidentified
 from headrace.engine.options import Options
+from headrace.engine.outputs.dependencies import WAY_OUT, Dependencies, refuse_to_share, starting_over
 from headrace.engine.outputs.journal import Job, Journal, Progress
 from headrace.engine.outputs.objects import ObjectStaging
 from headrace.engine.outputs.ownership import Busy, Claim, Patience
-from headrace.engine.outputs.place import OVERWRITE, differences, finished_there, refuse_inputs
-from headrace.engine.outputs.sink import Counts, Sink, Stored
+from headrace.engine.outputs.place import OVERWRITE, differences, finished_there, is_own_path, refuse_inputs
+from headrace.engine.outputs.sink import Counts, Fingerprint, Sink, Stored, Worthless
 from headrace.engine.outputs.staging import Staging
-from headrace.engine.parts import WHOLE, Part
-from headrace.engine.trace import Trace
+from headrace.engine.parts import WHOLE, Part, numbers_in
+from headrace.engine.trace import CarriesState, Trace
 from headrace.errors import InputError, OutputError
 from headrace.host import fresh
 from headrace.host.objects.failures import StorageError
@@ -34,7 +38,7 @@ class Output:
         self.sink, self.path = sink, sink.path
         self.done: dict[str, Counts] = {}
         self.numbers: dict[str, int] = {}  # Each task's place among this output's, where they can be listed.
-        self.inputs: Collection[Path] = ()
+        self.inputs: Sequence[Path] = ()
         self.finished: Stored | None = None
         self.claim: Claim | None = None
         self.under_way = False  # Whether all the run's outputs are begun, so that it can resume without `overwrite`.
@@ -46,56 +50,93 @@ class Output:
         self._written: dict[str, dict[str, int]] = {}  # By tasks that are still running.
         self._unrecorded: dict[str, Counts] = {}
         self._kept: dict[str, Any] = {}
+        self._journalled = job.fingerprint  # The journal's name for this job, which may be its former one.
+        self._reopening = self._resumed_unwatched = False
+        self.dependencies = Dependencies(job.code, functools.partial(is_own_path, sink))
+        if job.code or options.share:
+            self.dependencies.watch(trace)
+            trace.listen(CarriesState, self._see_state)
 
-    def check(self, inputs: Collection[Path]) -> None:
-        """Raises unless it is finished or may be written. It changes nothing, except to complete a cut-off finish."""
-        self.inputs, staging = inputs, self._staging
+    def check(self, inputs: Sequence[Path], *, whole_folders: bool = True) -> None:
+        """Raise unless it is finished or may be written. It changes nothing, except to complete a cut-off finish.
+
+        With `whole_folders`, the output may not lie in an input that is a folder.
+        """
+        self.inputs, self.dependencies.inputs, staging = inputs, inputs, self._staging
         if self._options.share:
             return
         with self._explaining():
-            refuse_inputs(self.sink, staging.folder, inputs)
+            refuse_inputs(self.sink, staging.folder, inputs, whole_folders=whole_folders)
             try:
                 self._look()
             except OutputError:
                 if not self._options.part:
                     raise
                 self._look()  # Another part may have been moving it into place just then.
+            if stored := self.finished:
+                self._refuse_if_outdated(self.path, stored.fingerprint, stored.reads, self._finished_at)
+                self._refuse_if_unidentified(self.path, range(self._job.tasks or 1))
+
+    def is_reusable(self, stored: Stored) -> bool:
+        """Return whether a finished output is this job's, whole and up to date."""
+        if stored.damage or self._differences(stored.fingerprint):
+            return False
+        return not self._outdated(stored.fingerprint, stored.reads, self._finished_at)
+
+    def reopen(self) -> None:
+        """Have the finished output written again. It stays until the new one is finished."""
+        self.finished, self._reopening = None, True
+
+    def undo(self, keys: Sequence[str]) -> None:
+        """Have these tasks of the open output done again."""
+        with self._explaining():
+            self._journal.undo(keys, [self.numbers[key] for key in keys])
+        for key in keys:
+            self.done.pop(key, None)
 
     def recall(self, name: str) -> Any:
         """What an earlier attempt at this job, or a cluster's driver, gave to `keep`. Otherwise None."""
         with self._explaining():
-            is_ours = self._options.share or (not self._options.overwrite and self._is_named())
+            is_ours = self._options.share or (not self._options.overwrite and self._is_named() and self._is_current())
             return self._journal.fitted(name) if is_ours else None
 
     def keep(self, name: str, value: Any) -> None:
         """JSON that was fitted before the run. It goes into the journal when the output is opened."""
         self._kept[name] = value
 
-    def open(self) -> None:
+    def open(self, then: Callable[[], None] = lambda: None) -> None:
+        """Take the claim, and resume or begin. `then` is called before a run that has begun it lets other parts in."""
         options, staging = self._options, self._staging
         with self._explaining():
             if options.share:
                 options.share.check()
                 if not (job := self._journal.job()):
                     raise OutputError(f"The journal in {staging.folder} has gone. Run the job again.")
-                self._job = job  # A function that came by pickle has no source, and so another fingerprint.
+                self._journalled = job.fingerprint  # A function that came by pickle has no source to digest.
             elif not self._enter():
                 return
+            self._reopening = False
+            parts = options.part[1] if options.part else None
+            self._journal.open(self._journalled, durable=options.durable, parts=parts)
+            if not options.share:
+                self.dependencies.begin(outputs_are_ours=lambda: bool(self.sink.stored()))
+            if reads := self.dependencies.take():
+                self._journal.record({}, reads=reads)
             for name, value in self._kept.items():
                 self._journal.keep_fitted(name, value)
-            parts = options.part[1] if options.part else None
-            self._journal.open(self._job.fingerprint, durable=options.durable, parts=parts)
-            fresh.make_folder(staging.files)
+            staging.make_files()
             self.sink.open(staging.files, durable=options.durable)
             if options.durable:
                 for folder in (staging.files, staging.folder, self.path.parent):
                     sync_path(folder)
+            then()
             if self.claim and self.claim.owner.brief:
                 self.claim.narrow(options.part or WHOLE)
 
     def write(self, key: str, value: Any) -> None:
         if self.finished or key in self.done:
             return
+        self._refuse_if_read()
         with self._explaining():
             if holder := self._options.share or self.claim:
                 holder.check()  # After a long item, the folder may be another job's.
@@ -120,7 +161,8 @@ class Output:
             if tasks:
                 if self._options.durable:
                     self.sink.flush()
-                self._journal.record(tasks, [self.numbers[key] for key in tasks if key in self.numbers])
+                numbers, rests_on = [self.numbers[key] for key in tasks if key in self.numbers], self.dependencies
+                self._journal.record(tasks, numbers, reads=rests_on.take(), stateful=rests_on.stateful)
                 self.done.update(tasks)
 
     def finish(self) -> None:
@@ -128,14 +170,23 @@ class Output:
         if self.finished:
             return
         options, staging = self._options, self._staging
+        self._refuse_if_read()
         with self._explaining():
             if options.part and not self._take_last_turn():
                 return
             if options.cluster and not options.part and not self._is_complete():
                 raise OutputError(f"The workers' journals in {staging.folder} lack some tasks. Run the job again.")
             stored, durable = Stored(self._job.fingerprint, self.counts), options.durable
+            if self._job.code:
+                progress = self._journal.progress(self._journalled)
+                stored = stored._replace(reads=progress.reads)
+            stored = stored._replace(stateful=self.dependencies.stateful)
             began = staging.time(self._journal.attempt)
-            self.sink.commit(stored)
+            try:
+                self.sink.commit(stored)
+            except Worthless:
+                self._discard()
+                raise
             self.sink.close()
             self._journal.close()
             if durable:
@@ -149,8 +200,10 @@ class Output:
         self.finished = stored
 
     def close(self) -> None:
-        """Unfinished work is kept for the next run, unless there is none."""
+        """Keep unfinished work for the next run, unless there is none."""
         try:
+            if self.finished or not self.dependencies.stateful:
+                self.dependencies.settle()
             with self._explaining():
                 self.sink.close()
                 self._journal.close()
@@ -160,7 +213,7 @@ class Output:
                     self.claim
                     and self.claim.owner.part == WHOLE
                     and not self._staging.sealed
-                    and not self._holds_work()
+                    and (self.dependencies.outputs_read or not self._holds_work())
                     and fresh.exists(self.claim.path)  # Otherwise the folder may be another run's by now.
                 ):
                     (self._staging.clear_files if self._permits_replacing() else self._staging.clear)()
@@ -241,6 +294,12 @@ class Output:
         if not self._is_named() or self._staging.sealed:
             return False
         progress = self._read_progress()
+        if progress.done:
+            self._refuse_to_resume(progress)
+        elif not self._is_current():
+            return False
+        if progress.stateful:
+            raise refuse_to_share(progress.stateful)
         return not progress.done or self.sink.holds(self._staging.files, progress.done)
 
     def _take_last_turn(self) -> bool:
@@ -282,20 +341,87 @@ class Output:
 
     def _is_named(self) -> bool:
         job = self._journal.job()
-        return job is not None and job.fingerprint == self._job.fingerprint
+        if job is None or self._differences(job.fingerprint):
+            return False
+        self._journalled = job.fingerprint
+        return True
+
+    def _is_current(self) -> bool:
+        """Return whether what this job's journal lists as read is unchanged."""
+        reads = self._journal.progress(self._journalled).reads if self._job.code else {}
+        return not self._outdated(self._journalled, reads, self._journal.began_at)
+
+    def _differences(self, other: Fingerprint) -> str:
+        if other == self._job.former:
+            return ""
+        return differences(self._job.fingerprint, other)
+
+    def _outdated(self, fingerprint: Fingerprint, reads: Mapping[str, str], at: Callable[[], float]) -> str | None:
+        """Return a sentence on what has changed since work with one of this job's fingerprints was stored."""
+        # A former fingerprint may not cover the input files, whose times must then vouch for them.
+        if fingerprint.get("input") != self._job.fingerprint.get("input"):
+            if newer := self.dependencies.newer_input(at()):
+                return f"The input {newer} has changed."
+        return self.dependencies.changed(reads, at)
+
+    def _refuse_if_outdated(
+        self, work: Path, fingerprint: Fingerprint, reads: Mapping[str, str], at: Callable[[], float]
+    ) -> None:
+        if why := self._outdated(fingerprint, reads, at):
+            raise OutputError(f"{work} is out of date. {why} {WAY_OUT}")
+
+    def _refuse_if_unidentified(self, work: Path, done: Iterable[int]) -> None:
+        """Raise if this run would pass over tasks of its own. The parts of a first write meet only each other's."""
+        ours = numbers_in(self._options.part or WHOLE, self._job.tasks or 1)
+        if (name := self.dependencies.unidentified) and (not self._options.part or any(at in ours for at in done)):
+            raise OutputError(f"{work} is from an earlier run. {note_on_unidentified(name)}")
+
+    def _see_state(self, event: CarriesState) -> None:
+        self.dependencies.see_state(event, shared=self._options.is_shared)
+        if self._resumed_unwatched:  # The tasks that were passed over may have changed that state too.
+            with self._recording:
+                self._journal.record({}, stateful=self.dependencies.stateful)
+            raise OutputError(f"{self.path} cannot be resumed: {self.dependencies.stateful}. Run the job again.")
+
+    def _refuse_if_read(self) -> None:
+        if read := min(self.dependencies.outputs_read, default=None):
+            raise OutputError(f"Writing {self.path} would replace the input {read}. Choose another output.")
+
+    def _refuse_to_resume(self, progress: Progress) -> None:
+        self._refuse_if_outdated(self._staging.folder, self._journalled, progress.reads, self._journal.began_at)
+        self._refuse_if_unidentified(self._staging.folder, progress.numbers)
+
+    def _finished_at(self) -> float:
+        return self.path.stat().st_mtime if not is_object(self.path) or self.path.is_file() else math.inf
+
+    def _discard(self) -> None:
+        self.sink.close()
+        self._journal.close()
+        self._staging.clear()
 
     def _is_complete(self) -> bool:
         return self._read_progress().done.keys() >= self.numbers.keys()
 
     def _read_progress(self) -> Progress:
-        progress = self._journal.progress(self._job.fingerprint)
+        progress = self._journal.progress(self._journalled)
         self.done, self._unsynced = progress.done, progress.unsynced
         return progress
 
     def _check_existing(self) -> None:
-        job, ours = self._journal.job(), self._job.fingerprint
-        replacing = bool(job and job.fingerprint == ours and job.replaces == self._staging.present(self.sink.names))
-        self.finished = finished_there(self.sink, ours, overwrite=self._options.overwrite, replacing=replacing)
+        job, overwrite = self._journal.job(), self._options.overwrite
+        is_ours = job and not self._differences(job.fingerprint)
+        replacing = bool(job and is_ours and job.replaces == self._staging.present(self.sink.names))
+
+        def told(other: Fingerprint) -> str:
+            return self._with_input(self._differences(other), self._finished_at)
+
+        found = finished_there(self.sink, told, overwrite=overwrite, replacing=replacing)
+        self.finished = None if self._reopening else found
+
+    def _with_input(self, changed: str, at: Callable[[], float]) -> str:
+        """Add to the words on what has changed an input file that is newer than the stored work."""
+        newer = self.dependencies.newer_input(at()) if changed.startswith("its input") else None
+        return f"{changed} ({newer} is newer)" if newer else changed
 
     def _holds_work(self) -> bool:
         progress = (job := self._journal.job()) and self._journal.progress(job.fingerprint)
@@ -304,27 +430,41 @@ class Output:
     def _permits_replacing(self) -> bool:
         """Whether the journal is what lets the next run replace an old output."""
         job = self._journal.job()
-        return bool(job and job.replaces and (self.under_way or not self._options.overwrite))
+        return bool(
+            job
+            and job.replaces
+            and not self.dependencies.outputs_read
+            and (self.under_way or not self._options.overwrite)
+        )
 
     def _resume_or_begin(self) -> None:
         staging, earlier = self._staging, None if self._options.overwrite else self._journal.job()
         if earlier:
             progress = self._journal.progress(earlier.fingerprint)
-            if (changed := differences(self._job.fingerprint, earlier.fingerprint)) and progress.done:
+            if (changed := self._differences(earlier.fingerprint)) and progress.done:
                 raise OutputError(
-                    f"{staging.folder} holds unfinished work from another job: {changed}. "
+                    f"{staging.folder} holds unfinished work from another job: "
+                    f"{self._with_input(changed, self._journal.began_at)}. "
                     f"Run that job again to finish it, or pass {OVERWRITE} to discard it."
                 )
+            self._journalled = earlier.fingerprint
+            if progress.done and progress.stateful:
+                self._trace.warn(starting_over(progress.stateful))
+                progress.done.clear()
+            elif progress.done:
+                self._refuse_to_resume(progress)
             if progress.lost:
                 self._trace.note(
                     f"Redoing {count(progress.lost, 'task')} never synced, from before a restart or a move."
                 )
             if progress.done and self.sink.holds(staging.files, progress.done):
                 self.done, self._unsynced = progress.done, progress.unsynced
+                self._resumed_unwatched = progress.unwatched
                 return
             if progress.done:
                 self._trace.warn(f"Files are missing from {staging.folder}, so the job starts again.")
         self.done, job = {}, self._job._replace(replaces=staging.present(self.sink.names))
+        self._journalled = job.fingerprint
         self._journal.begin(job, durable=self._options.durable, clear=staging.clear_files)
 
     def _check_space(self) -> None:

@@ -1,10 +1,11 @@
 """Judges what is in an output's place: the finished output itself, something to replace, or something to refuse."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from headrace.engine.outputs.sink import Fingerprint, Sink, Stored
+from headrace.engine.outputs.staging import SUFFIX
 from headrace.errors import OutputError
 from headrace.host import fresh
 from headrace.host.objects.urls import is_object
@@ -12,27 +13,48 @@ from headrace.host.objects.urls import is_object
 OVERWRITE = "overwrite=True (--overwrite)"
 
 
-def refuse_inputs(sink: Sink, staging: Path, inputs: Collection[Path]) -> None:
+def refuse_inputs(sink: Sink, staging: Path, inputs: Collection[Path], *, whole_folders: bool = True) -> None:
+    """Raise if the output would replace an input, under any name. Each input and each output is looked at once.
+
+    With `whole_folders`, an input that is a folder may not hold the output either.
+    """
     path = sink.path
-    inputs = [source for source in inputs if is_object(source) == is_object(path)]
-    for mine in (each for each in fresh.beside(path, [*sink.names, staging.name]) if inputs and each.exists()):
-        for source in (each for each in inputs if each.exists()):
-            if mine.samefile(source) or source.resolve().is_relative_to(mine.resolve()):
+    ours = [each for each in fresh.beside(path, [*sink.names, staging.name]) if inputs and each.exists()]
+    marks, folders = set(map(_mark, ours)), [each.resolve() for each in ours if each.is_dir()]
+    for source in (each for each in (inputs if ours else ()) if is_object(each) == is_object(path)):
+        if _mark(source) in marks or (folders and any(map(source.resolve().is_relative_to, folders))):
+            if source.exists():
                 raise OutputError(f"Writing {path} would replace the input {source}. Choose another output.")
-    for source in (each for each in inputs if each.is_dir()):
-        if path.is_relative_to(source.resolve()):
+    for source in (each for each in (inputs if whole_folders else ()) if is_object(each) == is_object(path)):
+        if source.is_dir() and path.is_relative_to(source.resolve()):
             raise OutputError(f"{path} lies inside the input {source}. Choose another output.")
     if not is_object(path) and path.is_dir() and (path.samefile(os.curdir) or os.path.ismount(path)):
         raise OutputError(f"{path} is in use as a folder. Name an output in it, such as {path / 'clean'}.")
 
 
-def finished_there(sink: Sink, job: Fingerprint, *, overwrite: bool, replacing: bool) -> Stored | None:
-    """None where the job may be written. `replacing` says that it was begun with `overwrite`, over what is there."""
+def is_own_path(sink: Sink, path: str) -> bool:
+    """Return whether a path leads to the output, to one of its companions, or into its staging folder."""
+    if is_object(sink.path):
+        return False
+    real, folder = os.path.realpath(path), os.path.join(sink.path.parent, "")
+    if not real.startswith(folder):
+        return False
+    name, has_name = real[len(folder) :].partition(os.sep)[0], getattr(sink, "has_name", None)
+    return name == sink.path.name + SUFFIX or bool(has_name(name) if has_name else name in sink.names)
+
+
+def finished_there(
+    sink: Sink, differences: Callable[[Fingerprint], str], *, overwrite: bool, replacing: bool
+) -> Stored | None:
+    """Return the job's finished output, or None where the job may be written.
+
+    `differences` says how another job differs from it. `replacing` says that it was begun over what is there.
+    """
     path = sink.path
     present = list(filter(_occupied, fresh.present_beside(path, sink.names)))
     for folder in (each for each in present if each.is_dir()):
         if strangers := sink.strangers() if folder == path else fresh.names(folder):
-            if not overwrite and (stored := sink.stored()) and not differences(job, stored.fingerprint):
+            if not overwrite and (stored := sink.stored()) and not differences(stored.fingerprint):
                 continue  # Nothing is to be replaced.
             raise OutputError(
                 f"{folder} holds other files, such as {strangers[0]}, and so is never replaced. "
@@ -47,7 +69,7 @@ def finished_there(sink: Sink, job: Fingerprint, *, overwrite: bool, replacing: 
         raise OutputError(f"{present[-1]} already exists, and is not an output that Headrace finished. {way_out}")
     if path not in present:
         return None  # Companions of an output of ours that has since been deleted.
-    if changed := differences(job, stored.fingerprint):
+    if changed := differences(stored.fingerprint):
         raise OutputError(f"{path} already exists, from another job: {changed}. {way_out}")
     if stored.damage:
         raise OutputError(f"{path} is this job's output, but {stored.damage}. Pass {OVERWRITE} to write it again.")
@@ -63,3 +85,14 @@ def differences(ours: Fingerprint, other: Fingerprint) -> str:
 def _occupied(path: Path) -> bool:
     """An empty folder, as from a `mkdir` beforehand, is not."""
     return is_object(path) or not (path.is_dir() and not any(path.iterdir()))
+
+
+def _mark(path: Path) -> object:
+    """Return what all the names of one file have in common."""
+    if is_object(path):
+        return path
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return path
+    return status.st_dev, status.st_ino

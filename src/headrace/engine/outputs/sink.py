@@ -4,8 +4,16 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from headrace.engine.documents import COUNT
+from headrace.errors import OutputError
+
 Fingerprint = Mapping[str, str]  # A digest for each thing that a result depends on, such as "input" and "steps".
 Counts = Mapping[str, int]  # Figures that add up over tasks, such as "clipped".
+STORED_SHAPE = {"fingerprint": {str: str}, "counts": {str: COUNT}, "reads?": {str: str}, "stateful?": str}
+
+
+class Worthless(OutputError):
+    """The new output must not take the old one's place, now or later, so what was staged is discarded."""
 
 
 class Stored(NamedTuple):
@@ -14,10 +22,24 @@ class Stored(NamedTuple):
     fingerprint: Fingerprint
     counts: Counts
     damage: str | None = None
+    reads: Mapping[str, str] = {}  # A digest of each file and variable that the user's code read. See `engine.reads`.
+    stateful: str = ""  # Words on a stage that carried state from item to item.
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the fields for a sidecar, in `STORED_SHAPE`."""
+        optional = {"reads": dict(sorted(self.reads.items())), "stateful": self.stateful}
+        return {"fingerprint": self.fingerprint, "counts": self.counts, **{k: v for k, v in optional.items() if v}}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Stored":
+        return cls(fields["fingerprint"], fields["counts"], None, fields.get("reads", {}), fields.get("stateful", ""))
 
 
 class Sink(Protocol):
-    """Builds an output in a staging folder, under the names that it will have beside `path`."""
+    """Builds an output in a staging folder, under the names that it will have beside `path`.
+
+    One whose names are not all known beforehand also has `has_name(name)`, which says whether one could be its own.
+    """
 
     path: Path
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from headrace.engine.documents import INTEGER, NAME, Format
 from headrace.errors import OutputError
 from headrace.host import fresh
+from headrace.host.permissions import hide_like, inherit_permissions
 from headrace.host.storage import replace_file, sync_path
 
 SUFFIX = ".partial"
@@ -55,6 +56,11 @@ class Staging:
         sizes = (path.stat() for path in self.files.rglob("*"))
         return sum(min(size.st_size, getattr(size, "st_blocks", size.st_size) * 512) for size in sizes)
 
+    def make_files(self) -> None:
+        """Make the folder for the new output, where nobody can read it who cannot read the old one."""
+        fresh.make_folder(self.files)
+        hide_like(self.files, self.output)
+
     def clear_files(self) -> None:
         _remove(self.files)
 
@@ -87,6 +93,8 @@ class Staging:
         for name, signature in in_the_way.items():
             if replaces.get(name) != signature:
                 raise self._appeared(self.output.with_name(name))
+        for name in waiting if len(waiting) == len(made) and not os.path.lexists(replaced) else ():
+            inherit_permissions(self.files / name, self.output.with_name(name) if name in in_the_way else self.output)
         for name in reversed(in_the_way):
             replaced.mkdir(exist_ok=True)
             _remove(replaced / name)

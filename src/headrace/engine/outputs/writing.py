@@ -35,6 +35,7 @@ def write(
     again: Again | None = None,
     expect: Callable[[Sequence[int]], None] = lambda _: None,
     in_one_place: str | None = None,
+    opened: Callable[[], None] = lambda: None,
 ) -> None:
     """The outputs must have been checked. The last stage's values are `(key, value)`, under their task's key.
 
@@ -43,6 +44,7 @@ def write(
     A part or a cluster needs a plan of known length with one task at each position, and a cluster needs `again`.
     `expect` is told the positions that this process is about to run, in their order, for a source that reads ahead.
     `in_one_place` names a step for which each task needs the one before it, so that the work cannot be shared.
+    `opened` is called as each output is opened, and may add to the tasks that it has done, or undo some.
     """
     if options.is_shared and (work.plan.length is None or (options.cluster and not again)):
         raise UsageError("This job cannot be shared among machines. Leave out part= and cluster=.")
@@ -80,7 +82,7 @@ def write(
             trace.emit(TaskEnded(1, reused=True))
         if left and options.cluster and again:
             marker = next(output.claim.path for output in outputs if output.claim)
-            inputs = [file for output in outputs for file in output.inputs]
+            inputs = outputs[0].inputs  # Each output was checked against all of them.
             errand = Errand(again, marker, str(outputs[0].path), inputs, bool(in_one_place))
             options.cluster.run(errand, left, options, trace)
 
@@ -88,7 +90,7 @@ def write(
         for output in outputs:
             if not output.finished:
                 stack.callback(output.close)
-                output.open()
+                output.open(opened)
         for output in outputs:
             output.under_way = True
         if options.part:
