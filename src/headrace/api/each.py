@@ -18,8 +18,10 @@ def write_each(
     template: str | os.PathLike[str],
     save: Callable[..., Any],
     options: Options,
+    *,
+    version: str | int | None = None,
 ) -> Report:
     if not callable(save) or inspect.iscoroutinefunction(save):
         raise UsageError(f"write_each needs a plain function save(value, path) after the template, and got {save!r}.")
     parsed = Template(template, fans_out=any(stage.kind == "flat_map" for stage in listed.stages))
-    return run_each(listed, parsed, save, options)
+    return run_each(listed, parsed, save, options, None if version is None else str(version))

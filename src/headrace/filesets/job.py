@@ -72,7 +72,9 @@ class _Job(NamedTuple):
         )
 
 
-def run_each(listed: Listed, template: Template, save: Callable[..., Any], options: Options) -> Report:
+def run_each(
+    listed: Listed, template: Template, save: Callable[..., Any], options: Options, version: str | None
+) -> Report:
     sequence, indices, stages, seed, held, _ = listed
     trace = Trace()
     recorder, files = Recorder(trace), _files_of(sequence, template)
@@ -80,7 +82,7 @@ def run_each(listed: Listed, template: Template, save: Callable[..., Any], optio
         template.anchor(files)
     ledger = Ledger.of(template.root, template.rest)
     survey = Survey(sequence, Items(files), template, by_place=any(stage.rng is not None for stage in stages))
-    job, code = _Job(survey, stages, save, seed, held), _code_of(stages, save, seed, trace)
+    job, code = _Job(survey, stages, save, seed, held), _code_of(stages, save, seed, version, trace)
     publisher = Publisher(survey, ledger, options)
     for note in options.notes:
         trace.note(note)
@@ -161,10 +163,14 @@ def _files_of(sequence: Any, template: Template) -> FileList | None:
     return FileList(texts, common_base(texts)) if texts else None
 
 
-def _code_of(stages: Sequence[Stage], save: Callable[..., Any], seed: tuple[int, ...], trace: Trace) -> str:
+def _code_of(
+    stages: Sequence[Stage], save: Callable[..., Any], seed: tuple[int, ...], version: str | None, trace: Trace
+) -> str:
     """What a stage needs, and where it runs, change no result."""
 
     def identity(function: Any) -> str:
+        if version is not None:
+            return f"version {version}"
         code = CodeIdentity(function)
         for name in code.without_source:
             trace.note(f"{name} has no source, so it is known by its bytecode, which an upgrade of Python changes.")

@@ -70,6 +70,7 @@ class Fragments:
             self._schema = pa.schema([(str(self._pack.column), pa.int64())])
         self._seen = pa.schema([])  # So that a fault shows long before the join.
         state_after = (lambda number: read_index(sink.fragment(number)).after) if recipe.sequential() else None
+        self._types = recipe.row_types(len(recipe.steps))
         self.skips = Skips(recipe, grid)
         self.sections = Sections(stream, node, grid, state_after)
 
@@ -111,7 +112,7 @@ class Fragments:
 
     def _table(self, keys: list[Any], values: list[Any]) -> pa.Table | None:
         if not self._pack or not values:
-            return table_of(values, batched=self._batched, schema=self._kept)
+            return table_of(values, batched=self._batched, schema=self._kept, types=self._types)
         tokens = np.concatenate(list(map(self._tokens, keys, values)), dtype=np.int64, casting="unsafe")
         return pa.table([tokens], schema=self._schema) if len(tokens) else None
 

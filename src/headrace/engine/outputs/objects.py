@@ -102,7 +102,8 @@ class ObjectStaging(Staging):
         """Companions; then the output's data; then the documents in it that describe those, the topmost last."""
 
         def turn(path: ObjectPath) -> tuple[bool, bool, int]:
-            describes = path.is_relative_to(self.output) and path.suffix == ".json"
+            is_document = path.suffix == ".json" or path.name in (".zarray", ".zattrs", ".zgroup")
+            describes = path.is_relative_to(self.output) and is_document
             return path.is_relative_to(self.output), describes, -len(path.parts) * describes
 
         return [list(wave) for _, wave in itertools.groupby(sorted(paths, key=turn), turn)]
