@@ -67,7 +67,10 @@ def test_the_lf_and_nidq_streams_of_a_run_agree_with_spikeinterface(samples, tmp
     for stream in ("imec1.ap", "imec1.lf", "nidq"):
         spikeglx_from(samples / "spikeglx" / f"sample3B_g0_t0.{stream}.meta", tmp_path)
     for asked, stream in (("lf", "imec1.lf"), ("nidq", "nidq")):
-        assert_same_channels(hr.recording(tmp_path, stream=asked), read_spikeglx(tmp_path, stream_id=stream))
+        theirs = read_spikeglx(tmp_path, stream_id=stream)
+        if asked == "lf":  # It gives the LF band the AP band's 13 turns, and CatGT 12.
+            theirs.set_property("inter_sample_shift", np.arange(384) // 2 % 12 / 12)
+        assert_same_channels(hr.recording(tmp_path, stream=asked), theirs)
     with pytest.raises(
         hr.InputError, match=r'3 streams: imec1.ap, imec1.lf, nidq. Choose one, as in stream="imec1.ap"'
     ):

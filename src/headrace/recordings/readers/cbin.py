@@ -18,7 +18,7 @@ from headrace.errors import InputError
 from headrace.host.storage import File
 from headrace.recordings.facts import FLOAT32, INT16, MOST_CHANNELS, RATE, UINT16, Facts, numbered
 from headrace.recordings.readers.candidate import Candidate
-from headrace.recordings.sidecar import cbin_index
+from headrace.recordings.readers.companions import companion
 from headrace.recordings.source import FileSource, Source, Table
 
 _STRIP = 32  # Channels that are inflated and transposed at a time: a cache line of each row.
@@ -79,7 +79,7 @@ class CbinTable(Table):
         except (OSError, ValueError, zlib.error) as error:  # type: ignore[misc]
             raise InputError(
                 f"Chunk {index:,} of {self.path}, which starts at sample {self.starts[index]:,}, cannot be read "
-                f"({error}). Copy the file and {cbin_index(self.path).name} again."
+                f"({error}). Copy the file and {companion(self.path, '.ch').name} again."
             ) from error
 
     def prepare(self) -> None:
@@ -152,11 +152,11 @@ def candidate(path: Path) -> Candidate:
 def _open(path: Path) -> Source:
     table = open_table(path)
     facts = Facts(table.rate, table.bounds[-1], table.dtype, numbered(table.columns))
-    return FileSource(facts, table, [cbin_index(path)])
+    return FileSource(facts, table, [companion(path, ".ch")])
 
 
 def open_table(path: Path) -> CbinTable:
-    index = cbin_index(path)
+    index = companion(path, ".ch")
     if missing := [each for each in (path, index) if not each.is_file()]:
         raise InputError(f"{missing[0]} is missing. A .cbin can be read only with its .ch: keep the two together.")
     try:

@@ -14,7 +14,8 @@ from headrace.recordings.facts import Facts, probe_document
 _NUMBERS = {"gain_to_uV": "gains", "offset_to_uV": "offsets", "inter_sample_shift": "sample_shifts"}
 # The probe holds the first. The others are a cache, which SpikeInterface would trust after steps that outdate it.
 _DERIVED = ("contact_vector", "noise_level_std_", "noise_level_mad_", "noise_level_rms_")
-_MICROMETRES = {"um": 1.0, "mm": 1e3, "m": 1e6}
+MICROVOLTS = {"nV": 1e-3, "uV": 1.0, "µV": 1.0, "\u03bcV": 1.0, "mV": 1e3, "V": 1e6}
+MICROMETRES = {"um": 1.0, "mm": 1e3, "m": 1e6}
 _PROBE_ANNOTATIONS = ("is_filtered", "probes_info", "planar_contour")  # The probe, or `filtered`, holds these.
 
 
@@ -78,7 +79,7 @@ def _probe_facts(probes: Any) -> dict[str, Any]:
     from probeinterface import Probe
 
     contacts, first = probes.to_numpy(complete=True), probes.probes[0]
-    positions = np.column_stack([contacts["x"], contacts["y"]]) * _MICROMETRES.get(first.si_units, 1.0)
+    positions = np.column_stack([contacts["x"], contacts["y"]]) * MICROMETRES.get(first.si_units, 1.0)
     names = contacts["shank_ids"] if "shank_ids" in contacts.dtype.names else np.zeros(len(contacts), int).astype(str)
     pairs = np.column_stack([contacts["probe_index"], np.unique(names, return_inverse=True)[1]])
     shanks = np.unique(pairs, axis=0, return_inverse=True)[1].reshape(-1)

@@ -4,23 +4,23 @@ import contextlib
 import functools
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
-from numpy.typing import NDArray
 
-from headrace.engine import npy
 from headrace.engine.documents import NUMBER, PATH, Misfit, checked, parse_json, read_text, whole
 from headrace.errors import InputError
 from headrace.recordings.facts import INT16, MOST_CHANNELS, RATE, Facts
+from headrace.recordings.readers import openephys_settings, openephys_times
 from headrace.recordings.readers.candidate import Candidate, DamagedMetadata
-from headrace.recordings.readers.neuropixels import probe_facts, read_probe
-from headrace.recordings.source import FileSource, Source, Table
+from headrace.recordings.readers.labels import MICROVOLTS
+from headrace.recordings.source import Clock, FileSource, Source, Table
 
 STRUCTURE, DATA = "structure.oebin", "continuous.dat"
-_MICROVOLTS = {"uV": 1.0, "µV": 1.0, "mV": 1e3, "V": 1e6}
+_AUX, _ADC = 1, 2  # A channel's type, which the GUI stores from version 1.0.
+_FINEST_INPUT_MICROVOLTS = 0.1  # Per bit. Those of boards and cards have 5 or more.
 _STREAM = {
     "sample_rate": RATE,
     "num_channels": whole(1, MOST_CHANNELS),
@@ -51,26 +51,40 @@ def _open(structure: Path, stream: dict[str, Any], data: Path) -> Source:
         names = [channel["channel_name"] for channel in channels]
         if len(names) != stream["num_channels"]:
             raise Misfit(f"num_channels is {stream['num_channels']}, and it lists {len(names)} channels")
-        # Sync lines, and the ADC inputs of a headstage's stream, are not signals from the electrodes.
-        mixed = not all("ADC" in name or "SYNC" in name for name in names)
-        aside = [at for at, name in enumerate(names) if "SYNC" in name or (mixed and "ADC" in name)]
+        is_daq = re.search("NI-?DAQ", f"{data.parent.name} {stream.get('source_processor_name')}") is not None
+        inputs = [is_daq or _is_input(channel) for channel in channels]
+        gains = [_gain(channel, is_input) for channel, is_input in zip(channels, inputs, strict=True)]
+        # Sync lines, and the inputs that a headstage's stream has beside its electrodes, are set aside.
+        has_electrodes = not all(inputs)
+        aside = [at for at, name in enumerate(names) if "SYNC" in name or (has_electrodes and inputs[at])]
         kept = sorted(set(range(len(names))).difference(aside))
-        fields = {
-            "rate": float(stream["sample_rate"]),
-            "channel_ids": tuple(names[at] for at in kept),
-            "sync_ids": tuple(names[at] for at in aside),
-            "gains": np.array([_gain(channels[at]) for at in kept]),
-        }
-        Facts(samples=0, dtype=INT16, **fields)  # type: ignore[arg-type]
+        facts = Facts(
+            float(stream["sample_rate"]),
+            _count_samples(data, len(names)),
+            INT16,
+            tuple(names[at] for at in kept),
+            gains=np.take(gains, kept) if kept else None,
+            sync_ids=tuple(names[at] for at in aside),
+            sync_scales={names[at]: (gains[at], 0.0) for at in aside if "SYNC" not in names[at]},
+        )
+        if not np.isfinite(gains).all():
+            raise Misfit("its bit_volts are too large")
     except Misfit as misfit:
         raise DamagedMetadata(structure, misfit) from None
-    samples, notes = _count_samples(data, len(names))
-    settings = _settings_file(structure)
-    fields |= _probe(settings, data.parent.name, len(kept), notes)
-    facts = Facts(samples=samples, dtype=INT16, **fields)  # type: ignore[arg-type]
-    trailing = kept == list(range(len(kept)))
+    settings, notes = _settings_file(structure), list[str]()
+    if has_electrodes:
+        facts = replace(facts, **openephys_settings.probe_fields(settings, data, stream, kept, notes))
+    first_sample, timed = openephys_times.clock(data, facts, notes)
+    facts = replace(facts, **timed)
     return FileSource(
-        facts, Table(data, len(names), INT16), [structure, settings], notes, aside=() if trailing else aside
+        facts,
+        Table(data, len(names), INT16),
+        [structure, settings, *data.parent.glob("*.npy")],
+        notes,
+        aside=() if kept == list(range(len(kept))) else aside,
+        # The count of samples starts again with each experiment.
+        clock=Clock(f"{os.path.abspath(structure.parent.parent)}#{data.parent.name}", first_sample),
+        events=openephys_times.ttl_events(data, facts, first_sample),
     )
 
 
@@ -86,12 +100,20 @@ def _with_numbers(value: Any, key: str = "") -> Any:
     return value
 
 
-def _gain(channel: dict[str, Any]) -> float:
-    units = channel.get("units") or ("V" if "ADC" in channel["channel_name"] else "uV")
-    return float(channel["bit_volts"]) * _MICROVOLTS.get(units, 1.0)
+def _is_input(channel: dict[str, Any]) -> bool:
+    """Whether a channel is an accelerometer, an analogue input or a sync line, and so no electrode."""
+    return channel.get("type") in (_AUX, _ADC) or re.search("AUX|ADC|SYNC", channel["channel_name"]) is not None
 
 
-def _count_samples(data: Path, columns: int) -> tuple[int, list[str]]:
+def _gain(channel: dict[str, Any], is_input: bool) -> float:
+    """Return the µV per bit. The GUI measures electrodes in µV and inputs in volts, often with blank units."""
+    units, bit_volts = channel.get("units") or "uV", float(channel["bit_volts"])
+    # It also labels some inputs wrongly: a headstage's AUX inputs, at 37.4 µV per bit, as 0.0000374 mV.
+    is_mislabelled = not channel.get("units") or bit_volts * MICROVOLTS.get(units, 1e6) < _FINEST_INPUT_MICROVOLTS
+    return bit_volts * MICROVOLTS.get("V" if is_input and is_mislabelled else units, 1.0)
+
+
+def _count_samples(data: Path, columns: int) -> int:
     size = data.stat().st_size
     samples, extra = divmod(size, 2 * columns)
     if extra:
@@ -100,46 +122,10 @@ def _count_samples(data: Path, columns: int) -> tuple[int, list[str]]:
             f"Copy it again, or if the recording crashed, shorten it to its {samples:,} whole samples "
             f"({size - extra} bytes)."
         )
-    # Before version 0.6 the samples' numbers were called timestamps. They are optional, and a crash spoils them.
-    for name in ("sample_numbers.npy", "timestamps.npy"):
-        with contextlib.suppress(OSError, InputError):
-            if (numbers := npy.mapped(data.with_name(name))).dtype.kind == "i" and numbers.ndim == 1 and len(numbers):
-                return samples, _out_of_step(data, samples, numbers, name)
-    return samples, []
-
-
-def _out_of_step(data: Path, samples: int, numbers: NDArray[Any], name: str) -> list[str]:
-    holds, span = f"{data} holds {samples:,} samples", int(numbers[-1]) - int(numbers[0]) + 1
-    if len(numbers) > samples:
-        return [f"{holds}, and {name} lists {len(numbers):,}. If it was not cut on purpose, copy it again."]
-    if span > len(numbers):
-        return [f"{holds}, and by {name} {span - len(numbers):,} more were dropped among them. Later ones come early."]
-    return []
+    return samples
 
 
 def _settings_file(structure: Path) -> Path:
     experiment = structure.parent.parent
     number = re.fullmatch(r"experiment([0-9]+)", experiment.name)
     return experiment.parent / (f"settings_{number[1]}.xml" if number and number[1] != "1" else "settings.xml")
-
-
-def _probe(settings: Path, stream: str, channels: int, notes: list[str]) -> dict[str, Any]:
-    def read(copy: Path) -> Any:
-        import probeinterface
-
-        ElementTree.parse(copy)  # The check below takes a damaged file for one without probes.
-        if not probeinterface.has_neuropixels_probes(copy, stream_name=stream):
-            return None
-        return probeinterface.read_openephys_neuropixels(copy, stream_name=stream)
-
-    if "NI-DAQ" in stream or "ADC" in stream or not (settings.is_file() or re.search("Neuropix|OneBox", stream)):
-        return {}
-    try:
-        probe = read_probe(read, "settings.xml", re.sub(r"^\s*<\?xml[^>]*>", "", read_text(settings)))
-        if probe is None or probe.get_contact_count() == channels:
-            return probe_facts(probe) if probe else {}
-        problem = f"its probe has {probe.get_contact_count()} contacts, and the stream has {channels} channels"
-    except Exception as error:  # It has no errors of its own, and fails wherever the text first surprises it.
-        problem = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-    notes.append(f"Positions, shanks and ADC shifts are unknown, because {settings} cannot be used: {problem}.")
-    return {}

@@ -18,6 +18,7 @@ from headrace.recordings.readers.candidate import (
     only_segment,
     open_segments,
 )
+from headrace.recordings.readers.companions import companion
 from headrace.recordings.readers.headerless import Described
 from headrace.recordings.sidecar import flat_layout
 from headrace.recordings.source import Source
@@ -77,7 +78,7 @@ def find(path: Path) -> list[Candidate]:
             "Download it, or mount its storage."
         )
     if path.suffix == ".ch":
-        path = path.with_suffix(".cbin")
+        path = companion(path, ".cbin")
     if output := outputs.find_output(path):
         return [outputs.candidate(*output)]
     if zarr_store.is_store(path):
@@ -96,8 +97,8 @@ def find(path: Path) -> list[Candidate]:
         raise InputError(f"{path} cannot be read as a recording. {_NOT_SAMPLES[path.suffix]}")
     if path.name == openephys.DATA and (structure := path.parent.parent.parent / openephys.STRUCTURE).is_file():
         return [each for each in openephys.candidates(structure) if each.data == path]
-    if path.suffix != ".npy" and path.with_suffix(".meta").is_file():
-        return [spikeglx.candidate(path.with_suffix(".meta"), path)]
+    if path.suffix != ".npy" and (meta := companion(path, ".meta")).is_file():
+        return [spikeglx.candidate(meta, path)]
     return [cbin.candidate(path)] if path.suffix == ".cbin" else []
 
 
@@ -131,6 +132,8 @@ def _search(folder: Path) -> list[Candidate]:
     if (structure := folder.parent.parent / openephys.STRUCTURE).is_file():  # One stream's own folder.
         if found := [each for each in openephys.candidates(structure) if each.data.parent == folder]:
             return found
+    if folder.name == "continuous" and (structure := folder.parent / openephys.STRUCTURE).is_file():
+        return _some(openephys.candidates(structure), folder)
     files = list(_walk(folder, _DEEPEST))
     structures = [file for file in files if file.name == openephys.STRUCTURE]
     several_nodes = len({structure.parent.parent.parent for structure in structures}) > 1
