@@ -132,10 +132,12 @@ def test_shanks_are_split_in_one_pass_each_with_its_probe_for_kilosort(shanks, t
         expected = np.fromfile(shanks, np.int16).reshape(-1, 385)[:, columns]
         assert (tmp_path / f"{shank}.bin").read_bytes() == expected.tobytes()
         probe = json.loads((tmp_path / f"{shank}.bin.probe.json").read_text())
-        assert (probe["chanMap"], probe["n_chan"]) == (list(range(columns.size)), columns.size)
-        np.testing.assert_array_equal(np.column_stack([probe["xc"], probe["yc"]]), whole.positions[columns])
+        used = np.flatnonzero(columns != 127)  # The .meta marks the reference site unused.
+        assert (probe["chanMap"], probe["n_chan"]) == (used.tolist(), columns.size)
+        np.testing.assert_array_equal(np.column_stack([probe["xc"], probe["yc"]]), whole.positions[columns[used]])
     whole.slice(0, 9).write(tmp_path / "folder")
-    assert json.loads((tmp_path / "folder" / "kilosort_probe.json").read_text())["kcoords"] == list(whole.shanks)
+    probe = json.loads((tmp_path / "folder" / "kilosort_probe.json").read_text())
+    assert probe["kcoords"] == np.delete(whole.shanks, 127).tolist()
 
 
 def test_ap_and_lfp_come_from_one_pass_with_the_bytes_of_separate_writes(raw, tmp_path, bytes_read):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.cli.shared import add_input_arguments, input_options
-from headrace.errors import InputError
+from headrace.errors import HeadraceError, InputError
 from headrace.units import count, format_seconds, format_size, printable
 
 SUMMARY = "Describe records, a recording, or every stream and segment in a folder."
@@ -56,7 +56,7 @@ def _choices(path: Path, stream: str | None, segment: int | None) -> list[dict[s
 
     try:
         streams = by_stream(find(path))
-    except (InputError, OSError):  # Opening it gives the message, or finds a way.
+    except (HeadraceError, OSError):  # Opening it gives the message, or finds a way.
         return []
     return [
         {"stream": name, "segment": index}
@@ -72,7 +72,7 @@ def _describe(path: Path, options: dict[str, Any]) -> dict[str, Any]:
 
     opened = recording(path, **options)
     described = {"name": opened._source.name, "seconds": opened.samples / opened.rate, **opened._facts.to_json()}
-    probe = described["probe"]
+    probe, described["gaps"] = described["probe"], opened._facts.gaps
     described["probe"] = probe and probe.get("annotations", {}).get("model_name")
     if output := find_output(path):
         described |= output[1].provenance._asdict()
@@ -98,6 +98,9 @@ def _text(entry: dict[str, Any]) -> str:
         "gain": entry["gains"] and f"{spread(entry['gains'])} µV per bit",
         "probe": shanks and f"{entry['probe'] or 'unnamed'}, {shanks}",
         "ADC shifts": entry["sample_shifts"] and f"{spread(entry['sample_shifts'])} samples",
+        "unused": entry.get("used") and count(entry["used"].count(False), "channel"),
+        "starts at": entry.get("start_time") is not None and f"{entry['start_time']:.6f} s",
+        "gaps": entry["gaps"] and f"{len(entry['gaps']):,}, the first at {entry['gaps'][0][0]:.6f} s",
         "made from": ", ".join(entry.get("inputs", ())),
         "steps": ", ".join(entry.get("steps", ())),
     }

@@ -23,6 +23,7 @@ class Candidate(NamedTuple):
     stream: str
     data: Path
     open: Callable[[], Source]
+    is_default: bool = False  # The electrodes of a file whose other streams are only its inputs.
 
 
 class DamagedMetadata(Damaged):
@@ -62,7 +63,8 @@ def matching_streams(names: Sequence[str], wanted: str | None) -> list[str]:
 def choose_stream(candidates: Sequence[Candidate], where: Path, stream: str | None) -> list[Candidate]:
     """Its segments, in order."""
     streams = by_stream(candidates)
-    names = matching_streams(list(streams), stream)
+    defaults = [name for name, segments in streams.items() if stream is None and segments[0].is_default]
+    names = defaults or matching_streams(list(streams), stream)
     if not names:
         raise InputError(f"{where} has no stream {stream!r}. It has: {', '.join(streams)}.")
     if len(names) > 1:

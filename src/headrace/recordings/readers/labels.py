@@ -29,6 +29,8 @@ def labelled(
         values = np.asarray(values)
         if name in _NUMBERS and values.ndim == 1 and values.dtype.kind in "iuf" and np.isfinite(values).all():
             fields[_NUMBERS[name]] = values
+        elif name == "used" and values.ndim == 1 and values.dtype.kind == "b":
+            fields["used"] = values
         elif not str(name).startswith(_DERIVED):
             if (listed := _listed(values)) is not None and _is_file_name(name):
                 others[name] = listed

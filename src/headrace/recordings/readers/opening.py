@@ -2,14 +2,13 @@
 
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from headrace.engine.outputs.status import unfinished_work
 from headrace.errors import InputError
 from headrace.host import fresh
 from headrace.host.objects.urls import is_object
-from headrace.recordings.readers import cbin, headerless, openephys, outputs, spikeglx, zarr_store
+from headrace.recordings.readers import cbin, folders, headerless, openephys, outputs, spikeglx, vendors, zarr_store
 from headrace.recordings.readers.candidate import (
     Candidate,
     DamagedMetadata,
@@ -22,13 +21,6 @@ from headrace.recordings.readers.companions import companion
 from headrace.recordings.readers.headerless import Described
 from headrace.recordings.sidecar import flat_layout
 from headrace.recordings.source import Source
-
-_DEEPEST = 4  # Enough for SESSION/Record Node/experiment/recording, without searching a whole disk by mistake.
-_NOT_SAMPLES = {
-    ".continuous": "It is in Open Ephys's older format. Open it with SpikeInterface, and give that to hr.recording.",
-    ".nwb": "Open it with SpikeInterface, as in hr.recording(spikeinterface.extractors.read_nwb_recording(path)).",
-    ".json": "It is not a sidecar that Headrace wrote, or it is damaged. Give the data file.",
-}
 
 
 def open_path(path: Path, stream: str | None, segment: Segment, given: Described) -> Source:
@@ -59,11 +51,14 @@ def check_agrees(source: Source, given: Described) -> None:
             )
 
 
-def find(path: Path) -> list[Candidate]:
-    """Every recording that `path` is, describes or holds. None for a file with no metadata."""
+def find(path: Path, *, is_described: bool = False) -> list[Candidate]:
+    """Return every recording that `path` is, describes or holds. The list is empty for a file with no metadata.
+
+    `is_described` says that the user has given a rate and channels, so that a bare file needs no vendor's header.
+    """
     if not is_object(path) and (not path.is_file() or os.path.exists(flat_layout(path).sidecar)):
         fresh.renew(path)  # It may be an output that another machine has just written, or written again.
-    if not path.exists() or (is_object(path) and not (path / "zarr.json").exists()):
+    if not path.exists() or (is_object(path) and not outputs.has_zarr_root(path)):
         if work := unfinished_work(path):
             raise InputError(
                 f"{path} is not finished: {work.done:,} of {work.tasks:,} tasks are done. Run its job again."
@@ -71,7 +66,7 @@ def find(path: Path) -> list[Candidate]:
         if not path.exists():
             raise InputError(f"{path} does not exist. Check the path.")
     if is_object(path):
-        if (path / "zarr.json").exists() and (output := outputs.find_output(path)):
+        if outputs.has_zarr_root(path) and (output := outputs.find_output(path)):
             return [outputs.candidate(*output)]
         raise InputError(
             f"{path} is in object storage, where the only recordings that can be read are Zarr outputs of Headrace. "
@@ -88,24 +83,31 @@ def find(path: Path) -> list[Candidate]:
 
         return saved_candidates(path)
     if path.is_dir() or path.name == "settings.xml":
-        return _search(path if path.is_dir() else path.parent)
+        return folders.search(path if path.is_dir() else path.parent)
     if path.suffix == ".meta":
         return [spikeglx.candidate(path)]
     if path.suffix == ".oebin":
-        return _some(openephys.candidates(path), path)
-    if path.suffix in _NOT_SAMPLES:
-        raise InputError(f"{path} cannot be read as a recording. {_NOT_SAMPLES[path.suffix]}")
+        return folders.at_least_one(openephys.candidates(path), path)
+    if path.suffix == ".json" and not path.name.endswith(".xdat.json"):
+        raise InputError(
+            f"{path} cannot be read as a recording. It is not a sidecar that Headrace wrote, or it is damaged. "
+            "Give the data file."
+        )
     if path.name == openephys.DATA and (structure := path.parent.parent.parent / openephys.STRUCTURE).is_file():
         return [each for each in openephys.candidates(structure) if each.data == path]
     if path.suffix != ".npy" and (meta := companion(path, ".meta")).is_file():
         return [spikeglx.candidate(meta, path)]
-    return [cbin.candidate(path)] if path.suffix == ".cbin" else []
+    if path.suffix == ".cbin":
+        return [cbin.candidate(path)]
+    if path.suffix == ".npy" or not path.is_file():
+        return []
+    return vendors.candidates(path) or vendors.described_beside(path, only_if_needed=is_described)
 
 
 def _open(path: Path, stream: str | None, segment: Segment, given: Described) -> Source:
     data, notes = path, []
     try:
-        if found := find(path):
+        if found := find(path, is_described=given.rate is not None and given.channels is not None):
             segments = choose_stream(found, path, stream)
             data = only.data if (only := only_segment(segments, segment)) else path
             return open_segments(segments, path, segment)
@@ -126,40 +128,3 @@ def _open(path: Path, stream: str | None, segment: Segment, given: Described) ->
     if not data.is_file():
         raise InputError(f"{data} is not an ordinary file. A recording is read at many places at once.")
     return headerless.open_npy(data, given) if data.suffix == ".npy" else headerless.open_binary(data, given, notes)
-
-
-def _search(folder: Path) -> list[Candidate]:
-    if (structure := folder.parent.parent / openephys.STRUCTURE).is_file():  # One stream's own folder.
-        if found := [each for each in openephys.candidates(structure) if each.data.parent == folder]:
-            return found
-    if folder.name == "continuous" and (structure := folder.parent / openephys.STRUCTURE).is_file():
-        return _some(openephys.candidates(structure), folder)
-    files = list(_walk(folder, _DEEPEST))
-    structures = [file for file in files if file.name == openephys.STRUCTURE]
-    several_nodes = len({structure.parent.parent.parent for structure in structures}) > 1
-    found = [each for structure in structures for each in openephys.candidates(structure, name_node=several_nodes)]
-    found += spikeglx.candidates(files)
-    # Outputs count only where there is nothing else, so that writing one beside its input changes nothing.
-    if not found:
-        sidecars = (file for file in files if file.parent == folder and file.suffix == ".json")
-        found = [outputs.candidate(*output) for file in sidecars if (output := outputs.find_output(file))]
-    return _some(found or [cbin.candidate(file) for file in files if file.suffix == ".cbin"], folder)
-
-
-def _some(found: list[Candidate], where: Path) -> list[Candidate]:
-    if not found:
-        raise InputError(
-            f"{where} holds no SpikeGLX .meta file, no Open Ephys continuous stream and no finished Headrace output. "
-            "For a headerless file, give the file itself with rate= and channels= (--rate, --channels)."
-        )
-    return found
-
-
-def _walk(folder: Path, depth: int) -> Iterator[Path]:
-    for entry in list(os.scandir(folder)):
-        if entry.name.startswith(".") or entry.name.endswith((".partial", ".zarr")):
-            continue
-        if not entry.is_dir():
-            yield Path(entry.path)
-        elif depth and os.access(entry.path, os.R_OK | os.X_OK):
-            yield from _walk(Path(entry.path), depth - 1)
