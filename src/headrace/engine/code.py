@@ -17,6 +17,7 @@ from typing import Any
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, PurePath)
 _LOAD_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+_SITE, _DEBIAN_SITE = f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}"
 
 
 def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
@@ -70,6 +71,36 @@ def _imported(steps: list[dis.Instruction], package: str | None) -> Iterator[typ
                     yield importlib.__import__(name, fromlist=names.argval or ())
 
 
+def modules_passed_on(function: types.FunctionType) -> list[types.ModuleType]:
+    """Return the user's modules that a function uses whole, as in `getattr(steps, name)` or `run(config)`."""
+    scope, whole, value = function.__globals__ | closure_of(function), [], None
+    for step in instructions(function.__code__):
+        if step.opname in ("EXTENDED_ARG", "PUSH_NULL"):
+            continue
+        module = value if isinstance(value, types.ModuleType) and not is_library_module(value) else None
+        if module and step.opname in _LOAD_ATTRIBUTE and step.argval != "__dict__":
+            value = vars(module).get(step.argval)
+            continue
+        if module and step.opname != "STORE_ATTR":
+            whole.append(module)
+        value = scope.get(step.argval) if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") else None
+    return whole
+
+
+def names_given_to(code: types.CodeType, *readers: str) -> Iterator[Any]:
+    """Yield the constant that each use of a name is first given, such as "A" in `environ.get("A")`, or else None."""
+    steps = [step for step in instructions(code) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+    steps = [step for step in steps if not (step.opname in _LOAD_ATTRIBUTE and step.argval == "get")]
+    for step, following in itertools.pairwise(steps):
+        if step.opname in ("LOAD_GLOBAL", *_LOAD_ATTRIBUTE) and step.argval in readers:
+            yield following.argval if following.opname in ("LOAD_CONST", "LOAD_SMALL_INT") else None
+
+
+def packages_imported(code: types.CodeType) -> set[str]:
+    """Return the top-level names of the modules that a function imports in its body."""
+    return {step.argval.partition(".")[0] for step in instructions(code) if step.opname == "IMPORT_NAME"} - {""}
+
+
 def will_import(function: Any) -> bool:
     """Whether its body imports a package that this process has not loaded."""
     steps = instructions(function.__code__) if isinstance(function, types.FunctionType) else ()
@@ -83,24 +114,13 @@ def is_library_module(module: types.ModuleType | None) -> bool:
 
 
 def is_library(file: str) -> bool:
-    return file.startswith(_library_roots()) or f"{os.sep}site-packages{os.sep}" in file
+    return file.startswith(_library_roots()) or _SITE in file or _DEBIAN_SITE in file
 
 
 @functools.lru_cache(maxsize=4096)
 def is_standard(file: str) -> bool:
     """Return whether a source file belongs to Python itself."""
-    installed = any(f"{os.sep}{name}-packages{os.sep}" in file for name in ("site", "dist"))
-    return not installed and file.startswith((_library_roots()[0], "<frozen"))
-
-
-@functools.cache
-def package_version(name: str) -> str:
-    """Return a digest of the version of the installed package that provides a top-level module."""
-    import importlib.metadata
-
-    providers = sorted(set(importlib.metadata.packages_distributions().get(name, ())))
-    versions = [*map(importlib.metadata.version, providers)] or getattr(sys.modules.get(name), "__version__", None)
-    return hashlib.sha256(str(versions).encode()).hexdigest()[:16]
+    return file.startswith((_library_roots()[0], "<frozen")) and _SITE not in file and _DEBIAN_SITE not in file
 
 
 @functools.cache

@@ -8,11 +8,11 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 
-from headrace.engine.code import package_version
+from headrace.engine.packages import files_of, package_digest
 from headrace.engine.reads import MISSING, WRITTEN, Reads, status_of, variable_digest
 
-_UNSTABLE = "unstable"  # It changed while the job ran, so nothing equals it.
-_WHOLE_FILE_BYTES, _SAMPLES, _SAMPLE_BYTES = 1 << 20, 16, 4096
+UNSTABLE = "unstable"  # It changed while the job ran, so nothing equals it.
+_WHOLE_FILE_BYTES, _SAMPLES, _SAMPLE_BYTES = 1 << 18, 16, 4096
 _NOUNS = {
     "file": "The file",
     "folder": "The list of files in",
@@ -58,14 +58,19 @@ class ReadLog:
     def changed(self) -> str | None:
         """Return a sentence that names the first entry that no longer holds, or None if all do."""
         for key, digest in list(self.entries.items()):
-            if digest != WRITTEN and self._digest(key) != digest:
+            digest, _, status = digest.partition("@")
+            if digest == WRITTEN or (status and status == _short(status_of(key.removeprefix("file:")))):
+                continue
+            if self._digest(key) != digest:
                 return _sentence(key)
         return None
 
     def _merge(self, key: str, digest: str) -> bool:
         before = self.entries.get(key)
-        if before not in (None, digest):
-            digest = WRITTEN if WRITTEN in (before, digest) else _UNSTABLE
+        if before and before.partition("@")[0] == digest.partition("@")[0]:
+            return False
+        if before:
+            digest = WRITTEN if WRITTEN in (before, digest) else UNSTABLE
         self.entries[key] = digest
         return digest != before
 
@@ -87,7 +92,8 @@ class ReadLog:
             if key not in self.entries:
                 return WRITTEN  # Scratch that a library or a child process has made for this run.
         digest = self._digest(key)
-        return digest if status_of(name) == observed else _UNSTABLE
+        # With its status, a rerun need not open a file that nothing has touched.
+        return f"{digest}@{_short(observed)}" if status_of(name) == observed else UNSTABLE
 
     def _is_input(self, path: str) -> bool:
         while path not in self._inputs:
@@ -100,23 +106,29 @@ class ReadLog:
         if kind == "variable":
             return variable_digest(name)
         if kind == "package":
-            return package_version(name)
-        try:
-            if kind == "file":
-                return _file_digest(name)
-            found = glob.glob(name if kind == "glob" else os.path.join(glob.escape(name), "*"), recursive=True)
-        except (OSError, ValueError):
-            return MISSING
+            return package_digest(name)
+        if kind == "file":
+            return file_digest(name)
+        found = glob.glob(name if kind == "glob" else os.path.join(glob.escape(name), "*"), recursive=True)
         names = sorted(path for path in found if not self._is_output(os.path.abspath(path)))
-        return hashlib.sha256(ascii(names).encode()).hexdigest()[:16]
+        return _short(ascii(names))
 
 
 def changed_since(reads: Reads, seconds: float) -> str | None:
-    """Name a file among `reads` that was modified after a time, for an output that was stored without a log."""
+    """Return a sentence on what may have changed since a time, for an output that was stored without a log."""
     for key, observed in reads.items():
-        if key.startswith("file:") and observed not in (WRITTEN, MISSING) and int(observed.split()[1]) > seconds * 1e9:
+        kind, _, name = key.partition(":")
+        if kind == "variable":
+            return f"The job's code uses the environment variable {name}, and the output does not say what it was."
+        if kind == "file" and observed not in (WRITTEN, MISSING) and int(observed.split()[1]) > seconds * 1e9:
+            return _sentence(key)
+        if kind == "package" and any(file.stat().st_mtime > seconds for file in files_of(name)):
             return _sentence(key)
     return None
+
+
+def _short(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _sentence(key: str) -> str:
@@ -124,17 +136,20 @@ def _sentence(key: str) -> str:
     return f"{_NOUNS.get(kind, kind)} {name}, which the job's code uses, has changed."
 
 
-def _file_digest(path: str) -> str:
+def file_digest(path: str) -> str:
     """Digest a small file whole, so that saving it again is no change, and a large one by size, time and samples."""
     if not os.path.isfile(path):
         return MISSING
-    with open(path, "rb") as file:
-        status, content = os.fstat(file.fileno()), hashlib.sha256()
-        if status.st_size <= _WHOLE_FILE_BYTES:
-            content.update(file.read())
-        else:
-            content.update(f"{status.st_size} {status.st_mtime_ns}".encode())
-            for index in range(_SAMPLES):
-                file.seek((status.st_size - _SAMPLE_BYTES) * index // (_SAMPLES - 1))
-                content.update(file.read(_SAMPLE_BYTES))
+    try:
+        with open(path, "rb") as file:
+            status, content = os.fstat(file.fileno()), hashlib.sha256()
+            if status.st_size <= _WHOLE_FILE_BYTES:
+                content.update(file.read())
+            else:
+                content.update(f"{status.st_size} {status.st_mtime_ns}".encode())
+                for index in range(_SAMPLES):
+                    file.seek((status.st_size - _SAMPLE_BYTES) * index // (_SAMPLES - 1))
+                    content.update(file.read(_SAMPLE_BYTES))
+    except OSError:  # The stage that reads it will say why it cannot.
+        return "unreadable"
     return content.hexdigest()[:16]

@@ -12,6 +12,7 @@ import stat
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -23,7 +24,8 @@ Reads = dict[str, str]
 WRITTEN, MISSING = "written", "missing"
 
 _WRITING_FLAGS = os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_EXCL
-_NEVER_DATA = ("/proc/", "/sys/", "/dev/fd/", "/run/")
+_MOST_REMEMBERED = 16
+_NEVER_DATA = ("/proc/", "/sys/", "/dev/fd/", "/dev/std")
 _LIBRARY_SETTINGS = ("/etc/", "/usr/", "/var/cache/", os.path.expanduser("~/."))
 _LOADS_CODE = ("importlib", "linecache", "zipimport", "pkgutil", "tempfile")
 # These say where a job runs, and differ between two attempts at it.
@@ -48,6 +50,7 @@ class _Present(threading.local):
 
 
 _present = _Present()
+_read_by: "weakref.WeakKeyDictionary[types.CodeType, Reads]" = weakref.WeakKeyDictionary()
 
 
 class Recorder:
@@ -85,7 +88,7 @@ class Recorder:
             self._hand_over(path)
         elif not isinstance(path, int) and (key := f"file:{(path := os.fsdecode(path))}") not in self._reads:
             if _is_data(path):
-                self._reads[key] = status_of(path)
+                self._reads[key] = _remember(key, status_of(path))
 
     def _write(self, path: Any, *_: Any) -> None:
         if not isinstance(path, int):
@@ -170,9 +173,28 @@ def is_placement(name: str) -> bool:
     return bool(_PLACEMENT.fullmatch(name))
 
 
+def may_be_data(path: str) -> bool:
+    """Return whether a path can hold a job's data, unlike the system's live state and installed packages' files."""
+    return not (path.startswith(_NEVER_DATA) or "__pycache__" in path or is_library(path))
+
+
+def read_once_by(code: types.CodeType) -> Reads:
+    """Return what a function read in this process and has not read since, and so may have kept."""
+    return {key: observed for key, observed in _read_by.get(code, {}).items() if observed}
+
+
+def _remember(key: str, observed: str) -> str:
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame and is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    if frame and (len(known := _read_by.setdefault(frame.f_code, {})) < _MOST_REMEMBERED or key in known):
+        known[key] = "" if key in known else observed
+    return observed
+
+
 def _is_data(path: str, *, listing: bool = False) -> bool:
     """Return whether the code that is now opening a path does so for the job, and not for Python or a library."""
-    if path.startswith(_NEVER_DATA) or "__pycache__" in path or is_library(path):
+    if not may_be_data(path):
         return False
     frame: types.FrameType | None = sys._getframe(1)
     while frame and (frame.f_globals is globals() or is_standard(frame.f_code.co_filename)):
@@ -202,7 +224,7 @@ def _note_variable(name: Any, frame: types.FrameType | None) -> None:
         if not (is_library(frame.f_code.co_filename) or is_placement(name)):
             if _present.copying != (id(frame), frame.f_lasti):
                 recorder._reads[key] = ""  # Taking the digest reads it again.
-                recorder._reads[key] = variable_digest(name)
+                recorder._reads[key] = _remember(key, variable_digest(name))
 
 
 @functools.cache

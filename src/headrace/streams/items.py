@@ -11,6 +11,7 @@ import numpy as np
 from headrace.engine.fingerprint import CodeIdentity
 from headrace.engine.items import Indexed, get_item, get_items, is_plain, pick, source_stage
 from headrace.engine.plan import Stage, named_by
+from headrace.streams import contents
 from headrace.streams.collate import Collate
 from headrace.streams.recipe import Opened, Reader, Request, RowTypes
 
@@ -82,9 +83,8 @@ class Items:
             return [self.length, type(self._sequence).__name__]
         return [self.length, [_glance(self._sequence[index]) for index in sample_of(self.length)]]
 
-    @functools.cached_property
-    def code(self) -> CodeIdentity:
-        return CodeIdentity(self._sequence)
+    def contents(self, *, files: bool) -> dict[str, str]:
+        return contents.of_named_files(self._sequence) if files else contents.of_items(self._sequence)
 
     def identity(self) -> Any:
         return CodeIdentity(self._sequence).digest
