@@ -26,6 +26,8 @@ _LAZY = {
     "write_all": "headrace.api.write_all",
     "Recording": "headrace.api.recording",
     "recording": "headrace.api.recording",
+    "align": "headrace.api.align",
+    "Alignment": "headrace.recordings.alignment",
     "Report": "headrace.engine.reports.report",
     "ChannelError": "headrace.transport.errors",
     "Receiver": "headrace.transport.channel",
@@ -36,6 +38,7 @@ _LAZY = {
 }
 
 __all__ = [
+    "Alignment",
     "BudgetError",
     "ChannelError",
     "HeadraceError",
@@ -51,6 +54,7 @@ __all__ = [
     "StageError",
     "UsageError",
     "__version__",
+    "align",
     "channel",
     "connect",
     "files",
@@ -64,6 +68,7 @@ __all__ = [
 ]
 
 if _TYPE_CHECKING:
+    from headrace.api.align import align
     from headrace.api.files import files
     from headrace.api.gpu import gpu
     from headrace.api.loader import Loader
@@ -72,6 +77,7 @@ if _TYPE_CHECKING:
     from headrace.api.records import records
     from headrace.api.write_all import write_all
     from headrace.engine.reports.report import Report
+    from headrace.recordings.alignment import Alignment
     from headrace.transport.channel import Receiver, Sender, channel
     from headrace.transport.errors import ChannelError
     from headrace.transport.rendezvous import connect, listen

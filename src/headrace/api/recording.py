@@ -31,6 +31,8 @@ from headrace.recordings.timing import Gap
 from headrace.units import count, format_seconds
 
 if TYPE_CHECKING:
+    import pyarrow
+
     from headrace.recordings.chain import Chain
 
 
@@ -196,13 +198,16 @@ class Recording:
         """The sync channels over the same samples, unfiltered. None where there are none."""
         if not self._facts.sync_ids:
             return None
-        sync = Recording(SyncSource(self._source))
-        for step in self._steps:
+        timed = [step for step in self._steps if isinstance(step, (steps.Slicing, steps.Decimating))]
+        is_decimated = any(isinstance(step, steps.Decimating) for step in timed)
+        # Only a sync channel keeps its short pulses through a decimation, so there it stays one until the end.
+        sync = Recording(self._source).select(0) if is_decimated else Recording(SyncSource(self._source))
+        for step in timed:
             if isinstance(step, steps.Slicing):
                 sync = sync.slice(step.start, step.start + step.after.samples)
-            elif isinstance(step, steps.Decimating):
+            else:
                 sync = sync.decimate(step.factor, antialias=False)
-        return sync
+        return Recording(SyncSource(sync._chain())) if is_decimated else sync
 
     def bandpass(self, low: float, high: float, order: int = 5) -> "Recording":
         """A Butterworth filter, run forwards and backwards so that it shifts no phase. Frequencies are in Hz."""
@@ -313,9 +318,24 @@ class Recording:
 
     def read(self, start: int | None = 0, stop: int | None = None, **options: Unpack[RunArguments]) -> NDArray[Any]:
         """The same values as these rows of the written file."""
-        from headrace.recordings import jobs
+        from headrace.recordings import reading
 
-        return jobs.read(self._chain(), *steps.sample_range(self._facts, start, stop), Options.parse(options))
+        return reading.read(self._chain(), *steps.sample_range(self._facts, start, stop), Options.parse(options))
+
+    def events(
+        self, line: int | str | None = None, *, threshold: float | None = None, **options: Unpack[RunArguments]
+    ) -> "pyarrow.Table":
+        """Return the edges of one digital line, or of all, as a table of `sample`, `time`, `line` and `rising`.
+
+        They are found before any decimation. With a `threshold` in µV, or where `line` is a channel's id, they are the
+        crossings of an analogue channel. The default threshold is the middle of that channel's range.
+        """
+        from headrace.recordings import edges, events
+
+        if line is not None and not isinstance(line, str):
+            line = whole_number(line, "line")
+        found = edges.events_of(self._chain(), line, threshold, Options.parse(options))
+        return events.as_table(found, self._facts.recorded_rate or self.rate)
 
     def write(
         self,

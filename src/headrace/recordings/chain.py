@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from headrace.engine.fingerprint import CodeIdentity
@@ -90,14 +91,14 @@ class Chain(Wrapper):
 
     @property
     def runs_user_code(self) -> bool:
-        return any(isinstance(step, Mapping) for step in self._all_steps())
+        return any(isinstance(step, Mapping) for step in self.all_steps())
 
-    def _all_steps(self) -> list[Step]:
+    def all_steps(self) -> list[Step]:
         return [step for source in self.walk() if isinstance(source, Chain) for step in source.steps]
 
     def fitted(self) -> list[dict[str, Any]]:
         """The statistics that have been fitted, as JSON, in the order of their steps."""
-        fits = [(step.text, step.fit.found) for step in self._all_steps() if step.fit and step.fit.kind]
+        fits = [(step.text, step.fit.found) for step in self.all_steps() if step.fit and step.fit.kind]
         return [{"step": text, **found} for text, found in fits if found]
 
     def fit(
@@ -221,10 +222,22 @@ class Chain(Wrapper):
         samples = loaded.rows.samples[windows[0][0] - loaded.first : windows[0][1] - loaded.first]
         for operation, window in zip(self._operations, windows, strict=False):
             ahead -= operation.offset
-            own = (counted[0] + ahead, counted[1] + ahead)
+            own, clipped = (counted[0] + ahead, counted[1] + ahead), space.clipped
+            rows = slice(own[0] - window[-2], own[1] - window[-2])
             if isinstance(operation, Mute):
                 raw = loaded.rows.samples[window[0] + self._start - ahead - loaded.first :][: len(samples)]
-                samples = operation.run_beside(raw, samples, window, own, space)
+                samples, faded = operation.run_beside(raw, samples, window, own, space)
+                if counted[0] < counted[1] and faded[rows].any():
+                    space.mark_periods("blanked", faded[rows], counted[0])
             else:
                 samples = operation.run(samples, window, own, space)
+            if space.clipped > clipped:
+                space.mark_periods("clipped", _at_limits(samples[rows]), counted[0])
         return samples[wanted[0] - block[0] : wanted[1] - block[0]]
+
+
+def _at_limits(samples: NDArray[Any]) -> NDArray[np.bool_]:
+    """Return which rows have been clipped. Where none is at the type's limits, they are those in which NaN became 0."""
+    limits = np.iinfo(samples.dtype)
+    flags: NDArray[np.bool_] = (samples.min(axis=1) == limits.min) | (samples.max(axis=1) == limits.max)
+    return flags if flags.any() else ~samples.all(axis=1)

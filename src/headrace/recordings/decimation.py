@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from headrace.recordings.facts import FLOAT32
 from headrace.recordings.kernels.mixing.products import ROWS_AT_ONCE, STRIP, add_decimated
+from headrace.recordings.marks import changes_in, digital_sync
 from headrace.recordings.operations import Span
 from headrace.recordings.source import Rows
 from headrace.recordings.steps import Decimating
@@ -27,10 +28,12 @@ class Decimation:
         self.before, self.factor, self._facts, self._half = before, step.factor, step.after, step.reach
         self._width = -(-self._facts.channels // STRIP) * STRIP
         self._taps = _staggered(_antialias_taps(self.factor, self._half), self.factor) if self._half else None
+        self._words = digital_sync(step.after)
         self._kernel: Callable[..., Any]
 
     def window(self, span: Span) -> Span:
         start, stop = span[0] * self.factor - self._half, span[1] * self.factor + self._half
+        stop += bool(self._words and not self._half)  # A pulse may end at the next sample that is kept.
         return max(start, 0), min(stop, self.before.facts.samples)
 
     def room(self, rows: int, *, loaded: bool) -> int:
@@ -56,16 +59,32 @@ class Decimation:
             Rows(totals[start - base : stop - base, : self._facts.channels], sync),
             space.cut(_STRIP, FLOAT32),
         )
+        changes: dict[int, list[NDArray[np.int64]]] = {word: [] for word in self._words}
         for first, last in self._pieces(self.window(span)):
             with space.briefly():
                 piece = fetch((first, last))
+                if self.before.factor == 1:
+                    space.mark_changes(piece.sync, self._words, first)
+                for word, tables in changes.items():
+                    tables.append(changes_in([piece.sync[:, word]], first))
                 self._keep_every_nth(piece.sync, first, result.sync, start)
                 if self._taps is None:
                     self._keep_every_nth(piece.samples, first, result.samples, start)
                     continue
                 for time, rows in self._with_reflections(piece.samples, first):
                     self._kernel(rows, time + self._half - base * self.factor, self.factor, self._taps, totals, strip)
+        for word, tables in changes.items():
+            self._keep_pulses(np.concatenate(tables), result.sync[:, word], start)
         return result
+
+    def _keep_pulses(self, changes: NDArray[np.int64], kept: NDArray[Any], start: int) -> None:
+        """Move each pulse that lies alone between two kept samples onto the earlier of them."""
+        times, words = changes[np.diff(changes[:, 1], prepend=-1) != 0].T
+        rows, firsts, counts = np.unique((times[1:] - 1) // self.factor - start, return_index=True, return_counts=True)
+        chosen = (counts == 2) & (rows >= 0) & (rows < len(kept))
+        rows, firsts = rows[chosen], firsts[chosen]
+        returns = words[firsts] == words[firsts + 2]
+        kept[rows[returns]] = words[firsts[returns] + 1].astype(np.uint16).astype(kept.dtype)
 
     @property
     def _piece_rows(self) -> int:

@@ -20,6 +20,14 @@ def make_events(sample: ArrayLike, time: ArrayLike, line: ArrayLike, rising: Arr
     return events[np.argsort(events["sample"], kind="stable")]
 
 
+def as_table(events: NDArray[Any], rate: float) -> Any:
+    """Return an Arrow table, whose metadata holds the rate at which the edges were sampled."""
+    import pyarrow as pa
+
+    columns = {name: np.ascontiguousarray(events[name]) for name in EVENT.names or ()}
+    return pa.table(columns, metadata={"rate": repr(float(rate))})
+
+
 class FoundEvents(NamedTuple):
     """The events of an output that is being finished. There may be too many to hold at once."""
 

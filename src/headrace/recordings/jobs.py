@@ -1,14 +1,11 @@
-"""Puts chains on the engine: to read one into memory, or to write several in one pass."""
+"""Puts chains on the engine, to write one or several in one pass."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from headrace.engine.documents import Damaged, Misfit
 from headrace.engine.fingerprint import digest, note_on_missing_source
@@ -19,17 +16,17 @@ from headrace.engine.outputs.output import Output
 from headrace.engine.outputs.staging import Staging
 from headrace.engine.reports.progress import showing_progress
 from headrace.engine.reports.report import Recorder, Report
-from headrace.engine.runner import Run
 from headrace.engine.trace import Trace
 from headrace.errors import InputError, UsageError
 from headrace.host.storage import file_system
-from headrace.recordings import tasks
-from headrace.recordings.chain import Chain, whole_pages
+from headrace.recordings import reading, tasks
+from headrace.recordings.chain import Chain
 from headrace.recordings.facts import DESCRIPTIVE
+from headrace.recordings.marking import MarkingSink
 from headrace.recordings.sidecar import Encoding, Provenance
 from headrace.recordings.source import Relabelled, Rows, Source
 from headrace.recordings.tasks import Order
-from headrace.recordings.windows import Span, Windows, window_key
+from headrace.recordings.windows import Span, window_key
 from headrace.recordings.workspace import Workspace
 from headrace.recordings.writers.base import Block
 from headrace.recordings.writers.formats import check_options, least_task_rows, make_sink, sink_identity
@@ -37,32 +34,6 @@ from headrace.units import count, format_seconds
 
 # Raise this with any change to the kernels or the grid that can alter a byte, so that no output mixes old and new.
 _ARITHMETIC = 1
-
-
-def read(chain: Chain, start: int, stop: int, options: Options) -> NDArray[Any]:
-    result = np.empty((stop - start, chain.facts.channels), chain.facts.dtype)
-    if options.on_error == "skip":
-        raise UsageError('read cannot leave samples out. Leave out on_error="skip".')
-    if start == stop:
-        return result
-
-    def copy(span: Span, rows: Rows, _: Workspace) -> None:
-        first, last = max(start, span[0]), min(stop, span[1])
-        result[first - start : last - start] = rows.samples[first - span[0] : last - span[0]]
-
-    trace = Trace()
-    if tasks.is_foreign(chain):  # Its samples may depend on where a window starts, so the windows are a write's.
-        whole, aligned = _windows_to_write(chain)
-        size = whole.rows
-        windows = Windows(start // size * size, min(-(-stop // size) * size, whole.stop), size)
-    else:
-        windows = Windows(start, stop, _task_rows(chain), chain.grid_offset)
-        aligned = windows.rows == chain.block_rows
-    order = Order(chain, windows, aligned, functools.partial(chain.fit, options, trace), copy)
-    work = tasks.build([order], "copy", options, trace)
-    with showing_progress(trace, bool(options.progress), "read", len(windows), _speed([chain], [windows])):
-        Run(work, options, trace, collect=lambda *_: None).complete()
-    return result
 
 
 def write(chain: Chain, path: Path, encoding: Encoding, options: Options) -> Report:
@@ -100,7 +71,7 @@ class _Target:
 
     def __init__(self, chain: Chain, path: Path, encoding: Encoding, options: Options, trace: Trace) -> None:
         self.chain, self.path = chain, path
-        self.windows, self._aligned = _windows_to_write(chain, least_task_rows(path, encoding))
+        self.windows, self._aligned = reading.windows_to_write(chain, least_task_rows(path, encoding))
         self.sink = make_sink(path, encoding, chain, self.windows.rows)
         self.sink.note = trace.note
         recipe, unread = chain.recipe()
@@ -114,13 +85,16 @@ class _Target:
             trace.note(note)
         if unread:
             trace.note(note_on_missing_source(unread[0]))
-        self.output = Output(self.sink, Job(fingerprint, len(self.windows)), options, trace)
+        self._marking = MarkingSink(self.sink, chain, self.windows, self._aligned, digest(fingerprint), options)
+        self.output = output = Output(self._marking, Job(fingerprint, len(self.windows)), options, trace)
+        self._marking.done = lambda: output.done
 
     def order(self, prefix: str, options: Options, trace: Trace) -> Order:
         sink = self.sink
         sink.prepare()
 
         def encode(span: Span, rows: Rows, space: Workspace) -> tuple[str, Block]:
+            self._marking.watch(span, rows, space)
             return prefix + window_key(span), Block(span[0], sink.encode(rows, space), space)
 
         fit = functools.partial(self._fit, options, trace)
@@ -178,40 +152,24 @@ def _run(targets: Sequence[_Target], encoding: Encoding, options: Options, trace
     prefixes = [f"{target.path} " for target in targets] if len(targets) > 1 else [""]
     outputs = {prefix: target.output for prefix, target in zip(prefixes, targets, strict=True)}
     orders = [target.order(prefix, options, trace) for prefix, target in zip(prefixes, targets, strict=True)]
-    work = tasks.build(orders, "+".join(dict.fromkeys(target.sink.packing for target in targets)), options, trace)
+    packing, held = "+".join(dict.fromkeys(target.sink.packing for target in targets)), contextlib.ExitStack()
+    work = tasks.build(orders, packing, options, trace, held)
 
     def route(key: str) -> list[tuple[Output, str]]:
         path, space, own = key.rpartition(" ")
         return [(outputs[path + space], own)]
 
     def verify() -> None:
+        held.close()  # Finishing an output may need the memory.
         for target in targets:
             target.verify()
 
     title = targets[0].path.name if len(targets) == 1 else count(len(targets), "output")
-    speed = _speed([target.chain for target in targets], [target.windows for target in targets])
+    speed = reading.speed([target.chain for target in targets], [target.windows for target in targets])
     jobs = [(target.path, target.chain.source, target.chain.steps) for target in targets]
     again = functools.partial(_on_worker, jobs, encoding)
     with showing_progress(trace, options.progress, title, work.plan.length, speed):
         writing.write(work, list(outputs.values()), options, trace, verify, route=route, again=again)
-
-
-def _task_rows(chain: Chain) -> int:
-    """A whole number of blocks, or else one call of the foreign step that makes the samples."""
-    last = next((source for source in reversed([*chain.walk()]) if source.foreign), None)
-    if last and not chain.has_grid and last.facts.samples == chain.facts.samples:
-        return last.least_task_rows
-    least = max(source.least_task_rows * chain.facts.rate / source.facts.rate for source in chain.walk())
-    return chain.block_rows * max(1, round(least / chain.block_rows))
-
-
-def _windows_to_write(chain: Chain, least_rows: int = 0) -> tuple[Windows, bool]:
-    """Return the windows, and whether each is one block of the grid."""
-    # After a slice, the tasks are off the grid and each computes one block too many, so they are made longer.
-    on_grid = chain.grid_offset % chain.block_rows == 0
-    rows = _task_rows(chain) if on_grid else max(_task_rows(chain), 4 * chain.block_rows)
-    rows, samples = rows * max(1, -(-least_rows // rows)), chain.facts.samples
-    return Windows(0, samples, min(rows, whole_pages(samples))), rows == chain.block_rows
 
 
 def _step_texts(source: Any) -> list[str]:
@@ -253,11 +211,6 @@ def _reading(chain: Chain) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or chain.name}: {error.strerror}.") from error
-
-
-def _speed(chains: Sequence[Chain], windows: Sequence[Windows]) -> Callable[[float], str]:
-    seconds = max((each.stop - each.start) / chain.facts.rate for chain, each in zip(chains, windows, strict=True))
-    return lambda done: f"{done * seconds / sum(map(len, windows)):,.1f}x real time"
 
 
 def _storage(target: _Target) -> str:

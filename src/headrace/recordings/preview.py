@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from headrace.engine.options import Options
 from headrace.errors import OutputError, UsageError
 from headrace.host.storage import replace_file
-from headrace.recordings import geometry, jobs
+from headrace.recordings import geometry, reading
 from headrace.recordings.chain import Chain
 from headrace.recordings.plots import SIGNED, SIZES, Axis, Box, Sheet
 from headrace.units import count, format_seconds
@@ -30,7 +30,7 @@ class _Stretch:
         self, chain: Chain, start: int, stop: int, order: NDArray[np.int64], options: Options, factor: int
     ) -> None:
         """`factor` is how many of its samples become one of the output's."""
-        facts, samples = chain.facts, jobs.read(chain, start, stop, options)
+        facts, samples = chain.facts, reading.read(chain, start, stop, options)
         self.rate, self.start, self.stop = facts.rate, start / facts.rate, stop / facts.rate
         self.unit = "uV" if facts.gains is not None else "units"
         self.segment, self._detailed = min(2048 * factor, len(samples)), _COLUMNS * factor

@@ -228,17 +228,23 @@ class Mute(Spatial):
     def window(self, span: Span) -> tuple[int, ...]:
         return max(span[0] - self.margin, 0), min(span[1] + self.margin, self.facts.samples), *span
 
-    def _arguments(self, window: tuple[int, ...], raw: NDArray[Any] | None = None) -> tuple[Any, ...]:
-        place = self._example if raw is None else raw, window[2] - window[0]
-        return self._in_place, *place, self._watched, self._limits, _FADE, self._silence
+    def _arguments(self, window: tuple[int, ...]) -> tuple[Any, ...]:
+        return self._beside(self._example, window, _REALS)
 
-    def _scratch(self, rows: int) -> list[Shape]:
-        return [(rows + 2 * self.margin,)]
+    def _beside(self, raw: NDArray[Any], window: tuple[int, ...], flags: NDArray[Any]) -> tuple[Any, ...]:
+        return self._in_place, raw, window[2] - window[0], self._watched, self._limits, _FADE, self._silence, flags
+
+    def room(self, rows: int) -> int:
+        return super().room(rows) + room((rows + 2 * self.margin,), FLOAT32)
 
     def run_beside(
         self, raw: NDArray[Any], block: NDArray[Any], window: tuple[int, ...], counted: Span, space: Workspace
-    ) -> NDArray[Any]:
-        return self._run(block, window, counted, space, self._arguments(window, raw))
+    ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """Return the block, and which of its rows have been silenced or faded."""
+        flags = space.cut((len(raw),), FLOAT32)
+        target = self._run(block, window, counted, space, self._beside(raw, window, flags))
+        faded = np.convolve(flags, _FADE)[_FADE.size // 2 :] if flags.any() else flags
+        return target, faded[window[2] - window[0] :][: len(target)] > 0
 
 
 def _middle(facts: Facts) -> float:

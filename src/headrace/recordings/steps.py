@@ -1,7 +1,6 @@
 """The steps that a user can ask for: their arguments, checked, and what each does to a recording's facts."""
 
 import numbers
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -13,6 +12,7 @@ from headrace.engine.options import one_of, positive_number, whole_number
 from headrace.errors import UsageError, warn
 from headrace.recordings import filters, levels
 from headrace.recordings.facts import FLOAT32, INT16, UINT16, Facts, sample_type
+from headrace.recordings.marks import DIGITAL_WORD
 
 _HIGHEST_ORDER = 16
 _LONGEST_SHIFT = 256
@@ -305,6 +305,6 @@ def centred(facts: Facts) -> Facts:
 
 
 def warn_of_digital_channels(facts: Facts) -> None:
-    if digital := [name for name in facts.channel_ids if re.fullmatch(r"(nidq|obx\d*)#XD\d+", name)]:
+    if digital := [name for name in facts.channel_ids if DIGITAL_WORD.fullmatch(name)]:
         message = f"{digital[0]} holds digital lines, which this step destroys. select() the analogue channels first."
         warn(message)

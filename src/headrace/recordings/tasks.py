@@ -1,5 +1,6 @@
 """The stages that compute the windows of one or more chains, and the memory that they declare."""
 
+import contextlib
 import dataclasses
 import hashlib
 from collections import Counter
@@ -13,6 +14,7 @@ from headrace.engine.plan import Stage, Work
 from headrace.engine.trace import Trace
 from headrace.host.process import recycle_freed_memory
 from headrace.recordings.chunks import FEWEST_SLOTS, Caches
+from headrace.recordings.marks import Marks
 from headrace.recordings.source import Rows, Source, Table
 from headrace.recordings.windows import Span, WindowPlan, Windows
 from headrace.recordings.workspace import Workspace, Workspaces
@@ -46,13 +48,15 @@ class _Parcel:
     loaded: "Loaded | None" = None
     rows: Rows | None = None
     clipped: int = 0
+    marks: Marks | None = None
 
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.rows or ())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Parcel, (self.order, self.span, None, None, self.rows, self.space.clipped if self.space else 0)
+        found = (self.space.clipped, self.space.marks) if self.space else (self.clipped, self.marks)
+        return _Parcel, (self.order, self.span, None, None, self.rows, *found)
 
 
 def is_foreign(source: Source) -> bool:
@@ -63,8 +67,13 @@ def tables_of(source: Source) -> list[Table]:
     return list(dict.fromkeys(table for each in source.walk() for table in each.tables))
 
 
-def build(orders: Sequence[Order], last: str, options: Options, trace: Trace) -> Work:
-    """Compiles and fits what the orders need. `last` names the stage in which they finish."""
+def build(
+    orders: Sequence[Order], last: str, options: Options, trace: Trace, held: contextlib.ExitStack | None = None
+) -> Work:
+    """Compiles and fits what the orders need. `last` names the stage in which they finish.
+
+    Closing `held` gives back the tasks' memory.
+    """
     chains = [order.chain for order in orders]
     for chain in chains:
         chain.prepare()
@@ -76,11 +85,14 @@ def build(orders: Sequence[Order], last: str, options: Options, trace: Trace) ->
         fitted += order.fit(task_memory + Caches(tables).memory + fitted)
     cpus, memory = _allowance(options)
     workspaces, caches = Workspaces(room), _caches(orders, tables, cpus, memory - fitted - 2 * task_memory, trace)
+    if held is not None:
+        held.callback(workspaces.release)
 
     def finish(parcel: _Parcel) -> Any:
         assert parcel.rows
         space = parcel.space or workspaces.take()
-        space.clipped += parcel.clipped
+        if parcel.marks:
+            space.clipped, space.marks = parcel.clipped, parcel.marks
         return orders[parcel.order].finish(parcel.span, parcel.rows, space)
 
     if any(map(is_foreign, chains)):

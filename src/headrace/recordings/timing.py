@@ -120,15 +120,15 @@ def _straight_lines(
     return lines
 
 
-def merged(spans: ArrayLike) -> tuple[tuple[int, int], ...]:
-    """Return ranges in order, with those that touch made one. Beyond `MOST_PERIODS`, the nearest are made one too."""
+def merged(spans: ArrayLike, most: int = MOST_PERIODS) -> tuple[tuple[int, int], ...]:
+    """Return ranges in order, with those that touch made one. Beyond `most`, the nearest are made one too."""
     spans = np.asarray(spans, np.int64).reshape(-1, 2)
     if not len(spans):
         return ()
     spans = spans[np.argsort(spans[:, 0], kind="stable")]
     starts, stops = spans[:, 0], np.maximum.accumulate(spans[:, 1])
     between = starts[1:] - stops[:-1]
-    widest = np.argsort(-between, kind="stable")[: MOST_PERIODS - 1]
+    widest = np.argsort(-between, kind="stable")[: most - 1]
     breaks = np.sort(widest[between[widest] > 0])
     return tuple(zip(starts[[0, *(breaks + 1)]].tolist(), stops[[*breaks, -1]].tolist(), strict=True))
 

@@ -6,13 +6,14 @@ Readers and steps declare their sizes with `room`, and cutting more than was dec
 import contextlib
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.host.storage import PAGE
+from headrace.recordings.marks import Marks, changes_in, runs_of
 
 
 def room(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
@@ -48,7 +49,8 @@ class Workspace:
     """Its arrays are valid for as long as it lives."""
 
     def __init__(self, buffer: NDArray[np.uint8], spare: list[NDArray[np.uint8]]) -> None:
-        self.clipped = 0
+        self.clipped, self.marks = 0, Marks()
+        self._origin, self._scale = 0, 1  # The output's time t is `t * scale + origin` in the source being read.
         self._counted = (0, sys.maxsize)
         self._buffer, self._spare, self._used = buffer, spare, 0
 
@@ -68,10 +70,23 @@ class Workspace:
     @contextlib.contextmanager
     def counting(self, span: tuple[int, int], *, shift: int, scale: int = 1) -> Iterator[None]:
         """While reading `span` from a source whose times are ours plus `shift`, times `scale`."""
-        outer, (start, stop) = self._counted, self.counted_within(span)
+        outer, (start, stop) = (self._counted, self._origin, self._scale), self.counted_within(span)
+        self._origin, self._scale = (self._origin + shift) * scale, self._scale * scale
         self._counted = ((start + shift) * scale, (stop + shift) * scale)
         yield
-        self._counted = outer
+        self._counted, self._origin, self._scale = outer
+
+    def mark_periods(self, kind: str, flags: NDArray[np.bool_], first: int) -> None:
+        """Record that this happened at the flagged times, of which the earliest is `first`."""
+        spans = runs_of(flags) + np.array([0, self._scale - 1]) + first - self._origin
+        self.marks.periods.setdefault(kind, []).append(spans // self._scale)
+
+    def mark_changes(self, sync: NDArray[Any], words: Sequence[int], first: int) -> None:
+        """Record where these columns change, in the rows that are this task's. The earliest row is at `first`."""
+        start, stop = self.counted_within((first, first + len(sync)))
+        if words and start < stop:
+            columns = [sync[start - first : stop - first, word] for word in words]
+            self.marks.changes.append(changes_in(columns, start - self._origin))
 
     @contextlib.contextmanager
     def briefly(self) -> Iterator[None]:

@@ -1,0 +1,107 @@
+"""`align`: a function from one stream's times to another's."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Union, Unpack
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from headrace.api.recording import Recording
+from headrace.engine.options import RunArguments
+from headrace.errors import InputError, UsageError, warn
+from headrace.recordings.alignment import Alignment, Pairing, Pulses, fit, pair
+from headrace.recordings.marks import digital_channels, digital_sync
+from headrace.units import count
+
+if TYPE_CHECKING:
+    import pyarrow
+
+Stream = Union[Recording, "pyarrow.Table", ArrayLike]
+_MOST_ANALOGUE_CHANNELS = 32  # More are electrodes, and are not searched for pulses.
+
+
+def align(source: Stream, target: Stream, *, offset: float = 0, **options: Unpack[RunArguments]) -> Alignment:
+    """Return a function that maps seconds on the clock of `source` to seconds on the clock of `target`.
+
+    Each is a table from `Recording.events`, the times of rising edges, or a recording. Where there are several lines,
+    the two that share the most pulses are used. Either stream may lack pulses. Evenly spaced pulses are paired on the
+    assumption that the target's clock is `offset` seconds ahead, give or take half their period.
+    """
+    if isinstance(offset, bool) or not isinstance(offset, (int, float, np.number)) or not np.isfinite(offset):
+        raise UsageError(f"offset is {offset!r}. Give the seconds by which the target's clock is roughly ahead.")
+    streams = {"source": source, "target": target}
+    lines = {name: _digital_pulses(stream, name, options) for name, stream in streams.items()}
+    if not (best := _best_pairing(lines["source"], lines["target"], offset)):
+        for name, stream in streams.items():
+            lines[name] += _analogue_pulses(stream, name, options) if isinstance(stream, Recording) else []
+        best = _best_pairing(lines["source"], lines["target"], offset)
+    if not best:
+        most = [max((len(each.times) for each in found), default=0) for found in lines.values()]
+        raise InputError(
+            f"The source, with {count(most[0], 'pulse')} on its busiest line, and the target, with {most[1]:,}, share "
+            "no pattern of pulses. Check that one sync signal reached both, and that their times are in seconds."
+        )
+    _warn_of_doubt(best[0], offset)
+    return fit(best[0], best[1].rate, best[2].rate)
+
+
+def _best_pairing(sources: list[Pulses], targets: list[Pulses], offset: float) -> tuple[Pairing, Pulses, Pulses] | None:
+    """Return the pairing with the most pulses. A line counts for less the more of its pulses are left over."""
+    found = [
+        (pairing, source, target)
+        for source in sources
+        for target in targets
+        if (pairing := pair(source.times, target.times, offset))
+    ]
+    return max(found, key=lambda it: len(it[0].source) ** 2 / max(len(it[1].times), len(it[2].times)), default=None)
+
+
+def _warn_of_doubt(pairing: Pairing, offset: float) -> None:
+    ahead, found = float(pairing.target[0] - pairing.source[0]), len(pairing.source)
+    if (period := pairing.period) and abs(ahead - offset) > period * (0.4 if period > 0.4 else 0.1):
+        warn(
+            f"The pulses come every {period:.4g} s, so they cannot say whether the target's clock is {ahead:.4g} s "
+            "ahead, as was taken, or whole periods more or less. If you know, pass offset=."
+        )
+    if 2 * found < pairing.possible:
+        warn(f"Only {found:,} of {pairing.possible:,} pulses were paired. One stream may have lost samples unnoticed.")
+
+
+def _digital_pulses(stream: Any, name: str, options: RunArguments) -> list[Pulses]:
+    if isinstance(stream, Recording):
+        from headrace.recordings.edges import has_lines
+
+        return list(_pulses(stream.events(**options), name)) if has_lines(stream._chain()) else []
+    return list(_pulses(stream, name))
+
+
+def _analogue_pulses(recording: Recording, name: str, options: RunArguments) -> list[Pulses]:
+    facts = recording._facts
+    channels = np.delete(facts.channel_ids, digital_channels(facts))
+    ids = [
+        *np.delete(facts.sync_ids, digital_sync(facts)),
+        *(channels if len(channels) <= _MOST_ANALOGUE_CHANNELS else ()),
+    ]
+    found = [pulses for each in ids for pulses in _pulses(recording.events(str(each), **options), name)]
+    # An input with nothing plugged in crosses the middle of its noise every few samples.
+    return [each for each in found if np.median(np.diff(each.times)) * (each.rate or facts.rate) > 10]
+
+
+def _pulses(given: Any, name: str) -> Iterator[Pulses]:
+    """Yield each line that has two pulses or more."""
+    columns = getattr(given, "column_names", getattr(given, "columns", ()))
+    try:
+        times = np.asarray(given["time"] if "time" in columns else given, np.float64)
+    except (TypeError, ValueError):
+        times = np.empty((0, 0))
+    if times.ndim != 1 or not np.isfinite(times).all():
+        raise UsageError(f"The {name} must be a recording, a table from events(), or the times of pulses in seconds.")
+    lines = np.asarray(given["line"]) if "line" in columns else np.zeros(len(times))
+    rising = np.asarray(given["rising"], bool) if "rising" in columns else np.ones(len(times), bool)
+    rate = (getattr(getattr(given, "schema", None), "metadata", None) or {}).get(b"rate")
+    for line in np.unique(lines):
+        own = times[(lines == line) & (rising == rising.any())]
+        if (np.diff(own) < 0).any() and "time" in columns:
+            raise InputError(f"The clock of the {name} goes back, as where runs are joined. Align each run alone.")
+        if len(own := np.unique(own)) > 1:
+            yield Pulses(own, float(rate) if rate else None)

@@ -1,0 +1,181 @@
+"""Maps one stream's clock onto another's, from the pulses that both have recorded.
+
+Pulses are first paired: a few neighbours are matched by their spacing, and that match is grown outwards. The map is
+then a straight line through the pairs, or several where the clocks wander.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Times = NDArray[np.float64]
+
+USUAL_RATE = 30_000.0  # In Hz. It is assumed of pulses that do not say how they were sampled.
+_MOST_DRIFT = 1e-3  # Between two clocks. Crystals differ by a tenth of it at most.
+_MOST_WANDER = 2e-5  # Of that drift, over a session.
+_LOOSEST_SECONDS = 0.005  # How far from its expected time a pulse may be.
+_ANCHORS, _NEIGHBOURS, _TRIES = 12, 12, 3
+_FEWEST_PAIRS = 5
+
+
+class Pulses(NamedTuple):
+    """The rising edges of one line."""
+
+    times: Times
+    rate: float | None = None  # At which they were sampled.
+
+
+class Pairing(NamedTuple):
+    """The times of the same pulses on two clocks."""
+
+    source: Times
+    target: Times
+    possible: int  # How many pairs there could be, in the time that both streams cover.
+    period: float | None = None  # Where the pulses are evenly spaced, and so were paired with their nearest.
+
+
+@dataclass(frozen=True, eq=False)
+class Alignment:
+    """A function from times on the source's clock to times on the target's, in seconds."""
+
+    residual: float  # The largest distance, in seconds, between a mapped pulse and its partner.
+    pulses: int  # How many were paired.
+    drift: float  # How much faster the target's clock runs, as a fraction.
+    _source: Times = field(repr=False)
+    _shifts: Times = field(repr=False)
+
+    def __call__(self, times: ArrayLike) -> Times:
+        seconds = np.asarray(times, np.float64)
+        return seconds + _along(seconds, self._source, self._shifts)
+
+
+def pair(source: Times, target: Times, offset: float) -> Pairing | None:
+    """Return the pulses that both saw, or None if they share no pattern. Both are sorted.
+
+    Evenly spaced pulses fit at any whole number of periods, and the fit that is nearest to `offset` is chosen.
+    """
+    if min(len(source), len(target)) < 2:
+        return None
+    tolerance = min(_LOOSEST_SECONDS, *(float(np.quantile(np.diff(each), 0.25)) / 4 for each in (source, target)))
+    seeds = _seeds(source, target, tolerance, offset)
+    pairings = [_grown(source, target, at, partner, tolerance) for at, partner in seeds]
+    if not (pairings := [each for each in pairings if _is_convincing(each, min(len(source), len(target)))]):
+        return None
+    best = max(pairings, key=lambda each: (len(each.source), -_distance(each, offset)))
+    if not (period := _period(source, tolerance) or _period(target, tolerance)):
+        return best
+    share = 0.75 * len(best.source) / best.possible
+    as_good = [each for each in pairings if len(each.source) >= max(share * each.possible, len(best.source) / 20)]
+    longest = [each for each in as_good if not any(_extends(other, each, period) for other in as_good)]
+    return min(longest, key=lambda each: _distance(each, offset))._replace(period=period)
+
+
+def fit(pairing: Pairing, source_rate: float | None, target_rate: float | None) -> Alignment:
+    """Return the map with the fewest straight pieces that explains the pairs, as far as sampling allows."""
+    times, shifts = pairing.source, pairing.target - pairing.source
+    sampling = 0.6 / (source_rate or USUAL_RATE) + 0.6 / (target_rate or USUAL_RATE)
+    if len(times) >= _FEWEST_PAIRS:  # A glitch may have taken the place of a missing pulse.
+        detrended = shifts - np.polyval(_line(times, shifts), times - times.mean())
+        windows = np.lib.stride_tricks.sliding_window_view(np.pad(detrended, 2, "reflect"), 5)
+        errors = np.abs(detrended - np.median(windows, axis=1))
+        jitter = 1.25 * float(np.quantile(errors, 0.75))  # About its standard deviation.
+        kept = errors <= max(2 * sampling, 6 * jitter)
+        times, shifts, sampling = times[kept], shifts[kept], max(sampling, 4.5 * jitter)
+    pieces = 1
+    while True:
+        knots = _knots(times, shifts, pieces)
+        residual = float(np.abs(shifts - _along(times, *knots)).max())
+        if residual <= sampling or len(times) < 6 * pieces:
+            break
+        pieces *= 2
+    # An edge is seen at the first sample after it, which is on average half a sample late.
+    lateness = 0.5 / source_rate - 0.5 / target_rate if source_rate and target_rate else 0
+    return Alignment(residual, len(times), float(_line(times, shifts)[0]), knots[0], knots[1] + lateness)
+
+
+def _nearest(times: Times, wanted: Times) -> NDArray[np.int64]:
+    return np.searchsorted((times[1:] + times[:-1]) / 2, wanted).astype(np.int64)
+
+
+def _seeds(source: Times, target: Times, tolerance: float, offset: float) -> list[tuple[int, int]]:
+    """Return pairs of indices at which the next few pulses agree: the best, and those nearest to `offset`."""
+    seeds, covered = [], np.flatnonzero((target[0] - offset <= source) & (source <= target[-1] - offset))
+    spread = np.linspace(0, max(len(source) - _NEIGHBOURS, 0), _ANCHORS).astype(int)
+    for at in np.unique([*spread, *covered[:3]]).tolist():
+        scores = np.zeros(len(target), np.int64)
+        for later in source[at + 1 : at + 1 + _NEIGHBOURS] - source[at]:
+            expected = target + later
+            scores += np.abs(target[_nearest(target, expected)] - expected) <= tolerance + _MOST_DRIFT * later
+        distances = np.abs(target - source[at] - offset)
+        seeds += [(at, int(each)) for each in (*np.lexsort((distances, -scores))[:_TRIES], distances.argmin())]
+    return list(dict.fromkeys(seeds))
+
+
+def _grown(source: Times, target: Times, at: int, partner: int, tolerance: float) -> Pairing:
+    """Return the pairs that follow from one, taking in twice as many pulses in each round."""
+    times, shifts, reach = source[[at]], target[[partner]] - source[at], 1
+    loosest = max(float(np.median(np.diff(target))) / 3, tolerance)
+    while reach < 2 * len(source):
+        near, span, drift = source[max(at - reach, 0) : at + reach + 1], times[-1] - times[0], _line(times, shifts)[0]
+        beyond = near - np.clip(near, times[0], times[-1])
+        expected = near + np.interp(near, times, shifts) + drift * beyond
+        doubt = min(_MOST_DRIFT, _MOST_WANDER + tolerance / span) if span else _MOST_DRIFT
+        partners = _nearest(target, expected)
+        errors = np.abs(target[partners] - expected)
+        close = np.flatnonzero(errors <= np.minimum(tolerance + doubt * np.abs(beyond), loosest))
+        close = close[np.argsort(errors[close], kind="stable")]
+        close = np.sort(close[np.unique(partners[close], return_index=True)[1]])  # The closest, for each partner.
+        times, shifts, reach = near[close], target[partners[close]] - near[close], 2 * reach
+    within = [
+        np.count_nonzero((other[0] + shift[0] - tolerance <= own) & (own <= other[-1] + shift[1] + tolerance))
+        for own, other, shift in ((source, target, -shifts[[0, -1]]), (target, source, shifts[[0, -1]]))
+    ]
+    return Pairing(times, times + shifts, max(int(min(within)), len(times)))
+
+
+def _is_convincing(pairing: Pairing, fewest: int) -> bool:
+    found = len(pairing.source)
+    is_steady = abs(_line(pairing.source, pairing.target - pairing.source)[0]) <= 2 * _MOST_DRIFT
+    return bool(is_steady and found >= max(min(_FEWEST_PAIRS, fewest - 1), 2) and 5 * found >= 2 * pairing.possible)
+
+
+def _period(times: Times, tolerance: float) -> float | None:
+    """Return the spacing of a steady train, which may lack pulses and have glitches. Return None for any other."""
+    intervals = np.diff(times)
+    usual = float(np.quantile(intervals, 0.3, method="lower"))
+    is_usual = np.abs(intervals - usual) <= tolerance
+    period, steady = float(intervals[is_usual].mean()), np.diff(times[1:][is_usual])
+    is_on_grid = np.abs(steady - np.round(steady / period) * period) <= tolerance + 1e-4 * steady
+    return period if is_usual.mean() >= 0.3 and is_on_grid.all() else None
+
+
+def _distance(pairing: Pairing, offset: float) -> float:
+    return abs(float(pairing.target[0] - pairing.source[0]) - offset)
+
+
+def _extends(pairing: Pairing, other: Pairing, period: float) -> bool:
+    """Return whether it pairs the pulses as the other does, and has more of them."""
+    shift = np.interp(other.source[0], pairing.source, pairing.target - pairing.source)
+    return len(pairing.source) > len(other.source) and abs(shift - other.target[0] + other.source[0]) < period / 2
+
+
+def _line(times: Times, shifts: Times) -> tuple[float, float]:
+    """Return the slope of the least-squares line, and its height at the mean time."""
+    centred = times - times.mean()
+    spread = float(np.square(centred).sum())
+    return float((centred * (shifts - shifts.mean())).sum()) / spread if spread else 0.0, float(shifts.mean())
+
+
+def _knots(times: Times, shifts: Times, pieces: int) -> tuple[Times, Times]:
+    """Return the ends of the straight line through each of that many runs of pairs."""
+    runs = np.array_split(np.array([times, shifts]), pieces, axis=1)
+    heights = [np.polyval(_line(*run), run[0, [0, -1]] - run[0].mean()) for run in runs]
+    return np.concatenate([run[0, [0, -1]] for run in runs]), np.concatenate(heights)
+
+
+def _along(times: Times, knots: Times, heights: Times) -> Times:
+    """Interpolate between the knots, and go on beyond them at the slope from the first to the last."""
+    slope = (heights[-1] - heights[0]) / (knots[-1] - knots[0])
+    return np.asarray(np.interp(times, knots, heights) + slope * (times - np.clip(times, knots[0], knots[-1])))

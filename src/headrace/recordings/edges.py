@@ -1,0 +1,207 @@
+"""Finds a recording's events: the edges of its digital lines, or where an analogue channel crosses a threshold.
+
+Edges are always looked for before any decimation. A source's own events, where it has any, stand in for its lines.
+"""
+
+import math
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.engine.options import Options
+from headrace.errors import UsageError, warn
+from headrace.recordings import levels, reading
+from headrace.recordings import steps as asked
+from headrace.recordings.chain import Chain
+from headrace.recordings.events import EVENT, make_events
+from headrace.recordings.facts import Facts
+from headrace.recordings.marks import changes_in, digital_channels, digital_sync
+from headrace.recordings.source import Rows, Source, SyncSource
+from headrace.recordings.spatial_steps import listed
+from headrace.recordings.windows import Span
+
+_WORD_BITS = 16
+_CHANGES_AT_ONCE = 4096
+
+
+class Reach(NamedTuple):
+    """The samples before some steps that become a range of the samples after them."""
+
+    start: int
+    stop: int
+    origin: int  # The sample that becomes sample 0.
+    factor: int
+
+    def carried(self, events: NDArray[Any]) -> NDArray[Any]:
+        """Change events from before the steps into events after them, and return these."""
+        events["sample"] = (events["sample"] - self.origin) // self.factor
+        return events
+
+
+def reach_of(facts: Facts, steps: Sequence[asked.Step], span: Span) -> Reach:
+    """Return what a span after `steps` comes from, in a source with these facts."""
+    (start, stop), origin, factor = span, 0, 1
+    for before, step in reversed(list(zip([facts, *(step.after for step in steps)], steps, strict=False))):
+        if isinstance(step, asked.Slicing):
+            start, stop, origin = start + step.start, stop + step.start, origin + step.start
+        elif isinstance(step, asked.Decimating):
+            start, stop = start * step.factor, min(stop * step.factor, before.samples)
+            origin, factor = origin * step.factor, factor * step.factor
+    return Reach(start, stop, origin, factor)
+
+
+def has_lines(source: Source) -> bool:
+    """Return whether it has events of its own or digital words, itself or in a part."""
+    parts = [source.source] if isinstance(source, Chain) else {each.part: None for each in source.placements()}
+    return bool(source.events) or _has_words(source) or any(map(has_lines, parts))
+
+
+def is_in_sync_words(source: Source) -> bool:
+    """Return whether its own sync channels, as it gives them, hold all its events."""
+    return _is_as_recorded(source) and bool(digital_sync(source.facts)) and not digital_channels(source.facts)
+
+
+def digital_events(source: Source, span: Span, options: Options) -> NDArray[Any]:
+    """Return the events of all digital lines within a span of samples."""
+    if source.events:
+        own = source.events()
+        return own[(span[0] <= own["sample"]) & (own["sample"] < span[1])]
+    if isinstance(source, Chain):
+        reach = reach_of(source.source.facts, source.steps, span)
+        return reach.carried(digital_events(source.source, (reach.start, reach.stop), options))
+    is_computed = any(isinstance(each, Chain) for each in source.walk())
+    if _has_words(source) and ((_is_as_recorded(source) and not is_computed) or not _has_lines_in_parts(source)):
+        sync, channels = digital_sync(source.facts), digital_channels(source.facts)
+        return _scan(
+            Chain(source, ()),
+            span,
+            lambda rows: [*(rows.sync[:, at] for at in sync), *(rows.samples[:, at] for at in channels)],
+            options,
+        )
+    found = [np.empty(0, EVENT)]
+    for part, first, start, length in source.placements():
+        begin, end = max(span[0], start), min(span[1], start + length)
+        if begin < end:
+            events = digital_events(part, (begin - start + first, end - start + first), options)
+            # A part with no clock of its own follows on from the one before it.
+            events["time"] += source.facts.times_at(begin) - part.facts.times_at(begin - start + first)
+            events["sample"] += start - first
+            found.append(events)
+    return np.concatenate(found)
+
+
+def analogue_events(chain: Chain, channel: int | str | None, threshold: float | None, options: Options) -> NDArray[Any]:
+    """Return where a channel or a sync channel crosses `threshold` µV, by default the middle of its range."""
+    facts, name = chain.facts, _channel_id(chain.facts, channel)
+    if name in facts.channel_ids:
+        line = facts.channel_ids.index(name)
+        full = next((at for at, step in enumerate(chain.steps) if isinstance(step, asked.Decimating)), len(chain.steps))
+        signal, later = Chain(chain.source, chain.steps[:full]), chain.steps[full:]
+    else:
+        line, signal, later = facts.sync_ids.index(name), Chain(SyncSource(chain.source), ()), chain.steps
+    reach, column = reach_of(signal.facts, later, (0, facts.samples)), signal.facts.channel_ids.index(name)
+    gain, zero = levels.gains_of(signal.facts)[column], levels.zero_levels(signal.facts)[column]
+    extremes, span = list[float](), (reach.start, reach.stop)
+
+    def microvolts(rows: Rows) -> NDArray[np.float64]:
+        values: NDArray[np.float64] = (rows.samples[:, column] - zero) * gain
+        extremes.extend([np.fmin.reduce(values), np.fmax.reduce(values)])
+        return values
+
+    def measure(_: Span, rows: Rows, __: object) -> None:
+        microvolts(rows)
+
+    if is_chosen := threshold is None:
+        reading.visit(signal, *span, measure, options, "range")
+        threshold = (np.fmin.reduce(extremes) + np.fmax.reduce(extremes)) / 2
+    events = reach.carried(_scan(signal, span, lambda rows: [microvolts(rows) >= threshold], options))
+    if not len(events) and not is_chosen:
+        unit = "µV" if signal.facts.gains is not None else "in its stored units"
+        warn(
+            f"{name} never crosses the threshold of {threshold:,.6g}. It lies between {np.fmin.reduce(extremes):,.6g} "
+            f"and {np.fmax.reduce(extremes):,.6g} {unit}."
+        )
+    events["line"] = line
+    return events
+
+
+def events_of(chain: Chain, line: int | str | None, threshold: float | None, options: Options) -> NDArray[Any]:
+    """Return the events that `Recording.events` is asked for."""
+    if threshold is not None and not (isinstance(threshold, numbers.Real) and math.isfinite(threshold)):
+        raise UsageError(f"threshold is {threshold!r}. Give a level in µV.")
+    raw = chain.source.facts
+    words = [*(raw.sync_ids[at] for at in digital_sync(raw)), *(raw.channel_ids[at] for at in digital_channels(raw))]
+    if threshold is not None or (isinstance(line, str) and line not in words):
+        return analogue_events(chain, line, threshold, options)
+    if not has_lines(chain):
+        raise UsageError(
+            f"{chain.name} has no digital lines and no stored events. For the pulses on an analogue channel, give its "
+            f"id, as in events({chain.facts.channel_ids[-1]!r}), with threshold= in µV or without."
+        )
+    events = digital_events(chain, (0, chain.facts.samples), options)
+    if isinstance(line, str):
+        return events[events["line"] // _WORD_BITS == words.index(line)]
+    return events if line is None else events[events["line"] == line]
+
+
+def edges_in(tables: Iterable[NDArray[np.int64]], facts: Facts, origin: int = 0) -> Iterator[NDArray[Any]]:
+    """Yield the events in tables of changes, whose positions count from the sample `origin` of a source.
+
+    A line that differs on the two sides of a gap gives no event, since the time of its change is unknown.
+    """
+    gaps = [math.ceil(each.sample - 1e-6) for each in facts.stretches if each.gap]
+    breaks, latest = np.array([*gaps, *np.ravel(facts.periods.get("filled", ()))]), None
+    for table in tables:
+        for start in range(0, len(table), _CHANGES_AT_ONCE):
+            samples, words = table[start : start + _CHANGES_AT_ONCE, 0] + origin, table[start:][:_CHANGES_AT_ONCE, 1:]
+            flipped = words ^ np.concatenate([words[:1] if latest is None else latest, words[:-1]])
+            flipped[np.isin(samples, breaks)] = 0
+            latest = words[-1:]
+            bits = np.unpackbits(flipped.astype("<u2").view(np.uint8), axis=1, bitorder="little")
+            rows, lines = np.nonzero(bits)
+            rising = words[rows, lines // _WORD_BITS] >> lines % _WORD_BITS & 1
+            yield make_events(samples[rows], facts.times_at(samples[rows]), lines, rising)
+
+
+def _scan(chain: Chain, span: Span, words_of: Callable[[Rows], list[NDArray[Any]]], options: Options) -> NDArray[Any]:
+    tables: dict[int, NDArray[np.int64]] = {}
+
+    def look(window: Span, rows: Rows, _: object) -> None:
+        tables[window[0]] = changes_in(words_of(rows), window[0])
+
+    reading.visit(chain, *span, look, options, "edges")
+    return np.concatenate([np.empty(0, EVENT), *edges_in((tables[at] for at in sorted(tables)), chain.facts)])
+
+
+def _has_words(source: Source) -> bool:
+    return bool(digital_sync(source.facts) or digital_channels(source.facts))
+
+
+def _has_lines_in_parts(source: Source) -> bool:
+    return any(map(has_lines, {each.part for each in source.placements()}))
+
+
+def _is_as_recorded(source: Source) -> bool:
+    return not any(each.events or (isinstance(each, Chain) and each.factor > 1) for each in source.walk())
+
+
+def _channel_id(facts: Facts, channel: int | str | None) -> str:
+    """Return the id of a channel that is given by its index, by its id, or by the end of its id."""
+    names = [*facts.channel_ids, *facts.sync_ids]
+    if isinstance(channel, int):
+        return facts.channel_ids[asked.channel_indices(facts, channel, "events")[0]]
+    if channel in names:
+        return channel
+    if channel is None:
+        words = {*digital_channels(facts), *(facts.channels + at for at in digital_sync(facts))}
+        matching = [name for at, name in enumerate(names) if at not in words] or names
+    else:
+        matching = [name for name in names if name.rpartition("#")[2] == channel]
+    if len(matching) != 1:
+        problem = "A threshold needs a channel" if channel is None else f"There is no channel {channel!r}"
+        sync = f", and the sync channels are {listed(facts.sync_ids)}" * bool(facts.sync_ids)
+        raise UsageError(f"{problem}. Give its index or its id. The channels are {listed(facts.channel_ids)}{sync}.")
+    return matching[0]

@@ -1,0 +1,167 @@
+"""Gathers the marks of a write's tasks, and gives them to its sink at the end as events and periods."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.engine.options import Options
+from headrace.engine.outputs.sink import Counts, Stored
+from headrace.recordings import edges, reading, timing
+from headrace.recordings.chain import Chain
+from headrace.recordings.events import FoundEvents
+from headrace.recordings.mark_log import MarkLog, TaskMarks
+from headrace.recordings.marks import Marks, changes_in, digital_sync
+from headrace.recordings.source import Rows
+from headrace.recordings.spatial_steps import Blanking, listed
+from headrace.recordings.windows import Span, Windows, window_key
+from headrace.recordings.workspace import Workspace
+from headrace.recordings.writers.base import Block
+from headrace.recordings.writers.formats import AnySink
+from headrace.units import count, format_seconds
+
+_KINDS = ("blanked", "clipped")
+_PERIODS_IN_A_TASK = 64  # Of each kind. Beyond that, the nearest are made one.
+_FEWEST_NOISY_CHANGES = 256
+_BATCH_ROWS = 4096
+
+
+class MarkingSink:
+    """A recording's sink, which also gets the events and the periods of the samples that it is given."""
+
+    def __init__(
+        self, sink: AnySink, chain: Chain, windows: Windows, aligned: bool, job: str, options: Options
+    ) -> None:
+        self._sink, self._chain, self._windows, self._aligned, self._job = sink, chain, windows, aligned, job
+        self._options = dataclasses.replace(options, progress=False, on_error="raise")
+        self._watches = edges.is_in_sync_words(chain.source) and chain.facts.sync_ids == chain.source.facts.sync_ids
+        self._words = digital_sync(chain.facts) if self._watches and chain.factor == 1 else []
+        self._blanks = any(isinstance(step, Blanking) for step in chain.all_steps())
+        is_decimated = any(isinstance(each, Chain) and each.factor > 1 for each in chain.walk())
+        # An earlier Headrace logged no marks, and let short pulses slip from decimated sync channels.
+        self._rewrites = is_decimated and bool(digital_sync(chain.facts))
+        self._log: MarkLog | None = None
+        self.done: Callable[[], Mapping[str, Counts]] = dict  # It returns what the journal has of each task.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sink, name)
+
+    def watch(self, span: Span, rows: Rows, space: Workspace) -> None:
+        """Mark the changes in a task's sync words. A decimation has done so already, at the full rate."""
+        if self._words:
+            space.marks.changes = [changes_in([rows.sync[:, at] for at in self._words], span[0])]
+
+    def open(self, folder: Path, *, durable: bool) -> None:
+        self._sink.open(folder, durable=durable)
+        self._log = MarkLog(folder, self._job)
+
+    def write(self, key: str, block: Block) -> Counts:
+        counts = self._sink.write(key, block)
+        if self._has_marks(counts):
+            self._keep(block.start, block.space.marks)
+        return counts
+
+    def flush(self) -> None:
+        self._sink.flush()
+        if self._log:
+            self._log.save()
+
+    def close(self) -> None:
+        log, self._log = self._log, None
+        if log:
+            log.save()
+        self._sink.close()
+
+    def commit(self, stored: Stored) -> None:
+        assert self._log
+        sink, done, spans = self._sink, self.done(), map(self._windows.span, range(len(self._windows)))
+        starts = [span[0] for span in spans if self._has_marks(done.get(window_key(span), {}))]
+        records = self._log.reader(starts, self._compute_again)
+        periods: dict[str, list[NDArray[np.int64]]] = {kind: [] for kind in _KINDS}
+        inherited, blanked, is_noisy = self._chain.facts.periods, 0, False
+        for record in records():
+            periods["blanked"].append(record.blanked)
+            periods["clipped"].append(record.clipped)
+            blanked, is_noisy = blanked + record.blanked_samples, is_noisy or record.is_noisy
+        own = {kind: timing.merged(np.concatenate(spans)) for kind, spans in periods.items() if spans}
+        sink.facts = dataclasses.replace(sink.facts, periods=timing.periods_joined([(0, inherited), (0, own)]))
+        sink.events = None if is_noisy else self._events(records)
+        sink.provenance = sink.provenance._replace(events=sink.events and sink.events.total)
+        self._tell(blanked, len(own.get("blanked", ())), is_noisy=is_noisy)
+        blanked += sum(stop - start for start, stop in inherited.get("blanked", ()))
+        sink.commit(stored._replace(counts={**stored.counts, **({"blanked": blanked} if blanked else {})}))
+
+    def _has_marks(self, counts: Counts) -> bool:
+        return self._watches or self._blanks or self._rewrites or bool(counts.get("clipped"))
+
+    def _keep(self, start: int, marks: Marks) -> None:
+        assert self._log
+        found = [np.concatenate([np.empty((0, 2), np.int64), *marks.periods.get(kind, ())]) for kind in _KINDS]
+        blanked = sum(stop - start for start, stop in timing.merged(found[0], most=len(found[0])))
+        spans = [np.array(timing.merged(each, most=_PERIODS_IN_A_TASK), np.int64).reshape(-1, 2) for each in found]
+        changes = np.concatenate(marks.changes) if self._watches else np.empty((0, 1), np.int64)
+        rows = min(self._windows.rows, self._windows.stop - start) * self._chain.factor
+        is_noisy = len(changes) > max(rows // 2 + len(marks.changes), _FEWEST_NOISY_CHANGES)
+        self._log.add(TaskMarks(start, blanked, is_noisy, spans[0], spans[1], changes[:0] if is_noisy else changes))
+
+    def _compute_again(self, starts: Iterable[int]) -> None:
+        def keep(span: Span, rows: Rows, space: Workspace) -> None:
+            self.watch(span, rows, space)
+            if self._rewrites:
+                sink.write(window_key(span), Block(span[0], sink.encode(rows, space), space))
+            self._keep(span[0], space.marks)
+
+        sink, rows = self._sink, self._windows.rows
+        needs = {"room": sink.room(), "memory": sink.memory_outside()} if self._rewrites else {}
+        for _, numbered in itertools.groupby(enumerate(starts), lambda each: each[1] - each[0] * rows):
+            run = [start for _, start in numbered]
+            windows = Windows(run[0], min(run[-1] + rows, self._windows.stop), rows)
+            reading.visit_windows(self._chain, windows, keep, self._options, "marks", aligned=self._aligned, **needs)
+        if self._rewrites and self._options.durable:
+            sink.flush()
+
+    def _events(self, records: Callable[[], Iterator[TaskMarks]]) -> FoundEvents | None:
+        chain, span = self._chain, (0, self._chain.facts.samples)
+        if not self._watches:
+            if not edges.has_lines(chain):
+                return None
+            events = edges.digital_events(chain, span, self._options)
+            return FoundEvents(len(events), lambda: [events])
+        reach = edges.reach_of(chain.source.facts, chain.steps, span)
+
+        def pieces() -> Iterator[NDArray[Any]]:
+            tables = _batched(record.changes for record in records())
+            return map(reach.carried, edges.edges_in(tables, chain.source.facts, reach.origin))
+
+        return FoundEvents(sum(map(len, pieces())), pieces)
+
+    def _tell(self, blanked: int, periods: int, *, is_noisy: bool) -> None:
+        facts, name = self._chain.facts, self._sink.path.name
+        if blanked:
+            self._sink.note(
+                f"{name} has {count(blanked, 'blanked sample')} ({format_seconds(blanked / facts.rate)}), in "
+                f"{count(periods, 'period')}."
+            )
+        kept = [] if is_noisy else [facts.sync_ids[at] for at in digital_sync(facts)]
+        if self._chain.factor > 1 and (thinned := [each for each in facts.sync_ids if each not in kept]):
+            why = "change at most samples" if is_noisy else "are analogue"
+            self._sink.note(
+                f"The sync channels {listed(thinned)} {why}, so {name} has no events for them, and only one of their "
+                f"samples in {self._chain.factor}. Take their pulses from the input, with events()."
+            )
+
+
+def _batched(tables: Iterator[NDArray[np.int64]]) -> Iterator[NDArray[np.int64]]:
+    """Join short tables, since most tasks have a row or two."""
+    waiting, rows = [], 0
+    for table in tables:
+        waiting.append(table)
+        if (rows := rows + len(table)) >= _BATCH_ROWS:
+            yield np.concatenate(waiting)
+            waiting, rows = [], 0
+    if waiting:
+        yield np.concatenate(waiting)
