@@ -274,8 +274,11 @@ class Recording:
         return self._then(spatial_steps.blank_saturation(self._source.facts, self._steps, level, jump, proportion))
 
     def with_probe(self, probe: Any, shanks: ArrayLike | None = None) -> "Recording":
-        """Says where the channels are: `(channels, 2)` in µm, a probeinterface probe, or the path of its JSON file."""
-        return self._then(spatial_steps.with_probe(self._facts, probe, shanks))
+        """Say where the channels are: `(channels, 2)` in µm, or a probeinterface `Probe` or `ProbeGroup`.
+
+        A path may name probeinterface's JSON, Kilosort's `.mat` or JSON, or a `.prb` file, which is never run.
+        """
+        return self._then(*spatial_steps.with_probe(self._facts, probe, shanks))
 
     def select(self, indices: ArrayLike | builtins.slice) -> "Recording":
         """These channels, in this order: indices, ids, a slice or a mask."""
@@ -393,8 +396,8 @@ class Recording:
     def _unprocessed(self) -> "Recording":
         return Recording(self._source, tuple(steps.unprocessed(self._source.facts, self._steps)))
 
-    def _then(self, step: steps.Step) -> "Recording":
-        return Recording(self._source, (*self._steps, step))
+    def _then(self, *added: steps.Step) -> "Recording":
+        return Recording(self._source, (*self._steps, *added))
 
     def _chain(self) -> "Chain":
         from headrace.recordings.chain import Chain  # Looking at a recording's facts needs no Numba.

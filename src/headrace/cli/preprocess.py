@@ -76,7 +76,7 @@ def _add_steps(group: Any) -> None:
     step("--decimate", type=int, metavar="FACTOR", help="keep one sample in this many, after a low-pass")
     step("--blank-saturation", nargs=0, help="silence the times when a fifth of the channels were at the ADC's limit")
     step("--blank-saturation-at", lambda it: Call("blank_saturation", [it]), type=float, metavar="LEVEL")
-    step("--probe", lambda it: Call("with_probe", [it]), metavar="FILE", help="positions, in probeinterface's JSON")
+    step("--probe", lambda it: Call("with_probe", [it]), metavar="FILE", help="positions: .json, .mat or .prb")
     step("--select", metavar="LIST", help="channels, such as 0:96,100 (as in Python, 96 is left out)")
     step("--slice", nargs=2, type=int, metavar=("START", "STOP"), help="in samples")
     step("--astype", choices=SAMPLE_TYPES)

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.engine.fingerprint import CodeIdentity
 from headrace.engine.options import Options
 from headrace.engine.trace import Trace
 from headrace.recordings.decimation import Decimation
 from headrace.recordings.facts import FLOAT32
+from headrace.recordings.identity import function_digest
 from headrace.recordings.lowering import lower
 from headrace.recordings.operations import Map, Operation, Slice, Span
 from headrace.recordings.source import Placement, Rows, Source, Wrapper, cut_rows, rows_room
@@ -93,6 +93,18 @@ class Chain(Wrapper):
     def runs_user_code(self) -> bool:
         return any(isinstance(step, Mapping) for step in self.all_steps())
 
+    @property
+    def unversioned(self) -> list[Mapping]:
+        """The steps that run a function of the user's with no version, for which its code and its reads stand."""
+        return [step for step in self.all_steps() if isinstance(step, Mapping) and not step.version]
+
+    def forget_fits_of_user_code(self) -> None:
+        """Have statistics fitted again where a function comes before them, since what it reads may have changed."""
+        for chain in (source for source in self.walk() if isinstance(source, Chain)):
+            for at, step in enumerate(chain.steps):
+                if step.fit and step.fit.kind and Chain(chain.source, chain.steps[:at]).unversioned:
+                    step.fit.found = None
+
     def all_steps(self) -> list[Step]:
         return [step for source in self.walk() if isinstance(source, Chain) for step in source.steps]
 
@@ -127,20 +139,18 @@ class Chain(Wrapper):
         return []  # Its steps say where its samples come from.
 
     def identity(self) -> Any:
-        return [self.source.identity(), self.recipe()[0]]
+        return [self.source.identity(), self.recipe()]
 
-    def recipe(self) -> tuple[Any, list[str]]:
-        """The steps as JSON, and the names of any functions whose source could not be read."""
-        recipe, unread = [], []
+    def recipe(self) -> Any:
+        """Return the steps as JSON."""
+        recipe = []
         for step in self.steps:
             if isinstance(step, Mapping):
-                code = None if step.version else CodeIdentity(step.function)
-                recipe.append(["map", step.margin, code.digest if code else step.version])
-                unread += code.without_source if code else []
+                recipe.append(["map", step.margin, step.version or function_digest(step)])
             else:
                 scales = [[*map(list, each)] for each in step.conversion or () if each]
                 recipe.append([step.text, step.parameters, *scales])
-        return recipe, unread
+        return recipe
 
     def room(self, rows: int, *, aligned: bool = False, loaded: bool = False) -> int:
         """`aligned` promises a range within one block of the grid. `loaded` leaves out the source's room."""

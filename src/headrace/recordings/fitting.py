@@ -8,6 +8,7 @@ from typing import Any
 
 from headrace.engine.options import Options
 from headrace.engine.plan import Stage, Task, Work
+from headrace.engine.reads import Read
 from headrace.engine.runner import Run
 from headrace.engine.trace import Trace
 from headrace.engine.workers.native import capped
@@ -59,7 +60,7 @@ def fit_steps(
     least = max([task_memory, *(each.task_memory for each in waiting)]) + kept
     began = time.perf_counter()
     for each in waiting:
-        each.run(options, least)
+        each.run(options, least, trace)
         least -= each.kept
     if waiting:
         trace.note(f"Fitting statistics took {format_seconds(time.perf_counter() - began)}, before the first task.")
@@ -88,7 +89,7 @@ class _Fitting:
         decoding = max((it.scratch + it.chunk_rows * it.columns * it.dtype.itemsize for it in tables), default=0)
         self.task_memory, self.kept = self._room + decoding + each, once + _LINGERING
 
-    def run(self, options: Options, least: int) -> None:
+    def run(self, options: Options, least: int, job: Trace) -> None:
         if self._fit.found is not None:  # The same step, in two parts of a join.
             return
         chain, estimator, workspaces = self._chain, self._estimator, Workspaces(self._room)
@@ -102,8 +103,11 @@ class _Fitting:
         stage = Stage("fit", measure, executor="thread", weighed=False, **needs)
         memory: dict[str, Any] = {"task_memory": self.task_memory, "fixed_memory": least - self.task_memory}
         work = Work(_Excerpts(self._spans), [stage], fixed_grid=True, **memory)
+        trace = Trace()
+        if chain.unversioned and job.is_heard(Read):  # What the function reads here counts for the job too.
+            trace.listen(Read, job.emit)
         with capped(1):  # How BLAS rounds depends on its number of threads.
-            for chunk in Run(work, dataclasses.replace(options, on_error="raise"), Trace()):
+            for chunk in Run(work, dataclasses.replace(options, on_error="raise"), trace):
                 for measured in chunk.values:
                     estimator.add(measured)
             self._fit.found = {**self._fit.settings, "excerpts": list(map(list, self._spans)), **estimator.result()}

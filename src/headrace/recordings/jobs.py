@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from headrace.engine.documents import Damaged, Misfit
 from headrace.engine.fingerprint import digest, note_on_missing_source
@@ -13,27 +15,26 @@ from headrace.engine.options import Options
 from headrace.engine.outputs import writing
 from headrace.engine.outputs.journal import Job
 from headrace.engine.outputs.output import Output
+from headrace.engine.outputs.place import OVERWRITE
 from headrace.engine.outputs.staging import Staging
 from headrace.engine.reports.progress import showing_progress
 from headrace.engine.reports.report import Recorder, Report
 from headrace.engine.trace import Trace
-from headrace.errors import InputError, UsageError
+from headrace.errors import InputError, OutputError, UsageError
 from headrace.host.storage import file_system
 from headrace.recordings import reading, tasks
 from headrace.recordings.chain import Chain
-from headrace.recordings.facts import DESCRIPTIVE
+from headrace.recordings.identity import files_digest, identify
 from headrace.recordings.marking import MarkingSink
+from headrace.recordings.marks import digital_sync
 from headrace.recordings.sidecar import Encoding, Provenance
-from headrace.recordings.source import Relabelled, Rows, Source
+from headrace.recordings.source import Rows, Source
 from headrace.recordings.tasks import Order
 from headrace.recordings.windows import Span, window_key
 from headrace.recordings.workspace import Workspace
 from headrace.recordings.writers.base import Block
 from headrace.recordings.writers.formats import check_options, least_task_rows, make_sink, sink_identity
 from headrace.units import count, format_seconds
-
-# Raise this with any change to the kernels or the grid that can alter a byte, so that no output mixes old and new.
-_ARITHMETIC = 1
 
 
 def write(chain: Chain, path: Path, encoding: Encoding, options: Options) -> Report:
@@ -50,6 +51,8 @@ def write_all(jobs: Sequence[tuple[Path, Chain]], encoding: Encoding, options: O
     inputs = list(dict.fromkeys(file for target in targets for file in target.chain.files))
     for target in targets:
         target.output.check(inputs)
+        if target.output.finished:
+            target.check_description(trace)
     if left := [target for target in targets if not target.output.finished]:
         _run(left, encoding, options, trace)
         recorder.stop()
@@ -74,19 +77,17 @@ class _Target:
         self.windows, self._aligned = reading.windows_to_write(chain, least_task_rows(path, encoding))
         self.sink = make_sink(path, encoding, chain, self.windows.rows)
         self.sink.note = trace.note
-        recipe, unread = chain.recipe()
-        self._files = _files_digest(chain)
-        fingerprint = {
-            "input": _input_digest(chain),
-            "steps": digest([recipe, _ARITHMETIC]),
-            "format": digest(sink_identity(self.sink)),
-        }
+        self._files, identity = files_digest(chain), identify(chain, sink_identity(self.sink))
         for note in chain.notes:
             trace.note(note)
-        if unread:
+        if unread := [name for each in identity.code for name in each.without_source]:
             trace.note(note_on_missing_source(unread[0]))
-        self._marking = MarkingSink(self.sink, chain, self.windows, self._aligned, digest(fingerprint), options)
-        self.output = output = Output(self._marking, Job(fingerprint, len(self.windows)), options, trace)
+        chain.forget_fits_of_user_code()
+        # A function has another digest on a cluster's worker, so the marks go by the rest.
+        label = digest([self._files, [step.text for step in chain.all_steps()], self.windows.rows])
+        self._marking = MarkingSink(self.sink, chain, self.windows, self._aligned, label, options)
+        job = Job(identity.fingerprint, len(self.windows), code=identity.code, former=identity.former)
+        self.output = output = Output(self._marking, job, options, trace)
         self._marking.done = lambda: output.done
 
     def order(self, prefix: str, options: Options, trace: Trace) -> Order:
@@ -121,8 +122,29 @@ class _Target:
         )
         return held
 
+    def check_description(self, trace: Trace) -> None:
+        """Compare a finished output with what its fingerprint leaves out, such as the input's clock."""
+        if not (sidecar := self.sink.sidecar()):
+            return
+        ours, theirs = self.chain.facts, sidecar.facts
+        ends = [0, ours.samples - 1]
+        is_in_time = np.allclose(ours.times_at(ends), theirs.times_at(ends), rtol=0, atol=0.5 / ours.rate)
+        if not is_in_time and theirs.start_time is not None and sidecar.provenance.events is not None:
+            raise OutputError(
+                f"{self.path} already exists, from another job: its input's clock changed. Choose another name, or "
+                f"pass {OVERWRITE} to replace it."
+            )
+        has_sync = bool(digital_sync(ours)) and ours.start_time is not None and theirs.start_time is None
+        lacks = {
+            "its input's times": not is_in_time,
+            "events": has_sync and sidecar.provenance.events is None,
+            "the marks of unused contacts": not np.array_equal(np.asarray(ours.used), np.asarray(theirs.used)),
+        }
+        if missing := [name for name, is_missing in lacks.items() if is_missing]:
+            trace.warn(f"{self.path} has this job's samples, but lacks {' and '.join(missing)}. {OVERWRITE} adds them.")
+
     def verify(self) -> None:
-        if _files_digest(self.chain) != self._files:
+        if files_digest(self.chain) != self._files:
             raise InputError(
                 f"{self.chain.name} changed while it was being read, so {self.path.name} was not finished. "
                 "When the input is complete, run the job again with overwrite=True (--overwrite)."
@@ -140,12 +162,10 @@ class _Target:
 
 
 def _on_worker(jobs: Sequence[tuple[Path, Source, Any]], encoding: Encoding, options: Options, trace: Trace) -> None:
-    _run(
-        [_Target(Chain(source, steps), path, encoding, options, trace) for path, source, steps in jobs],
-        encoding,
-        options,
-        trace,
-    )
+    targets = [_Target(Chain(source, steps), path, encoding, options, trace) for path, source, steps in jobs]
+    for target in targets:
+        target.output.check(list(target.chain.files))
+    _run(targets, encoding, options, trace)
 
 
 def _run(targets: Sequence[_Target], encoding: Encoding, options: Options, trace: Trace) -> None:
@@ -187,30 +207,6 @@ def _check_apart(targets: Sequence[_Target]) -> None:
     for target in targets:
         if outer := next((taken[folder] for folder in target.sink.path.parents if folder in taken), None):
             raise UsageError(f"{target.path} lies inside the output {outer.path}. Put it beside that one.")
-
-
-def _input_digest(chain: Chain) -> str:
-    facts = {name: value for name, value in chain.source.facts.to_json().items() if name not in DESCRIPTIVE}
-    del facts["probe"]  # Its annotations vary with probeinterface's version. What we use of it is in the other facts.
-    labelled = (source for source in chain.walk() if not source.parts or isinstance(source, Relabelled))
-    if all(source.facts.start_time is None or source.clock for source in labelled):
-        facts.pop("start_time", None)  # It follows from the files and the steps.
-    with _reading(chain):
-        return digest([chain.source.identity(), facts])
-
-
-def _files_digest(chain: Chain) -> str:
-    """Without what a function within it has captured, which running it may change."""
-    with _reading(chain):
-        return digest([source.identity() for source in chain.walk() if source.files and not source.parts])
-
-
-@contextlib.contextmanager
-def _reading(chain: Chain) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename or chain.name}: {error.strerror}.") from error
 
 
 def _storage(target: _Target) -> str:

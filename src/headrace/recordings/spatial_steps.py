@@ -1,6 +1,5 @@
 """The steps that know of the probe, or that fit statistics: their arguments, checked, and the facts after them."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +12,7 @@ from headrace.engine.options import one_of, positive_number, whole_number
 from headrace.errors import UsageError, warn
 from headrace.recordings import geometry, levels, steps
 from headrace.recordings.facts import FLOAT32, Facts
+from headrace.recordings.probes.placement import place
 from headrace.recordings.steps import Fit, Step
 from headrace.units import count
 
@@ -53,12 +53,13 @@ class Blanking(Step):
     silence: float  # The sample that it fades to.
 
 
-def with_probe(facts: Facts, probe: Any, shanks: ArrayLike | None) -> Step:
-    if isinstance(probe, (str, os.PathLike)):
-        probe = geometry.read_probe_file(probe)
-    after = replace(facts, **geometry.probe_fields(probe, shanks, facts.channels))
+def with_probe(facts: Facts, probe: Any, shanks: ArrayLike | None) -> list[Step]:
+    """Return the step that places the channels, after one that drops any to which the probe gives no position."""
+    kept, fields = place(probe, shanks, facts)
+    chosen = [] if kept is None else [steps.select(facts, kept)]
+    after = replace(chosen[0].after if chosen else facts, **fields)
     parameters = [np.asarray(after.positions).tolist(), np.asarray(after.shanks).tolist()]
-    return steps.Placing("with_probe(probe)", after, parameters)
+    return [*chosen, steps.Placing("with_probe(probe)", after, parameters)]
 
 
 def whiten(facts: Facts, radius: float | None, scale: float, seed: int) -> Step:

@@ -99,6 +99,8 @@ def build(
         making = [_foreign_stage(chains, workspaces, caches, (memory - fitted - caches.memory) // cpus - task_memory)]
     else:
         making = _native_stages(chains, workspaces, caches)
+    if not any(chain.unversioned for chain in chains):  # Then nothing that the stages read need be recorded.
+        making = [dataclasses.replace(stage, version="") for stage in making]
     plan = WindowPlan([order.windows for order in orders], [order.prefix for order in orders], _interleaved(orders))
     return Work(
         plan,

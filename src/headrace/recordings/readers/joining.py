@@ -36,7 +36,7 @@ def join(parts: Sequence[Source], *, fill: bool = False) -> Source:
 
 
 def is_about_a_gap(note: str) -> bool:
-    return note.startswith(_BREAK)
+    return note.startswith(_BREAK) or note.endswith("ee its gaps.")
 
 
 def _filled(source: Source) -> Source:
@@ -104,6 +104,7 @@ def describe_break(before: Source, after: Source) -> str | None:
     if before.clock.run != after.clock.run:
         return f"{before.name} and {after.name} are from different runs"
     gap = after.clock.first_sample - before.clock.first_sample - before.facts.samples
+    gap -= round(sum(each.stop - each.start for each in before.facts.gaps) * before.facts.rate)
     return describe_gap(gap, before.facts.rate, before.name, after.name)
 
 
