@@ -22,6 +22,7 @@ from spikeinterface.sortingcomponents.motion import interpolate_motion
 import headrace as hr
 from headrace.engine import tuner
 from headrace.engine.outputs.status import unfinished_work
+from headrace.recordings.bridge.versions import segments_of, set_probe
 from tests.recordings.made import RATE, noise, spikeglx, spikeglx_from
 from tests.support import python, tree_bytes, wait_until
 
@@ -34,7 +35,7 @@ def in_memory(*segments):
     recording = si.NumpyRecording(list(segments), RATE)
     probe = probeinterface.generate_linear_probe(CHANNELS)
     probe.set_device_channel_indices(np.arange(CHANNELS))
-    recording.set_probe(probe)
+    set_probe(recording, probe)
     recording.set_channel_gains(0.195)
     recording.set_channel_offsets(0)
     recording.set_property("inter_sample_shift", np.arange(CHANNELS) % 12 / 13)
@@ -113,13 +114,13 @@ class Renamed(BandpassFilterRecording):
 
 
 def patched(recording):
-    segment, original = recording.segments[0], recording.segments[0].get_traces
+    segment, original = segments_of(recording)[0], segments_of(recording)[0].get_traces
     segment.get_traces = lambda *arguments, **options: original(*arguments, **options) // 2
     return recording
 
 
 def with_other_coefficients(recording):
-    recording.segments[0].coeff[0, :3] *= 0.5
+    segments_of(recording)[0].coeff[0, :3] *= 0.5
     return recording
 
 
@@ -306,7 +307,7 @@ class Own(BasePreprocessor):
 
     def __init__(self, recording, function):
         super().__init__(recording)
-        self.add_recording_segment(OwnSegment(recording.segments[0], function))
+        self.add_recording_segment(OwnSegment(segments_of(recording)[0], function))
         self._kwargs = {"recording": recording}
 
 
@@ -364,7 +365,7 @@ def test_a_step_that_gives_the_wrong_shape_is_named(raw):
 
 def test_a_step_that_fails_at_once_is_named_with_its_error_as_the_cause(raw, tmp_path):
     chain = spre.rectify(raw)
-    chain.segments[0].get_traces = lambda *_: 1 / 0
+    segments_of(chain)[0].get_traces = lambda *_: 1 / 0
     with pytest.raises(hr.HeadraceError, match="RectifyRecording") as caught:
         written(chain, tmp_path / "out.bin")
     assert isinstance(caught.value.__cause__, ZeroDivisionError)

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from headrace._version import __version__
 from headrace.engine.documents import COUNT, LARGEST_OURS, Damaged, Format, one_of, read_json, whole
-from headrace.engine.outputs.sink import Stored
+from headrace.engine.outputs.sink import STORED_SHAPE, Stored
 from headrace.recordings.codecs import COMPRESSORS
 from headrace.recordings.facts import STORED, Facts
 
@@ -18,8 +18,7 @@ _SHAPE = {
     "input_samples?": [COUNT],
     "events?": (COUNT, None),
     "storage?": {"zarr_format?": whole(2, 3), "codec?": {"id": one_of(*COMPRESSORS)}, "archive?": bool},
-    "fingerprint": {str: str},
-    "counts": {str: COUNT},
+    **STORED_SHAPE,
     "chunk_rows": _SIZE,
     "packed_bytes?": _SIZE,
     **STORED,
@@ -96,12 +95,11 @@ class Sidecar(NamedTuple):
         return int(self.storage.get("zarr_format", 3))
 
     def to_json(self) -> dict[str, Any]:
-        """With no time and no path in it, so that the same job gives the same bytes."""
+        """Return it with no date in it, so that the same job gives the same bytes."""
         fields = {
             "written_by": f"headrace {__version__}",
             **self.provenance._asdict(),
-            "fingerprint": self.stored.fingerprint,
-            "counts": self.stored.counts,
+            **self.stored.to_json(),
             "chunk_rows": self.chunk_rows,
             "packed_bytes": self.packed_bytes,
             **({"storage": dict(self.storage)} if self.storage else {}),
@@ -113,7 +111,7 @@ class Sidecar(NamedTuple):
 
 
 def read_sidecar(path: Path) -> Sidecar | None:
-    """None where the file is absent or is not one of ours."""
+    """Return the sidecar in this file, or None where the file is absent or is not one of ours."""
     document = read_json(path, largest=LARGEST_OURS)
     if path.name == "zarr.json" and isinstance(document, dict) and isinstance(document.get("attributes"), dict):
         document = document["attributes"].get("headrace")
@@ -131,7 +129,7 @@ def parse_sidecar(document: Any, path: Path) -> Sidecar | None:
     except ValueError as error:
         raise Damaged(path, error, FORMAT.way_out) from None
     provenance = Provenance(**{name: fields[name] for name in Provenance._fields if name in fields})
-    stored = Stored(fields["fingerprint"], fields["counts"])
+    stored = Stored.from_json(fields)
     return Sidecar(
         facts, provenance, stored, fields["chunk_rows"], fields.get("packed_bytes"), fields.get("storage", {})
     )
@@ -143,7 +141,7 @@ def zarr_chunks(array: Path, sidecar: Sidecar) -> list[Path]:
 
 
 def find_damage(layout: Layout, sidecar: Sidecar) -> str | None:
-    """What is missing or cut, as a phrase."""
+    """Return what is missing or cut, as a phrase."""
     facts = sidecar.facts
     if sidecar.packed_bytes and not cbin_index(layout.samples).exists():
         return f"{cbin_index(layout.samples).name} is missing"

@@ -33,7 +33,7 @@ def is_spikeinterface(thing: object) -> bool:
 
 
 def translate(recording: Any, stream: str | None, segment: Segment, given: Described) -> Built:
-    """A source and the steps of ours that follow it."""
+    """Return a source, and the steps of ours that follow it."""
     from headrace.recordings.bridge.opening import open_recording
 
     return open_recording(recording, stream, segment, given)
@@ -47,7 +47,7 @@ def to_spikeinterface(chain: "Chain", folder: Path | None = None) -> Any:
     need("spikeinterface.core", "spikeinterface", "to_spikeinterface()")
     from headrace.recordings.bridge.exported import Exported, HeadraceRecording
 
-    return HeadraceRecording(Exported(chain))
+    return HeadraceRecording(Exported(chain, folder))
 
 
 @contextlib.contextmanager
@@ -61,7 +61,7 @@ def _reading(folder: Path) -> Iterator[None]:
 
 
 def saved_candidates(folder: Path) -> list[Candidate]:
-    """The segments of a folder that SpikeInterface has saved."""
+    """Return the segments of a folder that SpikeInterface has saved."""
     core = need("spikeinterface.core", "spikeinterface", f"Reading {folder}, which SpikeInterface has saved,")
     with _reading(folder):
         for path in folder.glob("*.json"):

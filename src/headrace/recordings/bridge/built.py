@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.engine.fingerprint import digest
 from headrace.recordings import steps as asked
-from headrace.recordings.facts import Facts, numbered
+from headrace.recordings.facts import DESCRIPTIVE, Facts, numbered
 from headrace.recordings.source import Relabelled, Source
 
 
@@ -28,7 +28,7 @@ class Built(NamedTuple):
         return Built(self.source, (*self.steps, make(self.facts, *arguments)))
 
     def rounded(self, *, unless: tuple[type[asked.Step], ...] = ()) -> "Built":
-        """SpikeInterface rounds after every step, and we do only when asked. `unless` the last step is of these."""
+        """Round as SpikeInterface does after every step, unless the last step is of one of these kinds."""
         last = next((step for step in self.steps[::-1] if not isinstance(step, (asked.Selecting, asked.Slicing))), None)
         if last is None or isinstance(last, (asked.Casting, *unless)) or self.facts.dtype.kind == "f":
             return self
@@ -38,10 +38,11 @@ class Built(NamedTuple):
         return self if self.facts.dtype == dtype else self.then(asked.astype, dtype)
 
     def labelled(self, facts: Facts) -> "Built":
-        """The same samples, described by these facts."""
+        """Return the same samples, described by these facts."""
         if not self.steps:
             return Built(Relabelled([self.source], facts))
-        last, labels = self.steps[-1], {**facts.to_json(), "probe": None}
+        last = self.steps[-1]
+        labels = {name: value for name, value in facts.to_json().items() if name not in DESCRIPTIVE} | {"probe": None}
         return Built(
             self.source, (*self.steps[:-1], replace(last, after=facts, parameters=[last.parameters, digest(labels)]))
         )
@@ -52,7 +53,7 @@ class Built(NamedTuple):
         return Chain(self.source, self.steps) if self.steps else self.source
 
     def as_part(self, facts: Facts | None = None) -> Source:
-        """For a join, whose tasks will be off this part's grid and so each compute a block too many."""
+        """Return it as a part of a join, whose tasks will be off its grid and so each compute a block too many."""
         from headrace.recordings.chain import Chain
 
         source = self.as_source()
@@ -63,5 +64,11 @@ class Built(NamedTuple):
 
 
 def bare_facts(rate: float, samples: int, dtype: np.dtype[Any], channels: int) -> Facts:
-    """Within a chain the channels need no labels: those of the whole are SpikeInterface's own."""
+    """Return facts with no labels, which a chain needs only at its top, where they are SpikeInterface's own."""
     return Facts(float(rate), int(samples), dtype, numbered(channels))
+
+
+def with_sync_of(facts: Facts, other: Facts) -> Facts:
+    """Return `facts` with what SpikeInterface has no place for: the sync channels and the clock of the same samples."""
+    names = ("sync_ids", "sync_dtype", "sync_scales", "start_time", "stretches", "periods", "recorded_rate")
+    return replace(facts, **{name: getattr(other, name) for name in names})

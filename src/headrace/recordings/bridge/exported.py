@@ -1,7 +1,9 @@
 """Our sources as SpikeInterface's segments: beneath a step of its own, or as a recording for the user."""
 
+import inspect
 import pickle
 import threading
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
@@ -10,6 +12,9 @@ from numpy.typing import NDArray
 from spikeinterface.core import BaseRecording, BaseRecordingSegment
 
 from headrace.engine.options import Options
+from headrace.recordings.bridge import portable
+from headrace.recordings.bridge.clocks import time_arguments
+from headrace.recordings.bridge.versions import set_probe
 from headrace.recordings.chunks import Caches
 from headrace.recordings.source import Source
 from headrace.recordings.tasks import is_foreign, tables_of
@@ -28,7 +33,7 @@ _PIECE_ROWS, _LONGEST_PIECE = 1 << 13, 1 << 16
 
 
 def _traces(source: Source, start: int | None, stop: int | None, channels: Any) -> NDArray[Any]:
-    """In the calling thread, since SpikeInterface has its own workers. Like an array, it ends with its samples."""
+    """Compute samples in the calling thread, since SpikeInterface has its own workers. `stop` may lie past the end."""
     facts = source.facts
     start, stop, _ = slice(start, stop).indices(facts.samples)
     chosen = slice(None) if channels is None else channels if isinstance(channels, slice) else np.asarray(channels)
@@ -45,7 +50,7 @@ def _traces(source: Source, start: int | None, stop: int | None, channels: Any) 
 
 
 def _pieces(source: Source, start: int, stop: int) -> Windows:
-    """Block by block, so that one small workspace serves. A step of theirs within it gets the call whole."""
+    """Split a call into blocks, so that one small workspace serves. A step of theirs within it gets the call whole."""
     if is_foreign(source):
         return Windows(start, stop, _LONGEST_PIECE, -start)
     block = getattr(source, "block_rows", _PIECE_ROWS)
@@ -81,8 +86,8 @@ class Feed(BaseRecordingSegment):  # type: ignore[misc]
 class Exported:
     """A chain that plain `pickle` can carry, lambdas and all."""
 
-    def __init__(self, chain: "Chain") -> None:
-        self.chain = chain
+    def __init__(self, chain: "Chain", folder: Path | None = None) -> None:
+        self.chain, self.folder = chain, folder
         self._caches = Caches(table for table in tables_of(chain) if table.compressed)
         self._ready, self._lock = False, threading.Lock()
 
@@ -98,16 +103,16 @@ class Exported:
     def __reduce__(self) -> tuple[Any, ...]:
         with self._lock:
             self.chain.fit(Options())  # Once, and not in each worker.
-        return _unpickle, (cloudpickle.dumps(self.chain),)
+        return _unpickle, (cloudpickle.dumps(self.chain), self.folder)
 
 
-def _unpickle(pickled: bytes) -> Exported:
-    return Exported(pickle.loads(pickled))
+def _unpickle(pickled: bytes, folder: Path | None = None) -> Exported:
+    return Exported(pickle.loads(pickled), folder)
 
 
 class HeadraceSegment(BaseRecordingSegment):  # type: ignore[misc]
     def __init__(self, exported: Exported) -> None:
-        super().__init__(exported.chain.facts.rate, exported.chain.facts.start_time)
+        super().__init__(**time_arguments(exported.chain.facts))
         self.exported = exported
 
     def get_num_samples(self) -> int:
@@ -120,7 +125,10 @@ class HeadraceSegment(BaseRecordingSegment):  # type: ignore[misc]
 
 
 class HeadraceRecording(BaseRecording):  # type: ignore[misc]
-    """SpikeInterface's pickles name this class and its argument, so both must keep their names."""
+    """A chain of ours as a recording of SpikeInterface's.
+
+    SpikeInterface's pickles name this class and its argument, so both must keep their names.
+    """
 
     def __init__(self, exported: Exported) -> None:
         from probeinterface import Probe
@@ -129,11 +137,26 @@ class HeadraceRecording(BaseRecording):  # type: ignore[misc]
         super().__init__(facts.rate, spikeinterface_ids(facts), facts.dtype)
         self.add_recording_segment(HeadraceSegment(exported))
         if facts.probe:
-            self.set_probe(Probe.from_dict(facts.probe))
+            set_probe(self, Probe.from_dict(facts.probe))
         elif facts.positions is not None and len(np.unique(facts.positions, axis=0)) == facts.channels:
             self.set_dummy_probe_from_locations(np.array(facts.positions))
         for name, values in spikeinterface_properties(facts).items():
             self.set_property(name, np.array(values))
         self.annotate(**spikeinterface_annotations(facts))
-        self._serializability["json"] = False
         self._kwargs = {"exported": exported}
+
+    def check_serializability(self, type: str) -> bool:
+        """Its JSON is a stand-in's. To note where a saved copy came from, SpikeInterface is left to pickle it."""
+        return type != "json" or portable.is_asked_for_elsewhere(by_default=True)
+
+    def to_dict(self, *arguments: Any, **options: Any) -> dict[str, Any]:
+        """Describe it by SpikeInterface's own classes where it is to be opened elsewhere, and otherwise lazily."""
+        given = inspect.signature(super().to_dict).bind(*arguments, **options).arguments
+        if not portable.is_asked_for_elsewhere(by_default=bool(given.get("recursive"))):
+            return dict(super().to_dict(**given))
+        exported = self._kwargs["exported"]
+        stand_in = portable.stand_in(exported.chain, exported.folder)
+        described = stand_in.to_dict(**given | {"recursive": True})
+        labels = super().to_dict(**given | {"relative_to": None})  # With whatever has been set on it since.
+        own = ("class", "module", "version", "kwargs", "relative_paths")
+        return {**described, **{name: value for name, value in labels.items() if name not in own}}

@@ -20,13 +20,17 @@ from spikeinterface.core import BaseRecording
 from headrace.engine.fingerprint import array_identity, file_identity
 from headrace.errors import InputError
 from headrace.recordings.bridge.objects import raw_files
+from headrace.recordings.bridge.sync import events_unless_in_sync
+from headrace.recordings.bridge.versions import segments_of
 from headrace.recordings.facts import Facts
-from headrace.recordings.source import Rows, Source, cut_rows
+from headrace.recordings.source import Placement, Rows, Source, cut_rows
+from headrace.recordings.tasks import tables_of
 from headrace.recordings.workspace import Workspace
 
 _CALL_ROWS = 8192  # Of the fastest input. Less than SpikeInterface's second, so that its copies take less memory.
 _LONGEST_CALL = 1 << 17
 _EXCERPT_ROWS = 64
+_SYNC_ROWS = 4096
 _MOST_COPIES = 10  # Of a call's samples, in float64, that one of SpikeInterface's own steps holds at once.
 # Threads take turns in code that may be safe only in processes, which are SpikeInterface's default. One lock serves
 # all, since several recordings may share a reader. Where that leaves CPUs idle, the engine moves to processes.
@@ -56,8 +60,12 @@ class Theirs:
 
 
 class Foreign(Source):
-    def __init__(self, segment: Any, facts: Facts, theirs: Theirs) -> None:
-        self.segment, self.facts, self.theirs = segment, facts, theirs
+    """A segment of SpikeInterface's. `beside` has as many samples, and gives their sync channels, events and times."""
+
+    def __init__(self, segment: Any, facts: Facts, theirs: Theirs, beside: Source | None = None) -> None:
+        self.segment, self.facts, self.theirs, self._beside = segment, facts, theirs, beside
+        if beside:
+            self.tables, self.events = tables_of(beside), events_unless_in_sync(beside)
         self.parts, self.foreign = theirs.feeds, list(dict.fromkeys(theirs.names))
         self.notes = [*(note for part in self.parts for note in part.notes), *theirs.notes]
         self.name = ", ".join([*(part.name for part in self.parts), *dict.fromkeys(path.name for path in theirs.paths)])
@@ -74,7 +82,18 @@ class Foreign(Source):
         for call in range(calls):
             first, last = ((stop - start) * each // calls for each in (call, call + 1))
             rows.samples[first:last] = self._traces(start + first, start + last)
+        for first in range(start, stop, _SYNC_ROWS) if self.facts.sync_ids else ():
+            assert self._beside
+            with space.briefly():
+                sync = self._beside.read(first, min(first + _SYNC_ROWS, stop), space).sync
+                rows.sync[first - start :][: len(sync)] = sync
         return rows
+
+    def room(self, rows: int) -> int:
+        return super().room(rows) + (self._beside.room(_SYNC_ROWS) if self._beside and self.facts.sync_ids else 0)
+
+    def placements(self) -> Sequence[Placement]:
+        return [Placement(self._beside, 0, 0, self.facts.samples)] if self._beside else []
 
     def most_unknown_memory(self) -> int | None:
         seconds = 1.5 * self.least_task_rows / self.facts.rate + 2 * sum(self.theirs.margins)
@@ -90,12 +109,14 @@ class Foreign(Source):
         return [spikeinterface.__version__, self.theirs.digests, self.least_task_rows, files, self._sampled, feeds]
 
     def prepare(self) -> None:
-        for part in self.parts:
+        for part in (*self.parts, *([self._beside] if self._beside and self.facts.sync_ids else [])):
             part.prepare()
 
     def __reduce__(self) -> tuple[Any, ...]:
         file = io.BytesIO()
-        _Pickler(file, self.theirs.readers).dump((self.segment, self.facts, replace(self.theirs, kept=())))
+        _Pickler(file, self.theirs.readers).dump(
+            (self.segment, self.facts, replace(self.theirs, kept=()), self._beside)
+        )
         return _unpickle, (file.getvalue(),)
 
     @functools.cached_property
@@ -129,7 +150,7 @@ class Foreign(Source):
         return traces
 
     def _call_rows(self) -> int:
-        """Long enough that margins and stored chunks are not computed many times over. Never a matter of tuning."""
+        """Return a length at which margins and stored chunks are not computed many times over. It is never tuned."""
         theirs = self.theirs
         if theirs.unsteady:
             return max(1, int(self.facts.rate))  # As its own `save` does, which then gives the same samples.
@@ -166,7 +187,7 @@ class _StandIn:
 
 
 def _segment_of(recording: Any, index: int) -> Any:
-    return recording.segments[index]
+    return segments_of(recording)[index]
 
 
 def _unpickle(pickled: bytes) -> Foreign:

@@ -7,24 +7,47 @@ from typing import Any
 
 import numpy as np
 
-from headrace.errors import warn
+from headrace.errors import HeadraceError, warn
 from headrace.recordings import steps
-from headrace.recordings.bridge.built import Built, Unrecognised
+from headrace.recordings.bridge.built import Built, Unrecognised, with_sync_of
 from headrace.recordings.facts import Facts, numbered
-from headrace.recordings.readers import cbin, zarr_tables
-from headrace.recordings.sidecar import cbin_index
-from headrace.recordings.source import ArraySource, FileSource, Relabelled, Table
+from headrace.recordings.readers import cbin, openephys, zarr_tables
+from headrace.recordings.readers.opening import find
+from headrace.recordings.readers.outputs import find_output
+from headrace.recordings.sidecar import ZARR_TRACES, cbin_index
+from headrace.recordings.source import ArraySource, FileSource, Relabelled, Source, Table
 
 
-def _columns(table: Table, wanted: Any, facts: Facts, metadata: list[Path], notes: list[str]) -> Built:
-    """The channels are these columns of the table."""
+def _columns(
+    table: Table, wanted: Any, facts: Facts, metadata: list[Path], notes: list[str], own: FileSource | None = None
+) -> Built:
+    """Return these columns of the table as the channels. `own` is the same file, as our own reader opens it."""
     columns = np.arange(table.columns)[wanted]
     if table.dtype != facts.dtype or columns.size != facts.channels:
         raise Unrecognised("its file is not as it describes it")
-    if np.array_equal(columns, np.arange(facts.channels)):
-        return Built(FileSource(facts, table, metadata, notes))
-    whole = FileSource(replace(facts, channel_ids=numbered(table.columns)), table, metadata, notes)
-    return Built(whole).then(steps.select, columns)
+    if own and (own.table != table or own.facts.samples != facts.samples):
+        own = None
+    kept = np.delete(np.arange(table.columns), own.aside)[: own.facts.channels] if own else np.empty(0, int)
+    whole: Source
+    if own and np.isin(columns, kept).all():
+        labels = with_sync_of(replace(facts, channel_ids=numbered(len(kept)), used=own.facts.used), own.facts)
+        whole, columns = Relabelled([replace(own, notes=notes)], labels), np.searchsorted(kept, columns)
+    else:
+        is_first = np.array_equal(columns, np.arange(facts.channels))
+        labels = facts if is_first else replace(facts, channel_ids=numbered(table.columns))
+        whole = FileSource(labels, table, metadata, notes)
+    is_whole = np.array_equal(columns, np.arange(whole.facts.channels))
+    return Built(whole) if is_whole else Built(whole).then(steps.select, columns)
+
+
+def _own(path: Path) -> FileSource | None:
+    """Return the file as our own reader opens it, with the sync channels and the events that SpikeInterface leaves."""
+    try:
+        found = find(path)
+        source = found[0].open() if len(found) == 1 else None
+    except (HeadraceError, OSError):
+        return None
+    return source if isinstance(source, FileSource) else None
 
 
 def _binary(segment: Any, recording: Any, facts: Facts) -> Built:
@@ -33,7 +56,7 @@ def _binary(segment: Any, recording: Any, facts: Facts) -> Built:
     table = Table(
         Path(segment.file_path).absolute(), int(segment.num_channels), segment.dtype, int(segment.file_offset)
     )
-    return _columns(table, slice(None), facts, [], [])
+    return _columns(table, slice(None), facts, [], [], _own(table.path) if find_output(table.path) else None)
 
 
 def _array(segment: Any, recording: Any, facts: Facts) -> Built:
@@ -58,7 +81,9 @@ def _neo(segment: Any, recording: Any, facts: Facts) -> Built:
     path, wanted = Path(buffer["file_path"]).absolute(), reader._stream_buffer_slice[stream["id"]]
     table = Table(path, int(buffer["shape"][1]), np.dtype(buffer["dtype"]), int(buffer["file_offset"]))
     notes = _changed_settings(reader, segment.segment_index, str(stream["name"]))
-    return _columns(table, slice(None) if wanted is None else wanted, facts, [path.with_suffix(".meta")], notes)
+    meta = path.with_suffix(".meta")
+    own = _own(path) if meta.is_file() or path.name == openephys.DATA else None
+    return _columns(table, slice(None) if wanted is None else wanted, facts, [meta], notes, own)
 
 
 def _changed_settings(reader: Any, segment: int, stream: str) -> list[str]:
@@ -77,12 +102,13 @@ def _changed_settings(reader: Any, segment: int, stream: str) -> list[str]:
 
 
 def _zarr(segment: Any, recording: Any, facts: Facts) -> Built:
-    from zarr.storage import LocalStore
-
     array = segment._timeseries
-    if type(array.store) is not LocalStore:
-        raise Unrecognised("it is not on a mounted file system")
-    root = array.store.root.absolute()
+    if type(array.store).__name__ not in ("LocalStore", "DirectoryStore"):
+        if type(getattr(array, "chunk_store", None)).__name__ != "DirectoryStore":  # With consolidated metadata.
+            raise Unrecognised("it is not on a mounted file system")
+    root = Path(getattr(array.store, "root", None) or array.chunk_store.path).absolute()
+    if find_output(root) and array.path == ZARR_TRACES and (own := _own(root)):
+        return _columns(own.table, slice(None), facts, [root], [], own)
     table, notes = zarr_tables.open_table(root / array.path)
     return _columns(table, slice(None), facts, [root], notes)
 
@@ -90,14 +116,15 @@ def _zarr(segment: Any, recording: Any, facts: Facts) -> Built:
 def _cbin(segment: Any, recording: Any, facts: Facts) -> Built:
     path = Path(recording._kwargs["cbin_file_path"])
     metadata = [cbin_index(path), path.with_suffix(".meta")]
-    return _columns(cbin.open_table(path), slice(None if segment._load_sync_channel else -1), facts, metadata, [])
+    wanted = slice(None if segment._load_sync_channel else -1)
+    return _columns(cbin.open_table(path), wanted, facts, metadata, [], _own(path))
 
 
 def exported(segment: Any, facts: Facts) -> Built:
-    """One of ours, coming back."""
+    """Return a recording of ours that has come back."""
     chain = segment.exported.chain
     part = Built(chain.source, tuple(chain.steps)).as_part()
-    return Built(Relabelled([part], facts))
+    return Built(Relabelled([part], with_sync_of(replace(facts, used=chain.facts.used), chain.facts)))
 
 
 # By the class of the segment, under spikeinterface.

@@ -16,7 +16,7 @@ Options = Mapping[str, Any]
 
 
 def _expect(**options: tuple[Any, Any]) -> None:
-    """Each is its value, and the only one that we follow."""
+    """Raise unless each option, given as its value and the only value that we follow, has that one."""
     for name, (value, followed) in options.items():
         if not (value is followed or (np.isscalar(value) and value == followed)):
             raise Unrecognised(f"it has {name}={value!r}" if np.isscalar(value) else f"it is given {name}")
@@ -54,7 +54,7 @@ def _notch(built: Built, segment: Any, options: Options) -> Built:
 
 
 def _phase_shift(built: Built, segment: Any, options: Options) -> Built:
-    _expect(method=(segment.method, "fft"))
+    _expect(method=(getattr(segment, "method", "fft"), "fft"))
     if segment.margin < _SHORTEST_SHIFT_MARGIN and segment.margin < 0.02 * built.facts.rate:
         raise Unrecognised(f"it has margin_ms={options['margin_ms']}")
     if built.facts.dtype.kind == "u":
@@ -110,7 +110,7 @@ def _interpolate(built: Built, segment: Any, options: Options) -> Built:
 
 
 def _decimate(built: Built, segment: Any, options: Options) -> Built:
-    built, antialias = built.rounded(), bool(segment._antialias)
+    built, antialias = built.rounded(), bool(getattr(segment, "_antialias", False))
     if antialias:
         _expect(decimation_offset=(segment._decimation_offset, 0))
     elif built.facts.dtype.kind == "f" and np.dtype(segment._dtype).kind != "f":
@@ -121,6 +121,8 @@ def _decimate(built: Built, segment: Any, options: Options) -> Built:
 
 
 def _resample(built: Built, segment: Any, options: Options) -> Built:
+    if not hasattr(segment, "_up"):
+        raise Unrecognised("before SpikeInterface 0.105 it uses another filter")
     if segment._up != 1 or segment._has_gaps:
         raise Unrecognised("its samples have gaps" if segment._has_gaps else "its new rate does not divide the old")
     return built.rounded().then(steps.decimate, segment._down, True)

@@ -12,25 +12,25 @@ from spikeinterface.core.motion import Motion
 from headrace.engine.fingerprint import CodeIdentity
 from headrace.recordings.readers.outputs import find_output
 
-_NOT_SAMPLES = ("_parent_extractor", "_time_vector", "_t_start")
+_NOT_SAMPLES = ("_parent_extractor", "_time_vector", "_t_start", "time_vector", "t_start")
 _DEEPEST = 3
 
 
 def library_name(thing: object) -> str | None:
-    """Its class as a path under spikeinterface. None for a class from elsewhere, and for an object that is patched."""
+    """Return its class as a path under spikeinterface, or None for a class from elsewhere or a patched object."""
     package, _, module = type(thing).__module__.partition(".")
     patched = "get_traces" in vars(thing) or getattr(type(thing).get_traces, "__module__", "").split(".")[0] != package  # type: ignore[attr-defined]
     return f"{module}.{type(thing).__qualname__}" if package == "spikeinterface" and not patched else None
 
 
 def held(value: Any, kind: type) -> list[Any]:
-    """The value, or its items, where they are of that kind."""
+    """Return the value, or its items, where they are of that kind."""
     items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
     return [item for item in items if isinstance(item, kind)]
 
 
 def lineage(recording: Any, seen: set[int] | None = None) -> Iterator[Any]:
-    """The recordings that it draws on, and then itself."""
+    """Yield the recordings that it draws on, and then itself."""
     seen = set() if seen is None else seen
     if id(recording) not in seen:
         seen.add(id(recording))
@@ -41,7 +41,7 @@ def lineage(recording: Any, seen: set[int] | None = None) -> Iterator[Any]:
 
 
 def describe(recording: Any, segment: Any, files: list[Path], inputs: Collection[Any] = ()) -> str:
-    """A digest of a step's code and numbers, and of all beneath it but `inputs`. Paths go into `files` instead."""
+    """Return a digest of a step's code and numbers, and of all beneath it but `inputs`. Paths go into `files`."""
 
     def plain(name: str, value: Any) -> Any:
         if isinstance(value, BaseRecording):
@@ -78,9 +78,11 @@ def describe(recording: Any, segment: Any, files: list[Path], inputs: Collection
 
 
 def raw_files(folder: Path, depth: int = _DEEPEST) -> Iterator[Path]:
-    """Those that a reader of this folder may need, which leaves out the outputs that have been written into it."""
+    """Yield the files that a reader of this folder may need, and not the outputs that have been written into it."""
     entries = sorted(folder.iterdir()) if os.access(folder, os.R_OK | os.X_OK) else []
-    outputs = tuple(each.stem for each in entries if each.suffix == ".json" and find_output(each))
+    outputs = tuple(
+        each.name.removesuffix(".json") for each in entries if each.suffix in (".json", ".nwb") and find_output(each)
+    )
     for entry in entries:
         if entry.name.startswith(outputs) or entry.suffix == ".partial" or f"{entry.stem}.cbin" in outputs:
             continue

@@ -8,9 +8,11 @@ from spikeinterface.core import concatenate_recordings
 
 from headrace.errors import InputError, UsageError, warn
 from headrace.recordings.bridge.built import Built
+from headrace.recordings.bridge.clocks import clock_of
 from headrace.recordings.bridge.objects import library_name, lineage
+from headrace.recordings.bridge.versions import has_time_vector, segments_of
 from headrace.recordings.bridge.walking import Walk
-from headrace.recordings.facts import nearest_sample_type
+from headrace.recordings.facts import Facts, nearest_sample_type
 from headrace.recordings.readers.candidate import Segment
 from headrace.recordings.readers.headerless import Described
 from headrace.recordings.readers.labels import labelled
@@ -35,7 +37,8 @@ def open_recording(recording: Any, stream: str | None, segment: Segment, given: 
     if not recording.get_num_samples(index) or not recording.get_num_channels():
         raise InputError(f"This {name} holds no samples. Check its files, and its slices.")
 
-    built = Walk(recording).segment(index)
+    walk, top = Walk(recording), segments_of(recording)[index]
+    built = walk.segment(index)
     facts, notes = labelled(
         built.facts,
         np.asarray(recording.channel_ids),
@@ -43,19 +46,33 @@ def open_recording(recording: Any, stream: str | None, segment: Segment, given: 
         {key: recording.get_annotation(key, copy=False) for key in recording.get_annotation_keys()},
         recording.get_probegroup() if recording.has_probe() else None,
     )
-    facts = replace(facts, rate=recording.sampling_frequency, start_time=float(recording.get_start_time(index)) or None)
+    facts = replace(facts, rate=recording.sampling_frequency, **_clock(walk, top, built.facts))
+    if facts.used is None and walk.unused_ids:
+        facts = replace(facts, used=np.array([each not in walk.unused_ids for each in recording.channel_ids.tolist()]))
     shifted = any((library_name(each) or "").endswith(".PhaseShiftRecording") for each in lineage(recording))
     if shifted and facts.sample_shifts is not None:  # It leaves the property as it was, which invites a second shift.
         facts = replace(facts, sample_shifts=np.zeros(facts.channels))
-    if recording.has_time_vector(index):
-        notes.append("The time of each sample is not carried over: samples are evenly spaced from the first one's.")
+    if walk.has_sync and not facts.sync_ids:
+        notes.append("The sync channels cannot follow this chain's change of samples. Take them from the raw file.")
     if any(isinstance(step, Shifting) for each in built.as_source().walk() for step in getattr(each, "steps", ())):
         notes.append("phase_shift runs as a filter, which follows SpikeInterface's FFT up to 0.45 of the sample rate.")
     for note in nearest_sample_type(np.dtype(recording.get_dtype()), name)[1]:
         warn(note)
         notes.append(note)
 
-    noted = Relabelled([built.source], built.source.facts)
+    beneath = built.source.facts
+    if shift := (facts.start_time or 0) - (built.facts.start_time or 0):  # Events are timed by the source's clock.
+        beneath = replace(beneath, start_time=(beneath.start_time or 0) + shift)
+    noted = Relabelled([built.source], beneath)
     noted.notes = [*noted.notes, *notes]
     check_agrees(Relabelled([noted], facts), given)
     return Built(noted, built.steps).labelled(facts)
+
+
+def _clock(walk: Walk, top: Any, ours: Facts) -> dict[str, Any]:
+    """Return the fields in which SpikeInterface's clock replaces ours. Its joins, and some readers, forget the time."""
+    theirs, counted = clock_of(top, ours.rate), walk.counted_seconds(top)
+    if has_time_vector(top):
+        return theirs
+    is_counted = counted is not None and abs(theirs.get("start_time", 0) - counted) * ours.rate < 0.5
+    return {} if is_counted and ours.start_time is not None else {"start_time": theirs.get("start_time")}

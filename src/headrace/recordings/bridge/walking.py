@@ -3,6 +3,7 @@
 import copy
 import itertools
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,16 @@ import numpy as np
 from spikeinterface.core import BaseRecording, BaseRecordingSegment
 
 from headrace.errors import UsageError, warn
-from headrace.recordings.bridge import leaves, native
-from headrace.recordings.bridge.built import Built, Unrecognised, bare_facts
+from headrace.recordings.bridge import leaves, native, sync
+from headrace.recordings.bridge.built import Built, Unrecognised, bare_facts, with_sync_of
+from headrace.recordings.bridge.clocks import clock_of
 from headrace.recordings.bridge.exported import Feed, HeadraceRecording, HeadraceSegment
 from headrace.recordings.bridge.foreign import Foreign, Theirs, WholeRecording
 from headrace.recordings.bridge.objects import describe, held, library_name, lineage
-from headrace.recordings.facts import Facts, nearest_sample_type
+from headrace.recordings.bridge.versions import drop_time_vector, has_time_vector, segments_of
+from headrace.recordings.facts import Facts, joined, nearest_sample_type
 from headrace.recordings.readers.joining import describe_gap
-from headrace.recordings.source import Concatenation
+from headrace.recordings.source import Concatenation, Relabelled
 
 _JOIN, _APPEND, _CHOOSE = (f"core.segmentutils.{name}SegmentRecording" for name in ("Concatenate", "Append", "Select"))
 # Above a step of theirs these stay theirs too, since they tell it which samples it need not compute.
@@ -33,23 +36,26 @@ _STEADY = re.compile(
 
 
 class Walk:
+    """The translation of one SpikeInterface recording, in which each of its segments is built once."""
+
     def __init__(self, recording: Any) -> None:
         self._top = recording
         self._owners: dict[int, tuple[Any, int]] = {}
         self._built: dict[int, Built] = {}
+        self._besides: dict[int, Built | None] = {}
+        self.unused_ids: set[Any] = set()  # Of the channels that our own readers know to be unused.
+        self.has_sync = False  # Whether any of its files has sync channels.
         for each in lineage(recording):
             if library_name(each) != _CHOOSE:  # That one lends its parent's segments.
-                segments = getattr(each, "segments", ())
-                self._owners |= {id(segment): (each, index) for index, segment in enumerate(segments)}
+                self._owners |= {id(segment): (each, index) for index, segment in enumerate(segments_of(each))}
 
     def segment(self, index: int) -> Built:
-        top = self._top
+        top, segment = self._top, segments_of(self._top)[index]
         ordinary = type(top).get_traces is BaseRecording.get_traces and "get_traces" not in vars(top)
-        if ordinary and hasattr(top, "segments") and id(top.segments[index]) in self._owners:
-            return self._build(top.segments[index])
-        whole, paths = WholeRecording(top, index), list[Path]()
-        why = "it has a get_traces of its own" if hasattr(top, "segments") else "this SpikeInterface is before 0.106"
-        digest = describe(top, top.segments[index] if hasattr(top, "segments") else None, paths)
+        if ordinary and id(segment) in self._owners:
+            return self._build(segment)
+        whole, paths, why = WholeRecording(top, index), list[Path](), "it has a get_traces of its own"
+        digest = describe(top, segment, paths)
         known = Theirs(
             digests=(digest, str(index)),
             paths=tuple(paths),
@@ -57,7 +63,19 @@ class Walk:
             unshareable=(why,),
             readers=((whole, None, 0),),
         )
-        return Built(Foreign(whole, _facts(top, whole), known + _named(top, why)))
+        facts, beside = sync.carried(self._beside(segment) if id(segment) in self._owners else None, _facts(top, whole))
+        return Built(Foreign(whole, facts, known + _named(top, why), beside))
+
+    def counted_seconds(self, segment: Any) -> float | None:
+        """Return the start time that SpikeInterface gives a segment whose clock only counts from a join or a file."""
+        if id(segment) not in self._owners:
+            return None
+        recording, inputs = self._owners[id(segment)][0], self._inputs(segment)
+        if library_name(recording) == _JOIN or not inputs:
+            return None if clock_of(segment, recording.sampling_frequency) else 0.0
+        skipped = vars(segment).get("start_frame", 0) + vars(segment).get("_decimation_offset", 0)
+        below = self.counted_seconds(inputs[0])
+        return None if below is None else below + skipped / self._owners[id(inputs[0])][0].sampling_frequency
 
     def _build(self, segment: Any) -> Built:
         if id(segment) not in self._built:
@@ -67,8 +85,34 @@ class Walk:
                 built = self._ours(segment, recording, inputs)
             except Unrecognised as why:
                 built = self._theirs(segment, recording, index, inputs, str(why))
-            self._built[id(segment)] = built
+            self._built[id(segment)] = built = built if inputs else self._with_its_clock(built, segment, recording)
         return self._built[id(segment)]
+
+    def _with_its_clock(self, leaf: Built, segment: Any, recording: Any) -> Built:
+        """Return a reader with SpikeInterface's times where it has any, and keep what else ours has found."""
+        self.has_sync |= bool(leaf.facts.sync_ids)
+        if leaf.facts.used is not None:
+            self.unused_ids.update(recording.channel_ids[~leaf.facts.used].tolist())
+        if isinstance(leaf.source, Foreign) or not (clock := clock_of(segment, leaf.facts.rate)):
+            return leaf
+        source = Relabelled([leaf.source], replace(leaf.source.facts, **clock))
+        return Built(source, tuple(replace(step, after=replace(step.after, **clock)) for step in leaf.steps))
+
+    def _beside(self, segment: Any) -> Built | None:
+        """Return the sync channels, the events and the times of a segment, straight from the files beneath it."""
+        if id(segment) not in self._besides:
+            recording, inputs = self._owners[id(segment)][0], self._inputs(segment)
+            found = None
+            if not inputs and "get_traces" not in vars(segment):
+                leaf = self._build(segment)
+                found = None if isinstance(leaf.source, Foreign) else sync.without_work(leaf)
+            elif inputs and library_name(recording) == _JOIN:
+                parts = [part for each in inputs if (part := self._beside(each))]
+                found = sync.joined(parts) if len(parts) == len(inputs) else None
+            elif inputs and (below := self._beside(inputs[0])):
+                found = sync.following(below, segment, _facts(recording, segment))
+            self._besides[id(segment)] = found
+        return self._besides[id(segment)]
 
     def _inputs(self, segment: Any) -> list[Any]:
         inputs = (each for value in vars(segment).values() for each in held(value, BaseRecordingSegment))
@@ -82,7 +126,7 @@ class Walk:
             raise Unrecognised("it is not SpikeInterface's own class, or has been changed")
         parts = [self._build(each) for each in inputs]
         if name == _APPEND and len(parts) == 1:
-            return parts[0] if parts[0].facts.rate == facts.rate else Built(parts[0].as_part(facts))
+            return parts[0] if parts[0].facts.rate == facts.rate else Built(parts[0].as_part(_as_part(facts, parts[0])))
         if name in _PLUMBING and all(isinstance(part.source, Foreign) and not part.steps for part in parts):
             raise Unrecognised("")
         if not (name == _JOIN or name in native.STEPS or kind in leaves.READERS):
@@ -91,24 +135,27 @@ class Walk:
             raise Unrecognised(f"its samples are {recording.get_dtype()}")
         try:
             if name == _JOIN:
-                joined = Concatenation([part.as_part(_facts_of_part(facts, part)) for part in parts])
-                joined.notes = [*joined.notes, *_breaks(recording, inputs)]
-                return Built(joined)
+                kinds = {(len(it.facts.sync_ids), it.facts.sync_dtype, *it.facts.sync_scales.values()) for it in parts}
+                whole = Concatenation(
+                    [part.as_part(_as_part(facts, part, keep_sync=len(kinds) == 1)) for part in parts]
+                )
+                whole.notes = [*whole.notes, *_breaks(recording, inputs)]
+                return Built(whole)
             if kind in leaves.READERS:
                 return leaves.READERS[kind](segment, recording, facts)
             built = _step(native.STEPS[name], parts, segment, recording).typed(facts.dtype)
         except UsageError as error:
             raise Unrecognised(f"Headrace's own step would refuse it ({str(error).partition('. ')[0]})") from None
         except (AttributeError, KeyError) as error:
-            raise Unrecognised(f"it is not as in SpikeInterface 0.106 ({error})") from None
+            raise Unrecognised(f"this version of SpikeInterface has changed it ({error})") from None
         if (built.facts.samples, built.facts.channels) != (facts.samples, facts.channels):
             raise Unrecognised("its size is not that of its options")
         return built
 
     def _theirs(self, segment: Any, recording: Any, index: int, inputs: list[Any], why: str) -> Built:
-        """A copy of the segment, with each input that we can compute replaced. The user's objects are not changed."""
-        # Time vectors reach a step through its input, and Headrace has none.
-        whole = not inputs or any(each.has_time_vector() and not _ignores_times(segment) for each in inputs)
+        """Return a copy of the segment, with each input that we can compute replaced. The user's is not changed."""
+        # Time vectors reach a step through its input, and a source of ours gives it none.
+        whole = not inputs or any(has_time_vector(each) and not _ignores_times(segment) for each in inputs)
         facts, paths, name = _facts(recording, segment), list[Path](), library_name(segment)
         known, stand_ins = Theirs(), {}
         for each in () if whole else inputs:
@@ -122,10 +169,9 @@ class Walk:
                     source.facts.rate, source.facts.channels
                 )
         clone = segment if whole else _with_inputs(segment, stand_ins)
-        if (
-            not whole and _ignores_times(segment) and "resample" not in str(name)
-        ):  # That one takes its length from them.
-            clone._time_vector = None  # They would go to every worker.
+        # The times would go to every worker, and only resampling takes its length from them.
+        if not whole and _ignores_times(segment) and "resample" not in str(name):
+            drop_time_vector(clone)
         margins = (vars(segment).get(key) for key in ("margin", "_margin", "margin_samples"))
         margin = max((each for each in margins if isinstance(each, (int, np.integer))), default=0)
         opaque = (whole and inputs) or any(held(value, BaseRecording) for value in vars(segment).values())
@@ -144,11 +190,15 @@ class Walk:
             named += Theirs(notes=(f"So do the steps beneath {type(recording).__name__}, whose times it may need.",))
         if library_name(recording) == _JOIN:
             named += Theirs(notes=tuple(_breaks(recording, inputs)))
-        return Built(Foreign(clone, facts, known + named))
+        facts = replace(facts, **clock_of(segment, facts.rate))
+        if library_name(recording) == _JOIN:
+            facts = replace(facts, **_clock_of_join(facts, [self._build(each) for each in inputs]))
+        facts, beside = sync.carried(self._beside(segment) if inputs else None, facts)
+        return Built(Foreign(clone, facts, known + named, beside))
 
 
 def _ignores_times(segment: Any) -> bool:
-    """Whether its `get_traces` is known not to ask for them. Motion correction lies outside these packages."""
+    """Return whether its `get_traces` is known not to ask for them. Motion correction lies outside these packages."""
     return (library_name(segment) or "").startswith(("core.", "preprocessing."))
 
 
@@ -160,15 +210,21 @@ def _facts(recording: Any, segment: Any) -> Facts:
     return bare_facts(recording.sampling_frequency, segment.get_num_samples(), dtype, recording.get_num_channels())
 
 
-def _facts_of_part(facts: Facts, part: Built) -> Facts:
-    """Those of a join, with the length of one part. SpikeInterface lets the parts' rates differ a little."""
-    return bare_facts(facts.rate, part.facts.samples, facts.dtype, facts.channels)
+def _as_part(facts: Facts, part: Built, *, keep_sync: bool = True) -> Facts:
+    """Return the facts of a join with the length and the clock of one part, whose own rate may differ a little."""
+    own = with_sync_of(bare_facts(facts.rate, part.facts.samples, facts.dtype, facts.channels), part.facts)
+    return own if keep_sync else replace(own, sync_ids=(), sync_dtype=facts.sync_dtype, sync_scales={})
+
+
+def _clock_of_join(facts: Facts, parts: list[Built]) -> dict[str, Any]:
+    whole = joined([_as_part(facts, part) for part in parts])
+    return {"start_time": whole.start_time, "stretches": whole.stretches}
 
 
 def _step(known: native.Known, parts: list[Built], segment: Any, recording: Any) -> Built:
     options = recording._kwargs
     if type(segment).__name__ != known.segment or len(parts) != 1:
-        raise Unrecognised("it is not as in SpikeInterface 0.106")
+        raise Unrecognised("this version of SpikeInterface has changed it")
     if known.options and (unknown := sorted(options.keys() - set(known.options.split()))):
         raise Unrecognised(f"it has the option {unknown[0]}")
     return known.build(parts[0], segment, options)
@@ -198,7 +254,7 @@ def _with_inputs(segment: Any, stand_ins: dict[int, Any]) -> Any:
 
 
 def _stored_chunks(segment: Any, facts: Facts) -> list[float]:
-    """In seconds, for each HDF5 or Zarr array of samples that it holds."""
+    """Return the seconds in a chunk of each HDF5 or Zarr array of samples that it holds."""
     arrays = (value for value in vars(segment).values() if type(value).__module__.startswith(("h5py", "zarr")))
     return [
         array.chunks[0] / facts.rate
@@ -208,7 +264,7 @@ def _stored_chunks(segment: Any, facts: Facts) -> list[float]:
 
 
 def _breaks(recording: Any, segments: list[Any]) -> list[str]:
-    """What a join hides. The user has asked for it, so lost time is only noted, but other channels are warned of."""
+    """Return what a join hides. The user has asked for it, so lost time is only noted, but other channels warn."""
     first, *others = map(_traits, recording._kwargs["recording_list"])
     notes, rate = [], recording.sampling_frequency
     for index, other in enumerate(others, 1):

@@ -109,4 +109,5 @@ class _OurZarr(FileSource):
 
     def identity(self) -> Any:
         chunks = (path.stat() for path in stored.zarr_chunks(self.table.path, self.sidecar))
-        return [self.sidecar.stored.fingerprint, digest([(chunk.st_size, chunk.st_mtime_ns) for chunk in chunks])]
+        job = {**self.sidecar.stored.fingerprint, **self.sidecar.stored.reads}
+        return [job, digest([(chunk.st_size, chunk.st_mtime_ns) for chunk in chunks])]

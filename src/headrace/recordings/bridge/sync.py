@@ -1,0 +1,72 @@
+"""Carries sync channels, events and times round the steps that stay with SpikeInterface, which knows none of them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.engine.options import Options
+from headrace.errors import InputError
+from headrace.recordings import steps
+from headrace.recordings.bridge.built import Built, with_sync_of
+from headrace.recordings.facts import Facts
+from headrace.recordings.source import Concatenation, Source
+
+
+def without_work(built: Built) -> Built:
+    """Return the same sync channels, events and times, with one channel and no step but slices and decimation."""
+    plain = Built(built.source).then(steps.select, [0])
+    for step in built.steps:
+        if isinstance(step, steps.Slicing):
+            plain = plain.then(steps.slice_samples, step.start, step.start + step.after.samples)
+        elif isinstance(step, steps.Decimating):
+            plain = plain.then(steps.decimate, step.factor, False)
+    return plain
+
+
+def joined(parts: Sequence[Built]) -> Built | None:
+    try:
+        return Built(Concatenation([part.as_source() for part in parts]))
+    except InputError:
+        return None
+
+
+def following(below: Built, segment: Any, facts: Facts) -> Built | None:
+    """Return what lies beside a step's output, given what lies beside its input. Return None where that is unknown."""
+    kind, factor = type(segment).__name__, below.facts.rate / facts.rate
+    if kind == "FrameSliceRecordingSegment":
+        below = below.then(steps.slice_samples, segment.start_frame, segment.end_frame)
+    elif kind in ("DecimateRecordingSegment", "ResampleRecordingSegment") and abs(factor - round(factor)) < 1e-9:
+        below = below.then(steps.slice_samples, getattr(segment, "_decimation_offset", 0), None)
+        below = below.then(steps.decimate, round(factor), False) if round(factor) > 1 else below
+        if below.facts.samples == facts.samples + 1:
+            below = below.then(steps.slice_samples, 0, facts.samples)
+    is_alike = below.facts.samples == facts.samples and abs(below.facts.rate / facts.rate - 1) < 1e-4
+    return below if is_alike else None
+
+
+def carried(beside: Built | None, facts: Facts) -> tuple[Facts, Source | None]:
+    """Return a step's facts with the sync channels and the clock of `beside`, and that as a source if it is needed."""
+    from headrace.recordings import edges
+
+    if beside is None:
+        return facts, None
+    source = beside.as_source()
+    return with_sync_of(facts, source.facts), source if source.facts.sync_ids or edges.has_lines(source) else None
+
+
+def events_unless_in_sync(source: Source) -> Callable[[], NDArray[Any]] | None:
+    """Return the source's events as a function, unless it has none or its sync channels hold them all."""
+    from headrace.recordings import edges
+
+    if not edges.has_lines(source) or edges.is_in_sync_words(source):
+        return None
+    return functools.partial(_all_events, source)
+
+
+def _all_events(source: Source) -> NDArray[Any]:
+    from headrace.recordings import edges
+
+    return np.array(edges.digital_events(source, (0, source.facts.samples), Options()))
