@@ -2,7 +2,8 @@
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from headrace.engine.options import Options
@@ -20,8 +21,9 @@ def write_each(
     options: Options,
     *,
     version: str | int | None = None,
+    inputs: Sequence[Path] = (),
 ) -> Report:
     if not callable(save) or inspect.iscoroutinefunction(save):
         raise UsageError(f"write_each needs a plain function save(value, path) after the template, and got {save!r}.")
     parsed = Template(template, fans_out=any(stage.kind == "flat_map" for stage in listed.stages))
-    return run_each(listed, parsed, save, options, None if version is None else str(version))
+    return run_each(listed, parsed, save, options, None if version is None else str(version), inputs)

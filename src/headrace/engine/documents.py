@@ -161,10 +161,16 @@ def encoded(fields: Mapping[str, Any]) -> bytes:
     return b'%s"crc":"%08x"}' % (body, zlib.crc32(body))
 
 
+def is_intact(line: bytes) -> bool:
+    """Return whether a line from `encoded` passes its checksum."""
+    line = line.rstrip()
+    return line[-17:] == b'"crc":"%08x"}' % zlib.crc32(line[:-17])
+
+
 def decoded(line: bytes, shape: Shape = dict) -> dict[str, Any]:
     """What `encoded` was given."""
     fields: dict[str, Any] = parse_json(line, dict)
-    if fields.pop("crc", None) != f"{zlib.crc32(line.rstrip()[:-17]):08x}":
+    if fields.pop("crc", None) is None or not is_intact(line):
         raise Misfit("it fails its checksum")
     checked(fields, shape)
     return fields

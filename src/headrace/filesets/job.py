@@ -4,33 +4,38 @@ items --> the user's stages --> save --> publish
 (stamped)                       (staged) (synced, journalled, renamed)
 """
 
+import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from headrace.engine.fingerprint import CodeIdentity, digest
 from headrace.engine.items import is_plain, source_stage
 from headrace.engine.options import Options
 from headrace.engine.outputs.ownership import Patience
 from headrace.engine.parts import WHOLE
 from headrace.engine.plan import Failure, Stage, Task, Work, named_by
+from headrace.engine.reads import Read, Reads
 from headrace.engine.reports.progress import showing_progress
 from headrace.engine.reports.report import Recorder, Report
 from headrace.engine.runner import Run
 from headrace.engine.sharing import Errand
-from headrace.engine.trace import TaskEnded, Trace
+from headrace.engine.trace import CarriesState, TaskEnded, Trace
 from headrace.errors import UsageError
+from headrace.filesets.identifying import Code, code_of
 from headrace.filesets.ledger import Ledger
 from headrace.filesets.listing import FileList, common_base
 from headrace.filesets.owning import owning, staged
+from headrace.filesets.places import Places
 from headrace.filesets.publishing import Publisher, explaining
+from headrace.filesets.reading import ItemReads
 from headrace.filesets.saving import stage_output
 from headrace.filesets.status import is_finished
 from headrace.filesets.survey import Survey
 from headrace.filesets.template import Items, Template
+from headrace.host.objects.urls import is_object
 from headrace.host.storage import file_system
 from headrace.streams.stream import Listed, warn_of_skipped
 from headrace.units import count
@@ -52,58 +57,84 @@ class _Left:
 
 
 class _Job(NamedTuple):
-    survey: Survey
+    places: Places
+    todo: Sequence[int]
     stages: Sequence[Stage]
-    save: Callable[..., Any]
+    save: Stage
     seed: tuple[int, ...]
     held: int
 
     def work(self, ledger: Ledger, publisher: Publisher, trace: Trace) -> Work:
-        survey = self.survey
+        places = self.places
         trace.listen(Failure, publisher.fail)
-        stages = _all_stages(survey.sequence, self.stages, self.save, survey.template, ledger, publisher)
+        trace.listen(Read, publisher.see_reads)
+        trace.listen(CarriesState, publisher.see_state)
+        stages = _all_stages(places.sequence, self.stages, self.save, places.template, ledger, publisher)
         return Work(
-            _Left(survey.todo),
+            _Left(self.todo),
             stages,
             publisher.begin,
             fixed_memory=self.held,
             seed=self.seed,
-            name=_naming(survey.sequence),
+            name=_naming(places.sequence),
         )
 
 
 def run_each(
-    listed: Listed, template: Template, save: Callable[..., Any], options: Options, version: str | None
+    listed: Listed,
+    template: Template,
+    save: Callable[..., Any],
+    options: Options,
+    version: str | None,
+    inputs: Sequence[Path],
 ) -> Report:
-    sequence, indices, stages, seed, held, _ = listed
+    """Write the items that are left. `version` stands for all the code, and `inputs` are the source's own files."""
+    sequence, indices, stages, seed, held = listed[:5]
+    if version is not None:
+        stages = [dataclasses.replace(each, version=f"{version} {each.version or ''}") for each in stages]
     trace = Trace()
     recorder, files = Recorder(trace), _files_of(sequence, template)
     if files is not None:
         template.anchor(files)
-    ledger = Ledger.of(template.root, template.rest)
-    survey = Survey(sequence, Items(files), template, by_place=any(stage.rng is not None for stage in stages))
-    job, code = _Job(survey, stages, save, seed, held), _code_of(stages, save, seed, version, trace)
-    publisher = Publisher(survey, ledger, options)
+    ledger, code = Ledger.of(template.root, template.rest), code_of(stages, save, version, seed, trace)
+    known = [*inputs, *(file for function in code.functions for file in function.open_files)]
+    places = Places(
+        sequence,
+        Items(files),
+        template,
+        [str(file) for file in known if not is_object(file)],
+        [os.path.realpath(file) for function in code.functions for file in function.files],
+        by_place=any(stage.rng is not None for stage in stages),
+    )
     for note in options.notes:
         trace.note(note)
     part = options.part or WHOLE
     if len(indices) < len(sequence):  # Shards of one job do not meet, and each is known by its first item.
         part = (min(indices, default=0) * part[1] + part[0], len(sequence) * part[1])
     with owning(ledger, part, template.text, Patience(trace, unattended=options.is_shared)) as claim:
-        publisher.check = claim.check
         with explaining(template.text):
-            survey.take(indices, ledger, code, options, trace)
+            if (earlier := ledger.job()) and earlier.code == code.former_digest:
+                code = code._replace(digest=code.former_digest)
+            survey = Survey(places, ledger, code, options, trace)
+            survey.take(indices)
+        publisher = Publisher(places, ledger, survey.reads, options)
+        publisher.check, publisher.resumes = claim.check, bool(survey.reused)
         if survey.todo:
+            job = _Job(places, survey.todo, stages, Stage("save", save, version=version), seed, held)
             total, speed = survey.reused + len(survey.todo), lambda rate: f"{rate:,.{1 if rate >= 1 else 3}f} items/s"
             with showing_progress(publisher.progress, options.progress, template.text, total, speed):
                 publisher.progress.emit(TaskEnded(survey.reused, reused=True))
                 if options.cluster:
-                    again = functools.partial(_on_worker, job, ledger.staging, code, ledger.order + 1)
+                    again = functools.partial(
+                        _on_worker, job, ledger.staging, code.digest, ledger.order + 1, survey.held
+                    )
                     publisher.count_from(trace)
                     errand = Errand(again, claim.path, template.text, files or ())
                     options.cluster.run(errand, range(len(survey.todo)), options, trace)
                 else:
-                    Run(job.work(ledger, publisher, trace), options, trace, collect=publisher.collect).complete()
+                    with _settling(code, publisher):
+                        Run(job.work(ledger, publisher, trace), options, trace, collect=publisher.collect).complete()
+        places.history.close()
     recorder.stop()
     if publisher.failed:
         warn_of_skipped(
@@ -115,33 +146,48 @@ def run_each(
     summary = f"{template.text}{part_of}: {count(publisher.done, 'item')} done"
     summary += f", {survey.reused:,} found finished" * bool(survey.reused)
     summary += f", {publisher.failed:,} failed" * bool(publisher.failed)
+    summary += f", beside {count(survey.strays, 'output')} of other items" * bool(survey.strays)
     report = recorder.report(storage=file_system(Path(template.root)))
     with explaining(template.text):
-        finished = not publisher.failed and (
-            not options.part or _are_all_parts_done(survey, Ledger(ledger.folder), code)
-        )
+        finished = not publisher.failed and (not options.part or _are_all_parts_done(survey, Ledger(ledger.folder)))
     return dataclasses.replace(report, done=publisher.done, reused=survey.reused, summary=summary, finished=finished)
 
 
-def _are_all_parts_done(survey: Survey, ledger: Ledger, code: str) -> bool:
+@contextlib.contextmanager
+def _settling(code: Code, publisher: Publisher) -> Iterator[None]:
+    """Keep what a run does to the code's caches from counting as a change, unless it leaves a state half way."""
+    ended = False
+    try:
+        yield
+        ended = True
+    finally:
+        for function in code.functions if ended or not publisher.stateful else ():
+            function.settle()
+
+
+def _are_all_parts_done(survey: Survey, ledger: Ledger) -> bool:
     """The journal still lists an item whose input has changed, until the part that owns it has begun."""
-    return is_finished(ledger) and survey.is_all_current(ledger.records(), code)
+    return is_finished(ledger) and survey.is_all_current(ledger.history())
 
 
-def _on_worker(job: _Job, staging: Path, code: str, order: int, options: Options, trace: Trace) -> None:
-    """It has its own log, and saves within the driver's staging folder, which goes when the driver's claim does."""
+def _on_worker(job: _Job, staging: Path, code: str, order: int, held: Reads, options: Options, trace: Trace) -> None:
+    """Work with a log of its own, and save within the driver's staging folder, which goes when its claim does."""
     assert options.share
-    ledger = Ledger(staging.parent)
+    ledger, places = Ledger(staging.parent), job.places
     ledger.staging = staging / ledger.attempt
+    with explaining(text := places.template.text):
+        places.history = ledger.history()
     ledger.join(code, order, durable=options.durable)
-    publisher, text = Publisher(job.survey, ledger, options), job.survey.template.text
+    publisher = Publisher(places, ledger, reads := ItemReads(places.is_output, ledger.append), options)
     publisher.check = options.share.check
 
     def settle() -> None:
         with explaining(text):
             ledger.sync()
 
-    with staged(ledger, text):
+    with staged(ledger, text), contextlib.closing(places.history):
+        with explaining(text):
+            reads.carry(held)
         options.share.run(job.work(ledger, publisher, trace), options, trace, collect=publisher.collect, settle=settle)
 
 
@@ -163,36 +209,10 @@ def _files_of(sequence: Any, template: Template) -> FileList | None:
     return FileList(texts, common_base(texts)) if texts else None
 
 
-def _code_of(
-    stages: Sequence[Stage], save: Callable[..., Any], seed: tuple[int, ...], version: str | None, trace: Trace
-) -> str:
-    """What a stage needs, and where it runs, change no result."""
-
-    def identity(function: Any) -> str:
-        if version is not None:
-            return f"version {version}"
-        code = CodeIdentity(function)
-        for name in code.without_source:
-            trace.note(f"{name} has no source, so it is known by its bytecode, which an upgrade of Python changes.")
-        return code.digest
-
-    return digest(
-        [
-            [
-                stage.kind,
-                identity(stage.function) if stage.version is None else ["version", stage.version],
-                stage.rng is not None and [*seed, stage.rng],
-            ]
-            for stage in stages
-        ]
-        + [[identity(save)]]
-    )
-
-
 def _all_stages(
     sequence: Any,
     stages: Sequence[Stage],
-    save: Callable[..., Any],
+    save: Stage,
     template: Template,
     ledger: Ledger,
     publisher: Publisher,
@@ -208,9 +228,9 @@ def _all_stages(
         first = [source_stage(sequence), ours(unused("stamp"), publisher.stamp, takes_key=True)]
     # It stays with a value that the user has kept in this process, which may be unable to leave.
     executor = stages[-1].executor if stages and not stages[-1].gpus else "auto"
-    saving = functools.partial(stage_output, save, template, str(ledger.staging))
-    name = str(getattr(save, "__name__", "save")).replace("<lambda>", "save")
-    theirs = [*stages, Stage(unused(name), saving, executor=executor, takes_key=True)]
+    saving = functools.partial(stage_output, save.function, template, str(ledger.staging))
+    name = str(getattr(save.function, "__name__", "save")).replace("<lambda>", "save")
+    theirs = [*stages, Stage(unused(name), saving, executor=executor, takes_key=True, version=save.version)]
     last = ours(unused("publish"), publisher.publish, "chunk")
     return [*first, *(dataclasses.replace(stage, isolated=True) for stage in theirs), last]
 

@@ -8,7 +8,7 @@ from headrace.engine.outputs.ownership import Owner, living_owners
 from headrace.engine.parts import Missing
 from headrace.errors import UsageError
 from headrace.filesets.ledger import Ledger, ledgers_in
-from headrace.filesets.survey import is_in_place
+from headrace.filesets.places import is_in_place
 from headrace.filesets.template import Template
 
 
@@ -25,7 +25,7 @@ class Standing(NamedTuple):
 def is_finished(ledger: Ledger) -> bool:
     """By the journal alone."""
     job = ledger.job()
-    return not job or sum(record.code == job.code for record in ledger.records().values()) >= job.items
+    return not job or sum(record.code == job.code for record in ledger.history().values()) >= job.items
 
 
 def standings(text: str) -> list[Standing]:
@@ -40,13 +40,14 @@ def standings(text: str) -> list[Standing]:
     found = []
     for ledger in ledgers:
         if (job := ledger.job()) and rest in (None, job.template):
-            records = [record for _, record in sorted(ledger.records().items())]
-            numbers = [it.number for it in records if it.code == job.code and is_in_place(str(ledger.root), it)]
+            numbers, failed = list[int | None](), []
+            for key, record in ledger.history().items():
+                numbers += [record.number] if record.code == job.code and is_in_place(str(ledger.root), record) else []
+                failed += [(key, record.failures)] if record.failures else []
             done, known = len(numbers), {number for number in numbers if number is not None and number < job.items}
             # Where the list of inputs has changed, the numbers no longer tell.
             missing = Missing.among(known, job.items, job.parts) if len(known) == done else None
-            failed = [record.failures for record in records if record.failures]
-            failures = [failure for each in failed for failure in each]
+            failures = [failure for _, each in sorted(failed, key=lambda pair: pair[0]) for failure in each]
             owners = list(living_owners(ledger.folder, time.time()).values())
             name = str(ledger.root / job.template)
             found.append(Standing(name, min(done, job.items), job.items, len(failed), failures, owners, missing))

@@ -1,241 +1,266 @@
-"""Before a run: refuses what must not be written, and finds the items that are left to do."""
+"""Before a run: finds the items that are left to do, and refuses what must not be written."""
 
 import array
-import bisect
 import concurrent.futures
 import functools
 import itertools
 import os
-import stat
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple, TypeVar
 
+from headrace.engine.documents import encoded
+from headrace.engine.fingerprint import note_on_unidentified
 from headrace.engine.items import is_plain
 from headrace.engine.options import Options
+from headrace.engine.outputs.dependencies import refuse_to_share, starting_over
+from headrace.engine.outputs.inputs import paths_in
 from headrace.engine.parts import WHOLE, numbers_in
+from headrace.engine.reads import Reads
 from headrace.engine.trace import Trace
-from headrace.errors import OutputError, UsageError
-from headrace.filesets.ledger import Job, Ledger, Record, is_inside
-from headrace.filesets.saving import is_folder
-from headrace.filesets.stamps import Stamp, is_same, stamp_of, tree_of
-from headrace.filesets.template import Items, Template
+from headrace.errors import OutputError
+from headrace.filesets.guarding import Namesakes
+from headrace.filesets.history import History, Log, Record
+from headrace.filesets.identifying import Code
+from headrace.filesets.ledger import Job, Ledger, done_line
+from headrace.filesets.names import NameSet
+from headrace.filesets.places import Places, is_in_place
+from headrace.filesets.reading import ItemReads, Staleness
+from headrace.filesets.stamps import Stamp, is_same, unidentified_in
 from headrace.host import fresh
 from headrace.host.storage import file_system, is_remote
 from headrace.units import count
 
+T = TypeVar("T")
 _BATCH = 1024
+_HELD_BYTES = 1 << 20  # Of lines for the journal. More wait in a file.
+_NAMED_STRAYS = 3
+
+
+class _Look(NamedTuple):
+    number: int  # The item's index.
+    key: str
+    record: Record | None
+    stamp: Stamp | None = None  # As the item is now, where that was needed.
+    path: str | None = None  # Of the first file that it names.
+    finished: bool = False
+    stale: str | None = None  # A sentence on a read that has changed.
 
 
 class Survey:
-    def __init__(self, sequence: Any, items: Items, template: Template, *, by_place: bool) -> None:
-        self.sequence, self.items, self.template = sequence, items, template
+    """One look over a job's items. Nothing is written until all of them have passed."""
+
+    def __init__(self, places: Places, ledger: Ledger, code: Code, options: Options, trace: Trace) -> None:
         self.todo = array.array("q")
-        self.reused = 0
-        self.owned: dict[str, tuple[str, ...]] = {}  # By key, for items to do: the outputs that they had before.
-        self.inputs: set[str] = set()  # The inputs that lie below the root, named as outputs are.
-        self.left_out: list[int] = []  # The items that are this job's own outputs.
-        self._by_place = by_place
-        self._lines: list[dict[str, Any]] = []
+        self.reused = self.strays = 0  # The latter are outputs of items that the job no longer has.
+        self._places, self._ledger, self._code, self._options, self._trace = places, ledger, code, options, trace
+        self._held: Reads = {}  # What the code names, but for outputs.
+        self.held: Reads = {}  # The journal's entries for those.
+        self._needed: set[Log] = set()  # The logs that still say something.
+        self._carried: set[Log] = set()  # Those whose shared reads this run's log has taken over.
+        self._stateful, self._moved_up = "", False
+        self._lines: IO[bytes]  # For the journal.
+        self._has_news = False  # Whether any of those is about an item.
+        self._namesakes = Namesakes(places.template)
+        self.reads = ItemReads(places.is_output, self._keep)
 
-    def stamp(self, index: int, item: Any, outputs: Iterable[str], known: Stamp | None = None) -> Stamp:
-        return stamp_of(item, index if self._by_place else None, known, list(map(self.path, outputs)))
+    def take(self, indices: Sequence[int]) -> None:
+        with tempfile.SpooledTemporaryFile(_HELD_BYTES, dir=str(self._ledger.staging)) as self._lines:
+            self._take(indices)
+        self.reads.store = self._ledger.append
 
-    def number(self, index: int) -> int:
-        """An item's place among those that are inputs."""
-        return index - bisect.bisect(self.left_out, index)
+    def is_all_current(self, history: History) -> bool:
+        """Return whether every input file, of other parts too, has its outputs as it now is."""
+        places, staleness = self._places, Staleness(history, self._held, self._places.is_output)
 
-    def take(self, indices: Sequence[int], ledger: Ledger, code: str, options: Options, trace: Trace) -> None:
-        records, overwrite, part = ledger.records(), options.overwrite, options.part or WHOLE
-        ours = self._own_outputs_among_inputs(records, trace)
-        self.left_out = sorted(ours)
-        keys = self._keys(ours)
-        strays = {key: record for key, record in records.items() if key not in keys}
-        items = len(keys) + sum(record.code == code for record in strays.values())
-        del keys
-        self._lines += [{"key": key} for key, record in strays.items() if record.failures]  # They are asked no more.
+        def is_current(index: int) -> bool:
+            record = history.get(places.key(index))
+            if not record or record.code != self._code.digest or staleness.why(record):
+                return False
+            if not (stamp := self._stamp(index, record)[0]) or not is_same(stamp, record.stamp):
+                return False
+            # A cache may still hide what another machine has made. Seeing past it costs a listing.
+            return all(os.path.lexists(path) or fresh.exists(Path(path)) for path in map(places.path, record.outputs))
+
+        return places.items.files is None or all(self._each(is_current, places.indices()))
+
+    def _take(self, indices: Sequence[int]) -> None:
+        places, ledger, options, part = self._places, self._ledger, self._options, self._options.part or WHOLE
+        history = places.history = ledger.history()
+        if first := places.leave_out_own_outputs():
+            self._trace.note(f"Left out {count(len(places.left_out), 'input')} that this job wrote, such as {first}.")
+        items = len(places.keys) + self._see_strays()
         # Parts are cut after those are left out, since a part that starts late sees more of them.
+        ours = set(places.left_out)
         numbers = numbers_in(part, len(indices) - sum(index in indices for index in ours))
-        chosen = itertools.islice((index for index in indices if index not in ours), numbers.start, numbers.stop)
-        self._sort_out(chosen, records, None if overwrite else code)
-        self._check_places(overwrite=overwrite)
-        if not overwrite and any(records[key].code not in (None, code) for key in self.owned):
-            trace.note(
+
+        def chosen() -> Iterator[int]:
+            return itertools.islice((index for index in indices if index not in ours), numbers.start, numbers.stop)
+
+        self._held = {key: seen for key, seen in self._code.reads.items() if not self._is_output(key)}
+        self.held = self.reads.hold(self._held)
+        self._sort_out(chosen(), reusing=not options.overwrite)
+        if self._stateful and (self.todo or self._moved_up):
+            if options.is_shared:
+                raise refuse_to_share(self._stateful)
+            self._trace.warn(starting_over(self._stateful))
+            self.todo, self.reused = array.array("q"), 0
+            self._sort_out(chosen(), reusing=False)
+        self._check_places()
+        unsharded = len(indices) == len(places.sequence)
+        if unsharded and part == WHOLE:
+            for log in set(history.logs) - self._needed:
+                log.path.unlink(missing_ok=True)
+        if items:
+            parts = part[1] if options.part and unsharded else None
+            ledger.begin(Job(places.template.rest, self._code.digest, items, parts), durable=options.durable)
+            if self.todo or self._has_news:
+                self._lines.seek(0)
+                for text in iter(functools.partial(self._lines.read, _HELD_BYTES), b""):
+                    ledger.append_encoded(text)
+                ledger.sync()
+            if self.todo and self._has_news:  # Some outputs have become this job's own.
+                history.close()
+                places.history = Ledger(ledger.folder).history()
+
+    def _see_strays(self) -> int:
+        """Tell of the outputs of items that the job no longer has. Return how many of those items count as done."""
+        places, names, done, outdated = self._places, list[str](), 0, False
+        for key, record in places.history.items(without=places.keys):
+            self._needed.update(record.logs)
+            done += record.code == self._code.digest
+            if record.failures:  # It is asked no more.
+                self._keep([{"key": key}])
+            for name in record.outputs:
+                if os.path.lexists(places.path(name)):
+                    self.strays, outdated = self.strays + 1, outdated or record.code != self._code.digest
+                    names = sorted([*names, name])[:_NAMED_STRAYS]
+        if self.strays:
+            more = f" and {self.strays - len(names):,} more" * (self.strays > len(names))
+            (self._trace.warn if outdated else self._trace.note)(
+                f"{places.template.root} holds {count(self.strays, 'output')} of items that this job no longer has"
+                f"{', from other code' * outdated}: {', '.join(names)}{more}. Delete what you do not want to keep."
+            )
+        return done
+
+    def _sort_out(self, indices: Iterable[int], *, reusing: bool) -> None:
+        places, code = self._places, self._code.digest
+        staleness, other_code, lost, stale = Staleness(places.history, self._held, places.is_output), False, False, ""
+        looking = functools.partial(self._look, staleness if reusing else None)
+        for look in self._each(looking, indices) if places.history else ():
+            if not (record := look.record):
+                self.todo.append(look.number)
+                continue
+            self._needed.update(record.logs)
+            if look.stamp and look.path and self._is_from_elsewhere(record, look.path):
+                self._namesakes.see(min(record.outputs), record.folder or "", record.stamp, look.path, look.stamp)
+            if look.finished:
+                self._reuse(look, record, staleness)
+                continue
+            self.todo.append(look.number)
+            other_code, lost = other_code or record.code not in (None, code), lost or record.lost
+            stale = stale or look.stale or ""
+            places.refuse_if_added_to(record)
+            if record.code == code or (record.code and not reusing):  # Or it would look finished after a kill.
+                self._keep([{"key": look.key}])
+        self.todo.extend(indices)
+        self._namesakes.refuse()
+        if other_code and reusing:
+            self._trace.note(
                 "Finished items are done again, because a stage's code, or a value that it reads, has changed. "
                 "version= on a stage stands in for both."
             )
-        if ledger.lost and self.todo:
-            trace.note("Items that were never synced, from before a restart or a move, are done again.")
-        unsharded = len(indices) == len(self.sequence)
-        if unsharded and part == WHOLE:
-            ledger.prune(records)
-        if items:
-            parts = part[1] if options.part and unsharded else None
-            ledger.begin(Job(self.template.rest, code, items, parts), durable=options.durable)
-            ledger.append(self._lines, sync=True)
-        self._lines = []
+        if stale:
+            self._trace.note(f"{stale} The items that rest on it are done again. version= passes over such changes.")
+        if lost:
+            self._trace.note("Items that were never synced, from before a restart or a move, are done again.")
 
-    def is_all_current(self, records: Mapping[str, Record], code: str) -> bool:
-        """Whether every input file, of other parts too, has its outputs as it now is. It stops at the first without."""
+    def _look(self, staleness: Staleness | None, index: int) -> _Look:
+        places = self._places
+        look = _Look(index, key := places.key(index), record := places.history.get(key))
+        if not record or not record.stamp or self._options.overwrite:
+            return look
+        stamp, path = self._stamp(index, record)
+        look = look._replace(stamp=stamp, path=path)
+        if not staleness or not stamp or record.code != self._code.digest or not is_same(stamp, record.stamp):
+            return look
+        if stale := staleness.why(record):
+            return look._replace(stale=stale)
+        return look._replace(finished=is_in_place(places.template.root, record))
 
-        def is_current(index: int) -> bool:
-            record = records.get(self.template.name(self.items[index]))
-            if not record or record.code != code or not self._if_unchanged(index, record):
-                return False
-            # A cache may still hide what another machine has made. Seeing past it costs a listing.
-            return all(os.path.lexists(path) or fresh.exists(Path(path)) for path in map(self.path, record.outputs))
+    def _reuse(self, look: _Look, record: Record, staleness: Staleness) -> None:
+        places, log, stamp = self._places, record.logs[0], look.stamp or []
+        if name := self._code.unidentified or unidentified_in(stamp):
+            raise OutputError(f"{places.template.text} has outputs from an earlier run. {note_on_unidentified(name)}")
+        self.reused += 1
+        self._stateful = self._stateful or log.stateful
+        self._moved_up |= record.number != places.number(look.number)
+        folder = places.folder_of([look.path] if look.path else [])
+        if stamp == record.stamp and folder == record.folder:
+            return
+        # It was moved or copied. Next time it need not be sampled.
+        if log not in self._carried:
+            self._carried.add(log)
+            self._keep([{"stateful": log.stateful}] * bool(log.stateful))
+            for entries in staleness.holding(log):
+                self.reads.carry(entries)
+        number = places.number(look.number)
+        self._keep([done_line(look.key, record.outputs, stamp, number, folder, record.reads, self.reads.count)])
 
-        inputs = itertools.filterfalse(set(self.left_out).__contains__, range(len(self.sequence)))
-        return self.items.files is None or all(self._each(is_current, inputs))
+    def _is_from_elsewhere(self, record: Record, path: str) -> bool:
+        """Return whether an item's outputs are those of a file in a folder other than its own."""
+        places = self._places
+        if not record.folder or record.folder == places.folder_of([path]):
+            return False
+        if not any(os.path.lexists(places.path(name)) for name in record.outputs):
+            return False
+        return "index" not in places.template.fields or record.folder not in places.input_folders
 
-    def _own_outputs_among_inputs(self, records: Mapping[str, Record], trace: Trace) -> set[int]:
-        """A pattern may match the outputs too, and a resumed run must not take them for new inputs."""
-        files, prefix = self.items.files, os.path.join(self.template.root, "")
-        real = functools.lru_cache(1024)(lambda folder: os.path.join(os.path.realpath(folder), ""))
-        below = {}
-        for index, text in enumerate(files.texts if files else ()):
-            folder, name = os.path.split(text.rstrip(os.sep))
-            if real(folder).startswith(prefix):
-                below[index] = real(folder)[len(prefix) :] + name
-        outputs = {name for record in records.values() for name in record.outputs} if below else set()
-        ours = {index for index, name in below.items() if name in outputs}
-        if ours and len(ours) == len(self.sequence):
-            raise self.replaces_input(below[min(ours)])
-        if ours:
-            trace.note(f"Left out {count(len(ours), 'input')} that this job wrote, such as {below[min(ours)]}.")
-        self.inputs = {name for index, name in below.items() if index not in ours}
-        return ours
+    def _stamp(self, index: int, record: Record) -> tuple[Stamp | None, str | None]:
+        """Return an item's stamp, and the first path in it."""
+        try:
+            item = self._places.sequence[index]
+            return self._places.stamp(index, item, record.outputs, record.stamp), next(paths_in(item), None)
+        except Exception:  # It will fail again in the run, which names it.
+            return None, None
 
-    def _keys(self, left_out: set[int]) -> dict[str, int]:
-        """Of all items, also those of other shards."""
-        keys: dict[str, int] = {}
-        for index in itertools.filterfalse(left_out.__contains__, range(len(self.sequence))):
-            key = self.template.name(self.items[index])
-            if not is_inside(key):
-                raise UsageError(
-                    f"The output of {self._label(index)} would be {key}, which is no place below the root."
-                )
-            if (first := keys.setdefault(key, index)) != index:
-                raise SameOutput(
-                    f"{self._label(first)} and {self._label(index)} would both be written to {self.path(key)}. "
-                    "Tell them apart in the template, with {parent}, {name} or {index}."
-                )
-        return keys
-
-    def _sort_out(self, indices: Iterable[int], records: Mapping[str, Record], code: str | None) -> None:
-        def look(index: int) -> tuple[int, str, Record | None, Stamp | None]:
-            record = records.get(key := self.template.name(self.items[index]))
-            return (
-                index,
-                key,
-                record,
-                self._if_finished(index, record) if record and code and record.code == code else None,
-            )
-
-        for index, key, record, stamp in self._each(look, indices) if records else ():
-            if record and stamp:
-                self.reused += 1
-                if stamp != record.stamp:  # It was moved or copied. Next time it need not be sampled.
-                    self._lines.append(
-                        {"key": key, "done": record.outputs, "stamp": stamp, "number": self.number(index)}
-                    )
-                continue
-            self.todo.append(index)
-            if record:
-                self._refuse_if_added_to(record)
-                self.owned[key] = tuple(record.outputs)
-                if record.code and code in (None, record.code):  # Or it would look finished if this run were killed.
-                    self._lines.append({"key": key})
-        self.todo.extend(indices)
-
-    def _refuse_if_added_to(self, record: Record) -> None:
-        """An output that is a folder is replaced whole, and so would be whatever else has been put in it."""
-        for name, size in record.outputs.items():
-            if size and is_folder(path := self.path(name)) and size_of_output(path) > size:
-                latest = max(tree_of(path), key=lambda entry: entry[2])[0]
-                raise OutputError(
-                    f"{path} holds more than this job wrote there (the newest file is {latest}), and doing its item "
-                    "again would delete that. Move out what you want to keep, or remove the folder."
-                )
-
-    def _each(self, function: Any, indices: Iterable[int]) -> Iterator[Any]:
-        """On threads where each look at a file waits for a server."""
-        places = [self.template.root, *(self.items.files.texts[:1] if self.items.files else ())]
-        if not is_plain(self.sequence) or not any(is_remote(file_system(Path(place))) for place in places):
+    def _each(self, function: Callable[[int], T], indices: Iterable[int]) -> Iterator[T]:
+        """Yield a function's results, from threads where each look at a file waits for a server."""
+        places = self._places
+        where = [places.template.root, *([places.items.files.text(0)] if places.items.files else ())]
+        if not is_plain(places.sequence) or not any(is_remote(file_system(Path(place))) for place in where):
             yield from map(function, indices)
             return
         with concurrent.futures.ThreadPoolExecutor(32, "headrace-survey") as pool:
             while batch := list(itertools.islice(indices, _BATCH)):
                 yield from pool.map(function, batch)
 
-    def _if_finished(self, index: int, record: Record) -> Stamp | None:
-        return self._if_unchanged(index, record) if is_in_place(self.template.root, record) else None
-
-    def _if_unchanged(self, index: int, record: Record) -> Stamp | None:
-        try:
-            stamp = self.stamp(index, self.sequence[index], record.outputs, record.stamp)
-            return stamp if is_same(stamp, record.stamp) else None
-        except Exception:  # It will fail again in the run, which names it.
-            return None
-
-    def _check_places(self, *, overwrite: bool) -> None:
-        """One listing for each folder, instead of a look for each output."""
+    def _check_places(self) -> None:
+        """Refuse what is in the way, from one listing for each folder instead of a look for each output."""
+        places = self._places
 
         @functools.lru_cache(256)
-        def names_in(folder: str) -> frozenset[str]:
+        def names_in(folder: str) -> NameSet:
             try:
-                return frozenset(os.listdir(self.path(folder)))
+                with os.scandir(places.path(folder)) as entries:
+                    return NameSet(entry.name for entry in entries)
             except FileNotFoundError:
-                return frozenset()
+                return NameSet()
 
-        taken = {}
-        for index in self.todo if names_in("") else ():
-            name = self.template.name(item := self.items[index], (0,))
+        for index in self.todo if len(names_in("")) > 1 else ():  # The journal is always there.
+            name = places.template.name(places.items[index], (0,))
             folder, file = os.path.split(name)
-            if file in names_in(folder) and name not in self.owned.get(key := self.template.name(item), ()):
-                self.refuse_to_replace(name, overwrite=overwrite)
-                taken[self.path(name)] = name
-                self._lines.append({"key": key, "begun": [name]})
-                self.owned[key] = (*self.owned.get(key, ()), name)
-        for text in self.items.files.texts if taken and self.items.files else ():
-            if os.path.islink(text) and (linked := taken.get(os.path.realpath(text))):
-                raise self.replaces_input(linked)
+            if file in names_in(folder):
+                record = places.history.get(key := places.key(index))
+                places.refuse_to_replace(index, name, record, overwrite=self._options.overwrite)
+                if not record or name not in record.outputs:  # So that the job resumes without `overwrite`.
+                    self._keep([{"key": key, "begun": [name]}])
 
-    def refuse_to_replace(self, name: str, *, overwrite: bool) -> None:
-        """For something that is in an output's place, and is not that item's own earlier output."""
-        path = self.path(name)
-        if name in self.inputs:
-            raise self.replaces_input(name)
-        if is_folder(path):
-            if os.listdir(path):
-                raise OutputError(f"{path} is a folder with other files in it, and is never replaced. Move it.")
-        elif not overwrite:
-            raise OutputError(
-                f"{path} already exists, and this job did not write it for this item. "
-                "Move it, choose another template, or pass overwrite=True to replace it and do every item again."
-            )
+    def _is_output(self, key: str) -> bool:
+        return key.startswith("file:") and self._places.is_output(os.path.abspath(key.removeprefix("file:")))
 
-    def replaces_input(self, name: str) -> OutputError:
-        return OutputError(f"Writing {self.template.text} would replace the input {self.path(name)}. Write elsewhere.")
-
-    def path(self, name: str) -> str:
-        return os.path.join(self.template.root, name)
-
-    def _label(self, index: int) -> str:
-        return self.items.files.texts[index] if self.items.files else f"item {index}"
-
-
-class SameOutput(UsageError, OutputError):
-    """The template gives two items one name."""
-
-
-def size_of_output(path: str) -> int:
-    status = os.lstat(path)
-    return sum(size for _, size, _ in tree_of(path)) if stat.S_ISDIR(status.st_mode) else status.st_size
-
-
-def is_in_place(root: str, record: Record) -> bool:
-    try:
-        return all(size_of_output(os.path.join(root, name)) == size for name, size in record.outputs.items())
-    except OSError:
-        return False
+    def _keep(self, lines: list[dict[str, Any]]) -> None:
+        for line in lines:
+            self._has_news |= "key" in line
+            self._lines.write(encoded(line) + b"\n")
