@@ -10,7 +10,7 @@ import zarr
 import headrace as hr
 from tests.fuzz.harness import fresh, refusal, spoiling, target
 from tests.fuzz.mutations import spoilt_bytes, spoilt_json, spoilt_text
-from tests.recordings import made
+from tests.recordings import acquisitions, made
 from tests.support import ROOT
 
 X = made.noise(120, 6)
@@ -182,6 +182,52 @@ def probe_file(folder):
     def case(rng):
         with spoiling(path, spoilt_json, rng), refusal("probe"):
             np.testing.assert_array_equal(exercised(hr.recording(X, rate=1).with_probe(path), folder, rng), X)
+
+    return case
+
+
+@target(80)
+def sorters_maps(folder):
+    import scipy.io
+
+    columns = {"chanMap": list(range(6)), "xc": [0] * 6, "yc": [20 * n for n in range(6)], "kcoords": [0] * 6}
+    (folder / "map.json").write_text(json.dumps(columns | {"n_chan": 6}))
+    scipy.io.savemat(
+        folder / "map.mat", {"chanMap": np.arange(1, 7), "xcoords": columns["xc"], "ycoords": columns["yc"]}
+    )
+    (folder / "map.prb").write_text(
+        "n = 3\nchannel_groups = {}\nfor s in range(2):\n    c = list(range(n * s, n * s + n))\n"
+        "    channel_groups[s] = dict(channels=c, geometry={k: (200 * s, 20.0 * k) for k in c})\n"
+    )
+    ways = [("map.json", spoilt_json), ("map.mat", spoilt_bytes), ("map.prb", spoilt_text)]
+
+    def case(rng):
+        name, spoil = rng.choice(ways)
+        with spoiling(folder / name, spoil, rng), refusal(name):
+            placed = hr.recording(X, rate=1).with_probe(folder / name)
+            np.testing.assert_array_equal(exercised(placed, folder, rng), X[:, [*map(int, placed.channel_ids)]])
+
+    return case
+
+
+@target(60)
+def probes_own_tables(folder):
+    """The tables of a .meta, and the signal chain, sample numbers and events of Open Ephys."""
+    fields = acquisitions.meta_fields(acquisitions.unlisted(), range(5), unused=[1])
+    path = acquisitions.write_spikeglx(folder / "spikeglx", fields, X)
+    chain = [acquisitions.ChannelMap({"A": range(383, -1, -1)}), acquisitions.RecordNode(101, {"A": range(6, 384)})]
+    session = acquisitions.OpenEphys({"A": acquisitions.neuropixels_2()}, chain)
+    times = {"numbers": np.arange(len(X)), "seconds": np.arange(len(X)) / made.RATE, "edges": ([3, 9], [1, -1])}
+    data = session.write(folder, 101, "A", np.tile(X[:, ::-1], 64), **times)
+    ways = [(path, path.with_suffix(".meta"), spoilt_text), (data, data.parents[4] / "settings.xml", spoilt_text)] * 3
+    ways += [(data, file, spoilt_bytes) for file in sorted(folder.rglob("*.npy"))]
+
+    def case(rng):
+        opened, file, spoil = rng.choice(ways)
+        with spoiling(file, spoil, rng), refusal(folder, opened.stem):
+            assert_interleaved(recording := hr.recording(opened), X, folder, rng)
+            assert np.isfinite(recording.times()).all()
+            assert not recording._source.events or len(recording.events()) <= file.stat().st_size
 
     return case
 

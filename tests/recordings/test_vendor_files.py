@@ -1,9 +1,11 @@
 """NWB and vendors' files open by their paths, with the samples, microvolts and times that were put in."""
 
 import datetime
+import gc
 import gzip
 import pickle
 import sys
+import warnings
 
 import h5py
 import numpy as np
@@ -11,12 +13,22 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import headrace as hr
+from headrace.recordings.readers import neo_streams
 from tests.recordings import vendor_files as vendor
 from tests.recordings.made import RATE, noise
 
 X = noise(1536, 4)
 UNSIGNED = noise(1536, 4, dtype=np.uint16)
 EXACTLY = {"rtol": 0, "atol": 0.02 / RATE}
+
+
+@pytest.fixture
+def unclosed_files():
+    """neo never closes a Blackrock file, which must not fail whichever test happens to collect it."""
+    with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+        yield
+        neo_streams._parsed.cache_clear()
+        gc.collect()
 
 
 def test_an_intan_file_gives_its_amplifiers_with_its_digital_inputs_for_sync(tmp_path):
@@ -62,6 +74,7 @@ def test_intans_separate_files_open_by_the_header_the_samples_or_the_folder(tmp_
     assert hr.recording(tmp_path / "amplifier.dat", rate=RATE, channels=4).gains is None
 
 
+@pytest.mark.usefixtures("unclosed_files")
 def test_a_blackrock_file_sets_its_analogue_inputs_aside_and_has_a_segment_after_each_pause(tmp_path):
     path = vendor.blackrock(tmp_path / "a.ns6", {300: X[:1000], 1500: X[1000:]}, ["e1", "e2", "e3", "ainp1"])
     with pytest.raises(hr.InputError, match="gap of 200 samples"):
@@ -152,7 +165,7 @@ def test_an_nwb_series_has_its_samples_microvolts_and_electrodes_however_it_is_s
         "checked": stored(long, chunks=(5000, 1), compression="gzip", fletcher32=True),
         "swapped": long.astype(">i2"),
     }
-    scales = {"conversion": 0.195e-6, "offset": -1e-3, "channel_conversion": [1.0, 2, 1, 4]}
+    scales = {"conversion": 0.195e-6, "offset": -1e-3, "channel_conversion": np.array([1.0, 2, 1, 4])}
     series = {name: {"data": data, "rate": 30000.0, "starting_time": 2.5, **scales} for name, data in ways.items()}
     path = nwb(tmp_path / "a.nwb", **series)
     for name in ways:

@@ -27,6 +27,13 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.Gt: operator.gt, ast.GtE: operator.ge},
     **{ast.In: lambda item, items: item in items, ast.NotIn: lambda item, items: item not in items},
 }
+
+
+def _array(values: Any) -> Any:
+    array = np.array(values, np.float64)
+    return array.astype(np.int64) if (array == array.round()).all() else array
+
+
 _BUILTINS = (abs, dict, enumerate, float, int, len, list, max, min, range, reversed, set, sorted, sum, tuple, zip)
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in _BUILTINS},
@@ -34,12 +41,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("np.float32", "np.float64"), float),
     "np.floor": math.floor,
     "np.arange": range,
-    "np.array": lambda values: np.array(values, np.float64),
+    "np.array": _array,
     "xrange": range,
 }
 _METHODS = {
-    list: ("append", "extend", "remove", "index"),
-    dict: ("update", "items", "keys", "values"),
+    list: ("append", "extend", "insert", "remove", "pop", "index", "reverse", "sort"),
+    dict: ("update", "pop", "items", "keys", "values"),
     np.ndarray: ("tolist",),
 }
 
@@ -62,7 +69,7 @@ def assigned_value(text: str, name: str, *, ignored_keys: Sequence[str] = ()) ->
         raise Misfit(f"line {error.lineno} is not Python ({error.msg})") from None
     except (ValueError, RecursionError, MemoryError):
         raise Misfit("it is not Python, or is nested too deeply") from None
-    names, reader = Names(), _Reader(ignored_keys)
+    names, reader = Names(__name__=""), _Reader(ignored_keys)
     reader.follow(tree.body, names)
     if name not in names:
         raise Misfit(f"it does not set {name}")

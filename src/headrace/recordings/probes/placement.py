@@ -118,12 +118,12 @@ def _from_map(found: ChannelMap, facts: Facts) -> tuple[NDArray[np.int64], Any, 
     channels, spanned = facts.channels, int(found.channels.max()) + 1
     has_sync = spanned % _NEUROPIXELS_CHANNELS == 0 and channels == spanned + spanned // _NEUROPIXELS_CHANNELS
     if spanned > channels or not (channels in (spanned, found.total) or has_sync):
-        from_one = " Its channels seem to count from 1: make them count from 0." * (
-            found.channels.min() == 1 and spanned == channels + 1
-        )
+        way_out = "Check that it is the right probe, or select() the channels that it has"
+        if found.channels.min() == 1 and spanned == channels + 1:
+            way_out = "Its channels seem to count from 1: make them count from 0"
         raise UsageError(
             f"{found.name} maps {count(len(found.channels), 'channel')}, up to index {spanned - 1}, and the recording "
-            f"has {channels}.{from_one or ' Check that it is the right probe, or select() the channels that it has.'}"
+            f"has {channels}. {way_out}."
         )
     positions, used, shanks = np.full((channels, 2), np.nan), np.zeros(channels, bool), np.zeros(channels, np.int64)
     positions[found.channels], used[found.channels] = found.positions, found.used

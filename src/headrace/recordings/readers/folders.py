@@ -58,11 +58,15 @@ def _converted(folder: Path, files: list[Path], stores: list[Path]) -> list[Cand
         return found
     if found := [cbin.candidate(file) for file in files if file.suffix == ".cbin" and not outputs.find_output(file)]:
         return found
-    for path in (*stores, *(file for file in files if file.suffix.lower() == ".nwb" or file.name == "headrace.json")):
+    for path in (*stores, *(file for file in files if file.suffix.lower() == ".nwb" or file.name == "binary.json")):
         if output := outputs.find_output(path):
             ours.append(outputs.candidate(*output))
         elif path.suffix.lower() == ".nwb":
             ours += nwb.candidates(path)
+        elif path.with_name("si_folder.json").is_file() and path.is_file():
+            from headrace.recordings.bridge import saved_candidates
+
+            ours += saved_candidates(path.parent)
         elif zarr_store.is_store(path) and any(path.glob("traces_seg0")):
             ours += zarr_store.candidates(path)
     return ours

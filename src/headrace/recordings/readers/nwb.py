@@ -56,6 +56,8 @@ def _open(path: Path, name: str) -> Source:
         table, notes = hdf5.open_table(data)
         facts = Facts(samples=len(data), dtype=table.dtype, channel_ids=numbered(table.columns), **_clock(series))
         columns = _electrodes(file, series["electrodes"], table.columns)
+        if not name.startswith("acquisition"):  # The table describes the raw samples, whose delays may be undone here.
+            columns.pop("inter_sample_shift", None)
         # Volts are data * conversion * channel_conversion + offset.
         factors = (
             _decimal(series["channel_conversion"][()]) if "channel_conversion" in series else np.ones(table.columns)

@@ -116,7 +116,7 @@ def among(files: Sequence[Path]) -> list[Candidate]:
     """Return the streams of the vendors' files in a folder. Suffixes that other kinds of data have do not count."""
     found: dict[tuple[str, Path], None] = {}
     for file in files:
-        if (named := _BY_SUFFIX.get(file.suffix.lower())) and named.reader != "SpikeGadgets":
+        if (named := _BY_SUFFIX.get(file.suffix.lower())) and named.reader not in ("SpikeGadgets", "NIX"):
             found[named.reader, file.parent if named.is_folder else file] = None
     streams = [each for reader, path in found for each in neo_streams.candidates(reader, path)]
     for file in files:
