@@ -199,7 +199,7 @@ def sorters_maps(folder):
         "n = 3\nchannel_groups = {}\nfor s in range(2):\n    c = list(range(n * s, n * s + n))\n"
         "    channel_groups[s] = dict(channels=c, geometry={k: (200 * s, 20.0 * k) for k in c})\n"
     )
-    ways = [("map.json", spoilt_json), ("map.mat", spoilt_bytes), ("map.prb", spoilt_text)]
+    ways = [*[("map.json", spoilt_json), ("map.prb", spoilt_text)] * 15, ("map.mat", spoilt_bytes)]
 
     def case(rng):
         name, spoil = rng.choice(ways)

@@ -1,6 +1,9 @@
 """Opens a probe file: probeinterface's JSON, Kilosort's JSON or `.mat`, or a `.prb`."""
 
 import os
+import pickle
+import subprocess
+import sys
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +20,9 @@ from headrace.recordings.probes.literals import assigned_value
 
 _LARGEST_PRB_BYTES = 2_000_000
 _MAT_VARIABLES = ("chanMap", "chanMap0ind", "xcoords", "ycoords", "xc", "yc", "kcoords", "shankInd", "connected")
+_LOADMAT = (
+    "import pickle, sys, scipy.io; pickle.dump(scipy.io.loadmat(sys.argv[1], simplify_cells=True), sys.stdout.buffer)"
+)
 _WAYS_OUT = {
     ".mat": "Save chanMap, xcoords and ycoords in it, as Kilosort's createChannelMapFile does",
     ".prb": "Give each of its channel_groups its channels and their geometry, as plain values",
@@ -70,16 +76,25 @@ def _read_mat(path: Path) -> ChannelMap:
         is_hdf5 = file.read(516)[512:] == b"\x89HDF"  # Version 7.3.
     library = need("h5py" if is_hdf5 else "scipy.io", "matlab", f"Reading {path.name}")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            variables = _hdf5_variables(library, path) if is_hdf5 else library.loadmat(path, simplify_cells=True)
+        variables = _hdf5_variables(library, path) if is_hdf5 else _older_variables(path)
     except Exception as error:  # Neither has errors of its own.
-        raise Misfit(f"it is not a MATLAB file, or is damaged ({type(error).__name__}: {error})") from error
+        raise Misfit(f"it is not a MATLAB file, or is damaged ({error})") from error
     # The variables may have been saved as the fields of a struct.
     structs = [each for each in (variables, *variables.values()) if isinstance(each, Mapping)]
     found = next((each for each in structs if "xcoords" in each or "xc" in each), variables)
     if "chanMap" not in found and "chanMap0ind" in found:
         return _kilosort_map(path, {**found, "chanMap": found["chanMap0ind"]}, first=0)
     return _kilosort_map(path, found, first=1)
+
+
+def _older_variables(path: Path) -> Any:
+    """SciPy's reader can crash on a damaged file, so it runs in a process of its own."""
+    done = subprocess.run(
+        [sys.executable, "-P", "-W", "ignore", "-c", _LOADMAT, path], capture_output=True, check=False
+    )
+    if done.returncode:
+        raise ValueError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "SciPy's reader crashed")
+    return pickle.loads(done.stdout)
 
 
 def _hdf5_variables(h5py: Any, path: Path) -> dict[str, Any]:
@@ -120,7 +135,7 @@ def _read_prb(path: Path) -> ChannelMap:
     groups, names = assigned_value(read_text(path, _LARGEST_PRB_BYTES), "channel_groups", ignored_keys=["graph"])
     if not isinstance(groups, dict) or not groups or not all(isinstance(each, dict) for each in groups.values()):
         raise Misfit("its channel_groups is not a dict of dicts")
-    rows, unlisted = [], {}
+    rows, unlisted = [], dict[int, Any]()
     for label, group in groups.items():
         if missing := [key for key in ("channels", "geometry") if group.get(key) is None]:
             raise Misfit(f"its group {label!r} has no {missing[0]}")
@@ -130,7 +145,7 @@ def _read_prb(path: Path) -> ChannelMap:
             geometry = dict(zip(listed, places, strict=True)) if places.shape[:1] == listed.shape else {}
         keys = _channel_numbers(_numbers(list(geometry), "geometry"), "geometry").tolist() if geometry else []
         sites = {key: _numbers(site, "geometry") for key, site in zip(keys, geometry.values(), strict=True)}
-        if lacking := [each for each in (*listed.tolist(), *sites) if np.shape(sites.get(each)) != (2,)]:
+        if lacking := [each for each in (*listed.tolist(), *sites) if np.shape(sites.get(each, ())) != (2,)]:
             raise Misfit(f"the geometry of its group {label!r} has no (x, y) for channel {lacking[0]}")
         rows += [(channel, sites[channel], str(label), True) for channel in listed.tolist()]
         unlisted |= {channel: (channel, site, str(label), False) for channel, site in sites.items()}

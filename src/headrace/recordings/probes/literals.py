@@ -22,7 +22,9 @@ _LARGEST_NUMBER = 1e15
 _OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
     **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: math.pow},
-    **{ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Not: operator.not_},
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Not: operator.not_,
     **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le},
     **{ast.Gt: operator.gt, ast.GtE: operator.ge},
     **{ast.In: lambda item, items: item in items, ast.NotIn: lambda item, items: item not in items},

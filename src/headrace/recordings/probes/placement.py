@@ -32,7 +32,7 @@ def place(probe: Any, shanks: ArrayLike | None, facts: Facts) -> Placement:
         probe = read_probe_file(probe)
     if shanks is not None and np.shape(shanks) != (facts.channels,):
         raise UsageError(f"shanks must be one label for each of the {facts.channels} channels.")
-    kept, fields = np.arange(facts.channels), {}
+    kept, fields = np.arange(facts.channels), dict[str, Any]()
     if isinstance(probe, ChannelMap):
         kept, probe, fields["used"] = _from_map(probe, facts)
     elif isinstance(probe, (Probe, ProbeGroup)):

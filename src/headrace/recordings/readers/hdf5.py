@@ -101,12 +101,12 @@ class _ChunkedTable(Table):
             planes, values = values.reshape(dataset.dtype.itemsize, -1), np.empty_like(values)
             for byte, plane in enumerate(planes):
                 values[byte :: len(planes)] = plane
-        return values.view(dataset.dtype).reshape(dataset.chunks)
+        return np.reshape(values.view(np.dtype(dataset.dtype)), tuple(dataset.chunks))
 
 
 def open_table(dataset: Any) -> tuple[Table, list[str]]:
     """Return the table of an h5py dataset of samples by channels, with a note where reading it loses precision."""
-    path, shape = Path(dataset.file.filename), dataset.shape or ()
+    path, shape = Path(dataset.file.filename), list(dataset.shape or ())
     columns = math.prod(shape[1:])
     if len(shape) not in (1, 2) or not 0 < columns <= MOST_CHANNELS or dataset.dtype.kind not in "iuf":
         raise Misfit(f"its {dataset.name} holds {dataset.dtype} in the shape {shape}, which is not samples by channels")

@@ -81,6 +81,12 @@ def _probe_facts(probes: Any) -> dict[str, Any]:
     from probeinterface import Probe
 
     contacts, first = probes.to_numpy(complete=True), probes.probes[0]
+    # Before 0.105, SpikeInterface keeps the contacts in any order, each with its channel.
+    channels = contacts["device_channel_indices"]
+    order = (
+        np.argsort(channels, kind="stable")[np.count_nonzero(channels < 0) :] if channels.max() >= 0 else slice(None)
+    )
+    contacts = contacts[order]
     positions = np.column_stack([contacts["x"], contacts["y"]]) * MICROMETRES.get(first.si_units, 1.0)
     names = contacts["shank_ids"] if "shank_ids" in contacts.dtype.names else np.zeros(len(contacts), int).astype(str)
     pairs = np.column_stack([contacts["probe_index"], np.unique(names, return_inverse=True)[1]])
@@ -88,7 +94,7 @@ def _probe_facts(probes: Any) -> dict[str, Any]:
     if all(name.isdecimal() for name in names) and np.unique(names).size == shanks.max() + 1:
         shanks = names.astype(int)  # The probe's own numbers, where they tell its shanks apart.
     document = None
-    if len(probes.probes) == 1 and np.array_equal(first.contact_positions, probes.get_global_contact_positions()):
+    if len(probes.probes) == 1 and np.array_equal(first.contact_positions[:, :2], contacts[["x", "y"]].tolist()):
         document = probe_document(Probe.from_dict(first.to_dict()))
     else:
         with contextlib.suppress(ValueError):  # Where their contacts overlap, the positions alone are kept.

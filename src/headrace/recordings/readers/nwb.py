@@ -100,7 +100,7 @@ def _electrodes(file: Any, region: Any, channels: int) -> dict[str, NDArray[Any]
     table = file[region.attrs["table"]]
     if region.shape != (channels,):
         raise Misfit(f"its {region.name} lists {region.size} electrodes for {channels} channels")
-    rows, columns = region[()], {}
+    rows, columns = region[()], dict[str, NDArray[Any]]()
     for name, column in table.items():
         is_ragged = f"{name}_index" in table or (name.endswith("_index") and name.removesuffix("_index") in table)
         if is_ragged or getattr(column, "ndim", 0) != 1 or len(column) > _MOST_ELECTRODES:
