@@ -37,6 +37,7 @@ from headrace.engine.code import (
     names_given_to,
     packages_imported,
 )
+from headrace.engine.mentions import Mentions
 from headrace.engine.read_log import UNSTABLE, file_digest
 from headrace.engine.source_text import bytecode_of, source_of
 from headrace.host.objects.urls import is_object
@@ -45,7 +46,6 @@ from headrace.host.storage import File
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 _SCALARS = (bool, int, float, complex, str, PurePath, range, slice, np.dtype)
 _CONTAINERS = (list, tuple, set, frozenset, dict)
-_FILE_NAME = re.compile(r"[^\n\0]{0,1000}(/[^\n\0]{0,255}|\w\.\w{1,12})")
 # Where libraries such as pydantic, attrs and msgspec keep what a class's body declares.
 _DECLARATIONS = re.compile(r"__(?!dataclass|protocol)\w+_(fields|attrs|defaults)__")
 
@@ -130,19 +130,12 @@ class CodeIdentity:
     @functools.cached_property
     def reads(self) -> reads.Reads:
         """Return the files, variables and packages that it names, as they are now, for a `ReadLog`."""
-        names = (name for name in self._names() if reads.may_be_data(name) and not os.path.isdir(name))
-        return {f"file:{name}": reads.status_of(name) for name in names} | self._environment()
+        return self._walk.mentions.files() | self._environment()
 
     def settle(self) -> None:
         """Call this after a run, so that what the function did to its own state is not taken for a change."""
         if (after := _Walk(self._function).digest) != self._found.digest:
             _before_running[after] = self._found
-
-    def _names(self) -> list[str]:
-        """Return the paths that it holds, and those of its texts that name something that exists."""
-        texts = map(os.path.expanduser, filter(_FILE_NAME.fullmatch, dict.fromkeys(self._walk.texts)))
-        named = (text for text in texts if os.path.isfile(text) or (os.path.isdir(text) and _is_folder_name(text)))
-        return sorted({*named, *self._walk.paths})
 
     def _environment(self) -> dict[str, str]:
         """Return the variables and the packages that it rests on, and whatever it may have read and kept."""
@@ -175,8 +168,7 @@ class _Walk:
         self.unidentified: list[str] = []
         self.open_files: list[str] = []
         self.mapped_files: list[str] = []
-        self.texts: list[str] = []
-        self.paths: set[str] = set()
+        self.mentions = Mentions()
         self.variables: set[str] = set()
         self.modules: set[str] = set()
         self.codes: list[types.CodeType] = []
@@ -196,16 +188,17 @@ class _Walk:
         return self._portable
 
     def _of(self, value: Any) -> Any:
-        kind = type(value)
+        if (kind := type(value)) is types.FunctionType:
+            kind = type(value := reads.unhooked(value))
         if kind is str:
             if "." in value or "/" in value:
-                self.texts.append(value)
+                self.mentions.add(value, self._trail)
             return repr(value)
         if value is None or kind is int or kind is float:
             return repr(value)
         if issubclass(kind, _SCALARS) and (kind is bool or not _adds_to_base(value)):
             if isinstance(value, PurePath):
-                self.paths.add(os.path.expanduser(value))
+                self.mentions.add(value, self._trail)
             return repr(value)
         if issubclass(kind, (bytes, bytearray)) and not _adds_to_base(value):
             return hashlib.sha256(value).hexdigest()
@@ -239,8 +232,6 @@ class _Walk:
         elif getattr(value, "__dict__", None) and id(value) not in self._seen:  # Such as a quantity's unit.
             self._seen[id(value)] = (len(self._seen), value)
             described.append(self._of(vars(value)))
-        if value.dtype.kind == "U" and value.size and os.path.exists(str(value.flat[0]).replace("\0", "")):
-            self.texts += value.ravel().tolist()
         if value.dtype.names and self._ports():
             described.append(str(value.dtype))
         return described
@@ -322,7 +313,8 @@ class _Walk:
         if not reduced:
             return self._unpicklable(value)
         items = [list(part) for part in reduced[3:5] if part is not None]
-        return self._of((type(value), reduced[1:3], items))
+        with self.mentions.within(value):
+            return self._of((type(value), reduced[1:3], items))
 
     def _unpicklable(self, value: Any) -> Any:
         if not (description := unpicklable.describe(value)):
@@ -388,7 +380,7 @@ class _Walk:
         self.codes.append(code)
         self.modules |= packages_imported(code)
         steps = list(instructions(code))
-        self.texts += [step.argval for step in steps if step.opname == "LOAD_CONST" and isinstance(step.argval, str)]
+        self.mentions.add_code(steps)
         for name in names_given_to(code, "environ", "getenv"):
             if isinstance(name, str) and not reads.is_placement(name):
                 self.variables.add(name)
@@ -409,11 +401,6 @@ def _is_foreign(module: str) -> bool:
         return True
     top = str(module).partition(".")[0]
     return not getattr(loaded, "__file__", None) and (top in sys.stdlib_module_names or packages.is_installed(top))
-
-
-def _is_folder_name(text: str) -> bool:
-    """Return whether a text is meant as a folder, unlike "/" or "/home" among the words of a corpus."""
-    return bool((path := PurePath(text)).suffix) or len(path.parts) > 1 + path.is_absolute()
 
 
 def _tensor_values(tensor: Any) -> Any:

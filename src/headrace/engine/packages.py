@@ -18,7 +18,7 @@ class _Release(NamedTuple):
 
 def is_installed(module: str) -> bool:
     """Return whether a module belongs to a package that is neither Python, Headrace nor the user's loose files."""
-    top = module.partition(".")[0]
+    top = str(module).partition(".")[0]
     if top in sys.stdlib_module_names or top in ("headrace", "__main__") or not (place := _place_of(top)):
         return False
     return is_library(str(place)) and not is_standard(str(place))

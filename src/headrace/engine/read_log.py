@@ -7,15 +7,18 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 
 from headrace.engine.packages import files_of, package_digest
 from headrace.engine.reads import MISSING, WRITTEN, Reads, status_of, variable_digest
 
 UNSTABLE = "unstable"  # It changed while the job ran, so nothing equals it.
 _WHOLE_FILE_BYTES, _SAMPLES, _SAMPLE_BYTES = 1 << 18, 16, 4096
+_MOST_WRITTEN = 1000  # A function may write a file for each item, and those need not all be stored.
 _NOUNS = {
     "file": "The file",
     "folder": "The list of files in",
+    "tree": "The folder",
     "glob": "The list of files that match",
     "variable": "The environment variable",
     "package": "The installed package",
@@ -49,8 +52,10 @@ class ReadLog:
         with self._lock:
             new = {}
             for key, observed in reads.items():
-                if self._observed.get(key) != observed and (digest := self._entry(key, observed)):
+                if self._observed.get(key) not in (observed, WRITTEN) and (digest := self._entry(key, observed)):
                     self._observed[key] = observed
+                    if digest == WRITTEN and key not in self.entries and len(self.entries) > _MOST_WRITTEN:
+                        continue
                     if self._merge(key, digest):
                         new[key] = self.entries[key]
             return new
@@ -109,9 +114,21 @@ class ReadLog:
             return package_digest(name)
         if kind == "file":
             return file_digest(name)
+        if kind == "tree":
+            return self._tree_digest(name)
         found = glob.glob(name if kind == "glob" else os.path.join(glob.escape(name), "*"), recursive=True)
         names = sorted(path for path in found if not self._is_output(os.path.abspath(path)))
         return _short(ascii(names))
+
+    def _tree_digest(self, folder: str) -> str:
+        """Digest the names, sizes and times of the files below a folder."""
+        files = []
+        for parent, folders, names in os.walk(folder := os.path.abspath(folder)):
+            folders[:] = [name for name in folders if not self._is_output(os.path.join(parent, name))]
+            for path in (os.path.join(parent, name) for name in names):
+                if not self._is_output(path):
+                    files.append((path.removeprefix(folder), status_of(path).split()[1:]))
+        return _short(ascii(sorted(files)))
 
 
 def changed_since(reads: Reads, seconds: float) -> str | None:
@@ -121,6 +138,8 @@ def changed_since(reads: Reads, seconds: float) -> str | None:
         if kind == "variable":
             return f"The job's code uses the environment variable {name}, and the output does not say what it was."
         if kind == "file" and observed not in (WRITTEN, MISSING) and int(observed.split()[1]) > seconds * 1e9:
+            return _sentence(key)
+        if kind == "tree" and any(file.stat().st_mtime > seconds for file in Path(name).rglob("*")):
             return _sentence(key)
         if kind == "package" and any(file.stat().st_mtime > seconds for file in files_of(name)):
             return _sentence(key)

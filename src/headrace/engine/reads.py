@@ -1,10 +1,14 @@
 """Records which files and environment variables a user's function reads while it runs.
 
+Python audits the files that it opens itself. A compiled library opens them out of sight, so a file also counts when
+its name is handed over: made into text from a `Path`, passed through `os.fspath`, or given to a child process.
+
 A worker only notes names and file status here. `read_log.py` turns the notes into the digests that a job stores.
 """
 
 import contextlib
 import functools
+import glob
 import hashlib
 import os
 import re
@@ -14,11 +18,13 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from headrace.engine.code import is_library, is_standard
 
-# Maps "file:PATH", "folder:PATH", "glob:PATTERN", "variable:NAME" or "package:NAME" to what was observed of it.
+# Maps "file:PATH", "folder:PATH" (its names), "tree:PATH" (all below it), "glob:PATTERN", "variable:NAME" or
+# "package:NAME" to what was observed of it.
 Reads = dict[str, str]
 
 WRITTEN, MISSING = "written", "missing"
@@ -27,7 +33,10 @@ _WRITING_FLAGS = os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_EXCL
 _MOST_REMEMBERED = 16
 _NEVER_DATA = ("/proc/", "/sys/", "/dev/fd/", "/dev/std")
 _LIBRARY_SETTINGS = ("/etc/", "/usr/", "/var/cache/", os.path.expanduser("~/."))
-_LOADS_CODE = ("importlib", "linecache", "zipimport", "pkgutil", "tempfile")
+_NOT_FOR_THE_JOB = ("importlib", "linecache", "zipimport", "pkgutil", "inspect", "tempfile", "logging")
+_DATA_FOLDER = re.compile(r".*\.(zarr|n5|parquet|lance|lmdb|gdb)/?", re.IGNORECASE)
+_GET_VARIABLES = ("get", "getenv", "__contains__", "expandvars")
+_PASS_NAMES_ON = ("fsencode", "expanduser", "abspath")  # Python's other path functions only take names apart.
 # These say where a job runs, and differ between two attempts at it.
 _PLACEMENT = re.compile(
     r"(SLURMD?|PBS|LSB|LSF|SGE|OMPI|PMIX?|TORCHELASTIC|MASTER|HEADRACE|SSH)_\w+|\w+_(NUM|MAX)_THREADS"
@@ -44,13 +53,18 @@ class Read(NamedTuple):
 
 
 class _Present(threading.local):
-    recorder: "Recorder | None" = None
-    watching = False
+    """What is being recorded on this thread. A thread that the user's function starts records as its starter does."""
+
     copying: tuple[int, int] | None = None  # The frame and the instruction that last went through all variables.
 
+    def __init__(self) -> None:
+        self.recorder: Recorder | None = _started_by.get(threading.current_thread())
+        self.watching = self.recorder is not None
 
-_present = _Present()
+
+_started_by: "weakref.WeakKeyDictionary[threading.Thread, Recorder]" = weakref.WeakKeyDictionary()
 _read_by: "weakref.WeakKeyDictionary[types.CodeType, Reads]" = weakref.WeakKeyDictionary()
+_present = _Present()
 
 
 class Recorder:
@@ -58,27 +72,37 @@ class Recorder:
 
     def __init__(self) -> None:
         self._reads: Reads = {}
-        self._handed_over: Reads = {}
+        self._handed_over: Reads = {}  # The status, at that moment, of each file that was handed over.
+        self._scratch: list[str] = []
+        self._is_recording = False
 
     @contextlib.contextmanager
     def recording(self, *, watch: bool = True) -> Iterator[None]:
         """Record this thread's reads: all of them, or without `watch` only those within `user_code()`."""
         _install_hooks()
         before = _present.recorder, _present.watching
-        _present.recorder, _present.watching = self, watch
+        _present.recorder, _present.watching, self._is_recording = self, watch, True
         try:
             yield
         finally:
-            _present.recorder, _present.watching = before
+            (_present.recorder, _present.watching), self._is_recording = before, False
 
     def take(self) -> Reads:
         """Return what was read since the last call."""
-        reads, self._reads, handed_over, self._handed_over = self._reads, {}, self._handed_over, {}
-        for key, before in handed_over.items():
-            if (now := status_of(key.partition(":")[2])) != before:
-                reads[key] = WRITTEN
-            elif now != MISSING:
-                reads.setdefault(key, now)
+        if not (self._reads or self._handed_over):
+            return {}
+        reads, handed_over, scratch = self._reads.copy(), self._handed_over, tuple(self._scratch)
+        self._reads, self._handed_over, self._scratch = {}, {}, []
+        for path, before in list(handed_over.items()):
+            if before and reads.get(key := f"file:{path}", WRITTEN) == WRITTEN:
+                if (now := status_of(path)) != before:
+                    reads[key] = WRITTEN
+                elif now not in (MISSING, WRITTEN) and not now.endswith(" 0"):  # No library reads an empty file.
+                    reads.setdefault(key, now)
+                elif now == WRITTEN and is_data_folder(path):
+                    reads[f"tree:{path}"] = ""
+        if scratch:
+            return {key: seen for key, seen in reads.items() if not key.partition(":")[2].startswith(scratch)}
         return reads
 
     def _open(self, path: Any, _mode: Any, flags: int) -> None:
@@ -88,20 +112,25 @@ class Recorder:
             self._hand_over(path)
         elif not isinstance(path, int) and (key := f"file:{(path := os.fsdecode(path))}") not in self._reads:
             if _is_data(path):
-                self._reads[key] = _remember(key, status_of(path))
+                before = self._handed_over.get(path)
+                now = status_of(path)
+                self._reads[key] = WRITTEN if before == MISSING != now else _remember(key, now)
 
-    def _write(self, path: Any, *_: Any) -> None:
-        if not isinstance(path, int):
-            self._reads[f"file:{os.fsdecode(path)}"] = WRITTEN
+    def _write(self, path: Any, folder_descriptor: int | None = None) -> None:
+        if not isinstance(path, int) and folder_descriptor in (None, -1) and may_be_data(path := os.fsdecode(path)):
+            self._reads[f"file:{path}"] = WRITTEN
 
-    def _rename(self, _source: Any, target: Any, *_: Any) -> None:
-        self._write(target)
+    def _rename(self, _source: Any, target: Any, _source_folder: int, target_folder: int) -> None:
+        self._write(target, target_folder)
+
+    def _make_scratch(self, path: Any) -> None:
+        self._scratch.append(os.fsdecode(path))
 
     def _hand_over(self, path: Any) -> None:
         """Note a file that may be read or written out of sight. Whether it then changes tells which."""
-        if not isinstance(path, int) and (key := f"file:{(path := os.fsdecode(path))}") not in self._handed_over:
-            if not os.path.isdir(path) and _is_data(path):
-                self._handed_over[key] = status_of(path)
+        if not isinstance(path, int) and (path := os.fsdecode(path)) not in self._handed_over:
+            if _is_data(path, by_name_only=True):
+                self._handed_over[path] = status_of(path)
 
     def _connect(self, database: Any) -> None:
         self._hand_over(os.fsdecode(database).removeprefix("file:").partition("?")[0])
@@ -109,26 +138,39 @@ class Recorder:
     def _spawn(self, _program: Any, arguments: Any, folder: Any, *_: Any) -> None:
         for argument in map(os.fsdecode, arguments if isinstance(arguments, (list, tuple)) else [arguments]):
             for word in {argument, *re.split(r"""[\s='"<>|;]+""", argument)} - {""}:
-                self._hand_over(os.path.join(os.fsdecode(folder or ""), word))
+                if not word.startswith(_LIBRARY_SETTINGS) and not is_standard(word):  # The program itself.
+                    self._hand_over(os.path.join(os.fsdecode(folder or ""), word))
 
     def _system(self, command: Any) -> None:
         self._spawn(None, command, None)
 
+    def _start_thread(self, function: Any, *_: Any) -> None:
+        if isinstance(thread := getattr(function, "__self__", None), threading.Thread):
+            _started_by[thread] = self
+
     def _list(self, path: Any) -> None:
-        if not isinstance(path, int) and _is_data(path := os.fsdecode(path or "."), listing=True):
+        if not isinstance(path, int) and _is_data(path := os.fsdecode(path or "."), by_name_only=True):
             self._reads.setdefault(f"folder:{path}", "")
 
     def _glob(self, pattern: Any, _recursive: bool, root: Any, *_: Any) -> None:
         self._path_glob(root or "", pattern)
 
     def _path_glob(self, root: Any, pattern: Any) -> None:
-        if _is_data(pattern := os.path.join(os.fsdecode(root), os.fsdecode(pattern))):
+        if _is_data(pattern := os.path.join(glob.escape(os.fsdecode(root)), os.fsdecode(pattern))):
             self._reads.setdefault(f"glob:{pattern}", "")
 
     def _path_rglob(self, root: Any, pattern: Any) -> None:
         self._path_glob(root, os.path.join("**", pattern))
 
+    def _get_variable(self, name: str, frame: types.FrameType) -> None:
+        while frame.f_back and frame.f_code.co_name in _GET_VARIABLES and is_standard(frame.f_code.co_filename):
+            frame = frame.f_back
+        if (key := f"variable:{name}") not in self._reads and not is_library(frame.f_code.co_filename):
+            if not is_placement(name) and _present.copying != (id(frame), frame.f_lasti):
+                self._reads[key] = _remember(key, variable_digest(name))
 
+
+# By the name of Python's audit event.
 _HANDLERS: dict[str, Callable[..., None]] = {
     "open": Recorder._open,
     "os.rename": Recorder._rename,
@@ -138,9 +180,13 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "glob.glob/2": Recorder._glob,
     "pathlib.Path.glob": Recorder._path_glob,
     "pathlib.Path.rglob": Recorder._path_rglob,
+    "tempfile.mkstemp": Recorder._make_scratch,
+    "tempfile.mkdtemp": Recorder._make_scratch,
     "sqlite3.connect": Recorder._connect,
     "subprocess.Popen": Recorder._spawn,
     "os.system": Recorder._system,
+    "_thread.start_new_thread": Recorder._start_thread,
+    "_thread.start_joinable_thread": Recorder._start_thread,
 }
 
 
@@ -178,6 +224,12 @@ def may_be_data(path: str) -> bool:
     return not (path.startswith(_NEVER_DATA) or "__pycache__" in path or is_library(path))
 
 
+def is_data_folder(path: str) -> bool:
+    """Return whether a folder is one data set, such as a Zarr store, of which a library may read any part."""
+    marks = (os.path.join(path, name) for name in ("zarr.json", ".zarray", ".zgroup"))
+    return os.path.isdir(path) and (bool(_DATA_FOLDER.fullmatch(path)) or any(map(os.path.exists, marks)))
+
+
 def read_once_by(code: types.CodeType) -> Reads:
     """Return what a function read in this process and has not read since, and so may have kept."""
     return {key: observed for key, observed in _read_by.get(code, {}).items() if observed}
@@ -192,57 +244,82 @@ def _remember(key: str, observed: str) -> str:
     return observed
 
 
-def _is_data(path: str, *, listing: bool = False) -> bool:
-    """Return whether the code that is now opening a path does so for the job, and not for Python or a library."""
+def _is_data(path: str, *, by_name_only: bool = False) -> bool:
+    """Return whether the code that is now using a path does so for the job, and not for Python or a library.
+
+    A use `by_name_only`, which opens no file, does not count where Headrace or a glob makes it.
+    """
     if not may_be_data(path):
         return False
     frame: types.FrameType | None = sys._getframe(1)
     while frame and (frame.f_globals is globals() or is_standard(frame.f_code.co_filename)):
         module = frame.f_globals.get("__name__", "").partition(".")[0]
-        if module in _LOADS_CODE or (listing and (module == "glob" or "select" in frame.f_code.co_name)):
+        is_glob = module == "glob" or (module == "pathlib" and frame.f_code.co_name in ("glob", "rglob"))
+        if module in _NOT_FOR_THE_JOB or (by_name_only and is_glob):
             return False
         frame = frame.f_back
     if frame and not is_library(frame.f_code.co_filename):
         return True
     ours = frame and frame.f_globals.get("__name__", "").startswith("headrace.")
-    return not path.startswith(_LIBRARY_SETTINGS) and not (ours and listing)
+    return not path.startswith(_LIBRARY_SETTINGS) and not (ours and by_name_only)
 
 
-def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _HANDLERS and _present.watching and (recorder := _present.recorder):
-        with contextlib.suppress(TypeError, ValueError):  # The call itself will refuse such arguments.
-            _HANDLERS[event](recorder, *arguments)
-
-
-def _note_variable(name: Any, frame: types.FrameType | None) -> None:
-    while frame and frame.f_code.co_name in ("get", "getenv", "__contains__", "expandvars"):
-        if not is_standard(frame.f_code.co_filename):
-            break
-        frame = frame.f_back
-    recorder, key = _present.recorder, f"variable:{name}"
-    if recorder and frame and key not in recorder._reads and isinstance(name, str):
-        if not (is_library(frame.f_code.co_filename) or is_placement(name)):
-            if _present.copying != (id(frame), frame.f_lasti):
-                recorder._reads[key] = ""  # Taking the digest reads it again.
-                recorder._reads[key] = _remember(key, variable_digest(name))
+def _note(handler: Callable[..., None], *arguments: Any) -> None:
+    """Pass something that this thread has done to its recorder, whose own doings are not watched."""
+    if (recorder := _present.recorder) and recorder._is_recording:
+        _present.watching = False
+        try:
+            handler(recorder, *arguments)
+        except (TypeError, ValueError):  # The call itself will refuse such arguments.
+            pass
+        finally:
+            _present.watching = True
 
 
 @functools.cache
 def _install_hooks() -> None:
-    """Hook into this process for good. Python audits files, and has no event for variables."""
+    """Hook into this process for good. Python audits files, and has no event for variables or names."""
     environ: Any = type(os.environ)
-    get, keys = environ.__getitem__, environ.keys
+    get_variable, list_variables, path_text, fspath = environ.__getitem__, environ.keys, PurePath.__str__, os.fspath
 
-    def get_noted(self: Any, name: Any) -> Any:
-        if _present.watching:
-            _note_variable(name, sys._getframe(1))
-        return get(self, name)
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in _HANDLERS and _present.watching:
+            _note(_HANDLERS[event], *arguments)
 
-    def keys_noted(self: Any) -> Any:
-        """`{**os.environ}` hands the variables on to a child process, and depends on none in particular."""
+    @functools.wraps(get_variable)
+    def noting_variable(self: Any, key: Any) -> Any:
+        if _present.watching and isinstance(key, str):
+            _note(Recorder._get_variable, key, sys._getframe(1))
+        return get_variable(self, key)
+
+    @functools.wraps(list_variables)
+    def noting_copy(self: Any) -> Any:
+        # `{**os.environ}` hands the variables on to a child process, and depends on none in particular.
         frame = sys._getframe(1)
         _present.copying = id(frame), frame.f_lasti
-        return keys(self)
+        return list_variables(self)
 
-    environ.__getitem__, environ.keys = get_noted, keys_noted
-    sys.addaudithook(_audit)
+    @functools.wraps(path_text)
+    def noting_text(self: PurePath) -> str:
+        text = path_text(self)
+        if _present.watching:
+            _note(Recorder._hand_over, text)
+        return text
+
+    @functools.wraps(fspath)
+    def noting_name(path: Any) -> Any:
+        if type(path) is str and _present.watching:
+            caller = sys._getframe(1).f_code
+            if caller.co_name in _PASS_NAMES_ON or not is_standard(caller.co_filename):
+                _note(Recorder._hand_over, path)
+        return fspath(path)
+
+    noting_name.__module__ = "os"  # Where pickle finds it.
+    environ.__getitem__, environ.keys, os.fspath = noting_variable, noting_copy, noting_name
+    PurePath.__str__ = noting_text  # type: ignore[method-assign]
+    sys.addaudithook(audit)
+
+
+def unhooked(function: types.FunctionType) -> Any:
+    """Return the function of Python's that one of these hooks stands in for, or any other function as it is."""
+    return function.__dict__.get("__wrapped__", function) if function.__globals__ is globals() else function
