@@ -1,7 +1,9 @@
 """Saved states rest on these orders, and resumed jobs on these fingerprints. See docs/formats.md to change one."""
 
+import dataclasses
 import hashlib
 import json
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -85,3 +87,14 @@ def test_the_fingerprint_of_a_function_is_pinned():
         return jobs.SHORT * x * scale["by"][0] + offset + len(json.dumps(x))
 
     assert CodeIdentity(scaled).digest[:8] == "bbf3f3cb"
+
+
+@dataclasses.dataclass
+class Settings:
+    scale: int = 2
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="version 0.1 gave another digest under each Python")
+def test_the_former_fingerprint_of_a_function_with_a_dataclass_is_pinned():
+    settings = Settings()
+    assert CodeIdentity(lambda x: f"{x['a']}" * settings.scale).former_digest[:8] == "f45dc3fe"

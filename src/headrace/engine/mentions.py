@@ -47,7 +47,7 @@ class Mentions:
 
     @contextlib.contextmanager
     def within(self, holder: Any) -> Iterator[None]:
-        """Go into an object. A library may use any of its own object's fields, and the user's code only those it names."""
+        """Go into an object. A library may use any field of its own objects, and a user only those that are named."""
         file = getattr(sys.modules.get(type(holder).__module__), "__file__", None) or ""
         if is_installed := is_library(file) and not is_standard(file):
             self._holders.append(hasattr(type(holder), "__getitem__"))

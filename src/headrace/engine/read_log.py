@@ -3,7 +3,6 @@
 import glob
 import hashlib
 import os
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -93,9 +92,6 @@ class ReadLog:
             return self._digest(key)
         if observed in (WRITTEN, MISSING):
             return observed
-        if int(observed.split()[0]) > self._began and path.startswith(tempfile.gettempdir()):
-            if key not in self.entries:
-                return WRITTEN  # Scratch that a library or a child process has made for this run.
         digest = self._digest(key)
         # With its status, a rerun need not open a file that nothing has touched.
         return f"{digest}@{_short(observed)}" if status_of(name) == observed else UNSTABLE

@@ -144,10 +144,6 @@ class Recorder:
     def _system(self, command: Any) -> None:
         self._spawn(None, command, None)
 
-    def _start_thread(self, function: Any, *_: Any) -> None:
-        if isinstance(thread := getattr(function, "__self__", None), threading.Thread):
-            _started_by[thread] = self
-
     def _list(self, path: Any) -> None:
         if not isinstance(path, int) and _is_data(path := os.fsdecode(path or "."), by_name_only=True):
             self._reads.setdefault(f"folder:{path}", "")
@@ -185,8 +181,6 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "sqlite3.connect": Recorder._connect,
     "subprocess.Popen": Recorder._spawn,
     "os.system": Recorder._system,
-    "_thread.start_new_thread": Recorder._start_thread,
-    "_thread.start_joinable_thread": Recorder._start_thread,
 }
 
 
@@ -278,7 +272,7 @@ def _note(handler: Callable[..., None], *arguments: Any) -> None:
 
 @functools.cache
 def _install_hooks() -> None:
-    """Hook into this process for good. Python audits files, and has no event for variables or names."""
+    """Hook into this process for good. Python audits files, and has no event for variables, names or threads."""
     environ: Any = type(os.environ)
     get_variable, list_variables, path_text, fspath = environ.__getitem__, environ.keys, PurePath.__str__, os.fspath
 
@@ -314,6 +308,13 @@ def _install_hooks() -> None:
                 _note(Recorder._hand_over, path)
         return fspath(path)
 
+    @functools.wraps(start_thread := threading.Thread.start)
+    def passing_recorder(self: threading.Thread) -> None:
+        if _present.watching and _present.recorder:
+            _started_by[self] = _present.recorder
+        start_thread(self)
+
+    threading.Thread.start = passing_recorder  # type: ignore[method-assign]
     noting_name.__module__ = "os"  # Where pickle finds it.
     environ.__getitem__, environ.keys, os.fspath = noting_variable, noting_copy, noting_name
     PurePath.__str__ = noting_text  # type: ignore[method-assign]
