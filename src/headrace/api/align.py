@@ -57,14 +57,17 @@ def _best_pairing(sources: list[Pulses], targets: list[Pulses], offset: float) -
 
 
 def _warn_of_doubt(pairing: Pairing, offset: float) -> None:
-    ahead, found = float(pairing.target[0] - pairing.source[0]), len(pairing.source)
+    ahead = float(pairing.target[0] - pairing.source[0])
     if (period := pairing.period) and abs(ahead - offset) > period * (0.4 if period > 0.4 else 0.1):
         warn(
             f"The pulses come every {period:.4g} s, so they cannot say whether the target's clock is {ahead:.4g} s "
             "ahead, as was taken, or whole periods more or less. If you know, pass offset=."
         )
-    if 2 * found < pairing.possible:
-        warn(f"Only {found:,} of {pairing.possible:,} pulses were paired. One stream may have lost samples unnoticed.")
+    if pairing.beyond > max(10, pairing.possible / 10):
+        warn(
+            f"Pulses could be paired only from {pairing.source[0]:,.3f} to {pairing.source[-1]:,.3f} s of the source, "
+            f"and {pairing.beyond:,} lie outside that. One stream may have lost samples there. Align its slices."
+        )
 
 
 def _digital_pulses(stream: Any, name: str, options: RunArguments) -> list[Pulses]:

@@ -18,6 +18,7 @@ _MOST_WANDER = 2e-5  # Of that drift, over a session.
 _LOOSEST_SECONDS = 0.005  # How far from its expected time a pulse may be.
 _ANCHORS, _NEIGHBOURS, _TRIES = 12, 12, 3
 _FEWEST_PAIRS = 5
+_AVERAGED_PULSES, _SHORTEST_BEND_SECONDS = 32, 100.0
 
 
 class Pulses(NamedTuple):
@@ -33,6 +34,7 @@ class Pairing(NamedTuple):
     source: Times
     target: Times
     possible: int  # How many pairs there could be, in the time that both streams cover.
+    beyond: int  # How many of those lie before the first pair or after the last.
     period: float | None = None  # Where the pulses are evenly spaced, and so were paired with their nearest.
 
 
@@ -61,11 +63,12 @@ def pair(source: Times, target: Times, offset: float) -> Pairing | None:
     tolerance = min(_LOOSEST_SECONDS, *(float(np.quantile(np.diff(each), 0.25)) / 4 for each in (source, target)))
     seeds = _seeds(source, target, tolerance, offset)
     pairings = [_grown(source, target, at, partner, tolerance) for at, partner in seeds]
-    if not (pairings := [each for each in pairings if _is_convincing(each, min(len(source), len(target)))]):
+    fewest, chance = min(len(source), len(target)), 2 * tolerance / min(np.diff(it).mean() for it in (source, target))
+    if not (pairings := [each for each in pairings if _is_convincing(each, fewest, chance)]):
         return None
     best = max(pairings, key=lambda each: (len(each.source), -_distance(each, offset)))
     if not (period := _period(source, tolerance) or _period(target, tolerance)):
-        return best
+        return _improved(best, source, target, tolerance)
     share = 0.75 * len(best.source) / best.possible
     as_good = [each for each in pairings if len(each.source) >= max(share * each.possible, len(best.source) / 20)]
     longest = [each for each in as_good if not any(_extends(other, each, period) for other in as_good)]
@@ -82,12 +85,17 @@ def fit(pairing: Pairing, source_rate: float | None, target_rate: float | None) 
         errors = np.abs(detrended - np.median(windows, axis=1))
         jitter = 1.25 * float(np.quantile(errors, 0.75))  # About its standard deviation.
         kept = errors <= max(2 * sampling, 6 * jitter)
-        times, shifts, sampling = times[kept], shifts[kept], max(sampling, 4.5 * jitter)
+        times, shifts = times[kept], shifts[kept]
+        sampling = 4.5 * jitter if jitter > 0.7 * sampling else sampling  # The edges themselves are unsteady.
     pieces = 1
     while True:
         knots = _knots(times, shifts, pieces)
-        residual = float(np.abs(shifts - _along(times, *knots)).max())
-        if residual <= sampling or len(times) < 6 * pieces:
+        errors = shifts - _along(times, *knots)
+        residual, run = float(np.abs(errors).max()), len(times) // (2 * pieces)
+        # A bend of less than a sample shows only in the mean of many pulses. Sampling alone can move that by half.
+        is_long = run >= _AVERAGED_PULSES and np.ptp(times) >= 2 * pieces * _SHORTEST_BEND_SECONDS
+        is_bent = is_long and max(abs(each.mean()) for each in np.array_split(errors, 4 * pieces)) > 0.42 * sampling
+        if not is_bent and (residual <= sampling or run < 3):
             break
         pieces *= 2
     # An edge is seen at the first sample after it, which is on average half a sample late.
@@ -102,7 +110,7 @@ def _nearest(times: Times, wanted: Times) -> NDArray[np.int64]:
 def _seeds(source: Times, target: Times, tolerance: float, offset: float) -> list[tuple[int, int]]:
     """Return pairs of indices at which the next few pulses agree: the best, and those nearest to `offset`."""
     seeds, covered = [], np.flatnonzero((target[0] - offset <= source) & (source <= target[-1] - offset))
-    spread = np.linspace(0, max(len(source) - _NEIGHBOURS, 0), _ANCHORS).astype(int)
+    spread = np.linspace(0, max(len(source) - _FEWEST_PAIRS, 0), _ANCHORS).astype(int)
     for at in np.unique([*spread, *covered[:3]]).tolist():
         scores = np.zeros(len(target), np.int64)
         for later in source[at + 1 : at + 1 + _NEIGHBOURS] - source[at]:
@@ -128,17 +136,39 @@ def _grown(source: Times, target: Times, at: int, partner: int, tolerance: float
         close = close[np.argsort(errors[close], kind="stable")]
         close = np.sort(close[np.unique(partners[close], return_index=True)[1]])  # The closest, for each partner.
         times, shifts, reach = near[close], target[partners[close]] - near[close], 2 * reach
-    within = [
-        np.count_nonzero((other[0] + shift[0] - tolerance <= own) & (own <= other[-1] + shift[1] + tolerance))
-        for own, other, shift in ((source, target, -shifts[[0, -1]]), (target, source, shifts[[0, -1]]))
-    ]
-    return Pairing(times, times + shifts, max(int(min(within)), len(times)))
+    ends, early, late = shifts[[0, -1]], max(source[0], target[0] - shifts[0]), min(source[-1], target[-1] - shifts[-1])
+
+    def fewer_between(start: float, stop: float) -> int:
+        limits = np.array([start - tolerance, stop + tolerance])
+        return int(min(np.ptp(np.searchsorted(source, limits)), np.ptp(np.searchsorted(target, limits + ends))))
+
+    possible = max(fewer_between(early, late), len(times))
+    return Pairing(times, times + shifts, possible, possible - fewer_between(times[0], times[-1]))
 
 
-def _is_convincing(pairing: Pairing, fewest: int) -> bool:
+def _improved(best: Pairing, source: Times, target: Times, tolerance: float) -> Pairing:
+    """Return the best of the pairings a few pulses to either side, since bursts nearly fit when they are shifted."""
+    while len(best.source) < 0.99 * best.possible:
+        anchors = np.linspace(0, len(best.source) - 1, 5).astype(int)[1:-1]
+        pairs = zip(_nearest(source, best.source[anchors]), _nearest(target, best.target[anchors]), strict=True)
+        near = [(at, partner + step) for at, partner in pairs for step in (-2, -1, 1, 2)]
+        others = [_grown(source, target, at, partner, tolerance) for at, partner in near if 0 <= partner < len(target)]
+        if (better := max([best, *others], key=lambda each: len(each.source))) is best:
+            break
+        best = better
+    return best
+
+
+def _is_convincing(pairing: Pairing, fewest: int, chance: float) -> bool:
+    """Return whether it pairs far more pulses than the share `chance`, which any two trains would."""
     found = len(pairing.source)
-    is_steady = abs(_line(pairing.source, pairing.target - pairing.source)[0]) <= 2 * _MOST_DRIFT
-    return bool(is_steady and found >= max(min(_FEWEST_PAIRS, fewest - 1), 2) and 5 * found >= 2 * pairing.possible)
+    is_likely = abs(_line(pairing.source, pairing.target - pairing.source)[0]) <= 2 * _MOST_DRIFT
+    is_likely &= found >= min(5 * np.sqrt(chance * pairing.possible) + chance * pairing.possible, 0.9 * fewest)
+    return bool(
+        is_likely
+        and found >= max(min(_FEWEST_PAIRS, fewest - 1), 2)
+        and found >= min(0.2 + 1.5 * chance, 0.75) * pairing.possible
+    )
 
 
 def _period(times: Times, tolerance: float) -> float | None:
