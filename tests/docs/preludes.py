@@ -135,6 +135,32 @@ def _inputs(page):
     assert page.run.samples == 2 * SAMPLES
 
 
+@prelude("recording-time")
+def _time(page):
+    """The NI-DAQ's clock is 4 ms behind the probe's, and a lick comes at 0.5 s of it."""
+    from tests.recordings.made import noise, spikeglx
+
+    def wave(times):
+        return times * 10 % 1 >= 0.5
+
+    word = 64 * wave(np.arange(30_000) / 30_000)
+    spikeglx(Path("run_g0"), np.column_stack([noise(30_000, 4, scale=10), word]).astype(np.int16))
+    own = np.arange(25_000) / 25_000
+    rows = np.column_stack([20_000 * (own > 0.3), wave(own + 0.004) + 4 * (own >= 0.5)]).astype(np.int16)
+    rows.tofile("run_g0/run_g0_t0.nidq.bin")
+    Path("run_g0/run_g0_t0.nidq.meta").write_text(
+        f"typeThis=nidq\nnSavedChans=2\nniSampRate=25000\nfirstSample=0\nfileSizeBytes={rows.nbytes}\nniAiRangeMax=5\n"
+        "niMNGain=200\nniMAGain=1\nacqMnMaXaDw=0,0,1,1\nsnsMnMaXaDw=0,0,1,1\nsnsSaveChanSubset=all\n"
+        "~snsChanMap=(0,0,1,1,1)(XA0;0:0)(XD0;1:1)\n"
+    )
+    for trigger in range(2):
+        recording("triggered_g0", f"triggered_g0_t{trigger}.imec0.ap", firstSample=trigger * (SAMPLES + 600))
+    yield
+    assert np.allclose(page.lick_times, [0.504], rtol=0, atol=4e-5)
+    assert np.allclose(page.spike_times, [0.104, 0.25])
+    assert (page.first, page.last, len(page.light)) == (SAMPLES, SAMPLES + 600, 1)
+
+
 @prelude("recording-steps")
 @prelude("reports")
 def _one_recording(page):

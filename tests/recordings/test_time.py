@@ -41,7 +41,7 @@ def assert_events(table, samples, times, rising):
 
 @pytest.fixture
 def triggers(tmp_path):
-    """Return two files of one run with 5,003 samples missing between them, their sync words, and each sample's number."""
+    """Return two files of one run that lie 5,003 samples apart, their sync words, and the samples' numbers."""
     words = [pulses(30_001, 1), pulses(20_000, 2) ^ 2]
     firsts = [FIRST, FIRST + 30_001 + 5003]
     files = [file_with(tmp_path / "run_g0", words[at], firsts[at], at) for at in range(2)]
