@@ -250,4 +250,4 @@ def _at_limits(samples: NDArray[Any]) -> NDArray[np.bool_]:
     """Return which rows have been clipped. Where none is at the type's limits, they are those in which NaN became 0."""
     limits = np.iinfo(samples.dtype)
     flags: NDArray[np.bool_] = (samples.min(axis=1) == limits.min) | (samples.max(axis=1) == limits.max)
-    return flags if flags.any() else ~samples.all(axis=1)
+    return flags if flags.any() else np.asarray(~samples.all(axis=1))

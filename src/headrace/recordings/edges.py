@@ -143,7 +143,7 @@ def events_of(chain: Chain, line: int | str | None, threshold: float | None, opt
         )
     events = digital_events(chain, (0, chain.facts.samples), options)
     if isinstance(line, str):
-        return events[events["line"] // _WORD_BITS == words.index(line)]
+        return np.compress(events["line"] // _WORD_BITS == words.index(line), events)
     return events if line is None else events[events["line"] == line]
 
 
@@ -192,7 +192,7 @@ def _channel_id(facts: Facts, channel: int | str | None) -> str:
     """Return the id of a channel that is given by its index, by its id, or by the end of its id."""
     names = [*facts.channel_ids, *facts.sync_ids]
     if isinstance(channel, int):
-        return facts.channel_ids[asked.channel_indices(facts, channel, "events")[0]]
+        return facts.channel_ids[int(asked.channel_indices(facts, channel, "events")[0])]
     if channel in names:
         return channel
     if channel is None:
