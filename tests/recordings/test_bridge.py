@@ -1,6 +1,7 @@
 """SpikeInterface's recordings, run by us and compared with their own `get_traces`."""
 
 import dataclasses
+import inspect
 import json
 import os
 import pickle
@@ -17,18 +18,22 @@ from spikeinterface import extractors
 from spikeinterface.extractors.mdaextractors import MdaRecordingExtractor
 from spikeinterface.preprocessing.basepreprocessor import BasePreprocessor, BasePreprocessorSegment
 from spikeinterface.preprocessing.filter import BandpassFilterRecording
+from spikeinterface.preprocessing.phase_shift import PhaseShiftRecording
 from spikeinterface.sortingcomponents.motion import interpolate_motion
 
 import headrace as hr
 from headrace.engine import tuner
 from headrace.engine.outputs.status import unfinished_work
-from headrace.recordings.bridge.versions import segments_of, set_probe
+from headrace.recordings.bridge.versions import IS_BEFORE_105, segments_of, set_probe
 from tests.recordings.made import RATE, noise, spikeglx, spikeglx_from
 from tests.support import python, tree_bytes, wait_until
 
 SAMPLES, CHANNELS = 20_000, 132  # Three tasks.
 # SpikeInterface leaves files open, for the collector to close.
-pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning", "ignore:The default for `antialias`"
+)
+HAS_SHORT_TAPS = "method" in inspect.signature(PhaseShiftRecording).parameters
 
 
 def in_memory(*segments):
@@ -91,7 +96,7 @@ NATIVE = {
     "whiten": (lambda r: spre.whiten(r, apply_mean=True, int_scale=200, seed=0, num_chunks_per_segment=1), 1),
     "interpolate": (lambda r: spre.interpolate_bad_channels(r, [70, 4]), 1),
     "decimate": (lambda r: spre.decimate(r, 12, antialias=True), 1),
-    "every fifth": (lambda r: spre.decimate(r, 5, 3, antialias=False), 0),
+    "every fifth": (lambda r: spre.decimate(r, 5, 3), 0),
     "resample": (lambda r: spre.resample(r, 2500), 1),
 }
 
@@ -99,6 +104,9 @@ NATIVE = {
 @pytest.mark.parametrize("name", NATIVE)
 def test_steps_with_a_kernel_run_natively_within_two_bits(raw, tmp_path, name):
     make, most = NATIVE[name]
+    if IS_BEFORE_105 and name in ("decimate", "resample"):
+        pytest.skip("this SpikeInterface has no such filter")
+    most += IS_BEFORE_105 and name == "local"  # It truncates, where later versions round.
     ours, theirs, _ = written(make(raw), tmp_path / "out.bin")
     assert theirs == []
     assert_close(ours, make(raw), most)
@@ -154,6 +162,8 @@ FOREIGN = {
 @pytest.mark.parametrize("name", FOREIGN)
 def test_what_is_not_recognised_exactly_runs_through_spikeinterface_and_is_named(raw, tmp_path, name):
     make, step = FOREIGN[name]
+    if name == "short taps" and not HAS_SHORT_TAPS:
+        pytest.skip("this SpikeInterface has no such option")
     ours, theirs, report = written(make(raw), tmp_path / "out.bin")
     assert theirs == [step]
     assert step in str(report)
@@ -342,14 +352,14 @@ def test_a_foreign_step_gives_the_same_bytes_for_any_settings_after_a_failure_an
     assert tree_bytes(tmp_path / "a.bin") == tree_bytes(tmp_path / "b.bin")
     np.testing.assert_array_equal(job.read(8000, 8300), hr.recording(tmp_path / "a.bin").read(8000, 8300))
     saved = spre.common_reference(Own(raw, centred)).save(folder=tmp_path / "theirs", progress_bar=False)
-    np.testing.assert_array_equal(job.read(), saved.get_traces())
+    assert_close(job.read(), saved, int(IS_BEFORE_105))
 
 
 def test_other_code_options_or_properties_make_another_job(raw, tmp_path):
     def shifted(scale):
         part = raw.frame_slice(0, 500)
         part.set_property("inter_sample_shift", raw.get_property("inter_sample_shift") * scale)
-        return spre.phase_shift(part, method="fir")
+        return spre.phase_shift(part, margin_ms=1)
 
     pairs = [(Own(raw, abs), Own(raw, np.negative)), (spre.clip(raw, 0), spre.clip(raw, 1)), (shifted(1), shifted(0.5))]
     for first, second in pairs:
@@ -415,7 +425,7 @@ def test_to_spikeinterface_is_lazy_gives_what_read_gives_and_comes_back(tmp_path
     np.testing.assert_array_equal(exported.save(folder=tmp_path / "saved", n_jobs=1).get_traces(), expected)
     ours, theirs, _ = written(spre.common_reference(exported), tmp_path / "again.bin")
     assert theirs == []
-    assert_close(ours, spre.common_reference(exported), 0)
+    assert_close(ours, spre.common_reference(exported), int(IS_BEFORE_105))
 
     (tmp_path / "pickle").write_bytes(pickle.dumps(spre.rectify(exported)))
     code = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')).get_traces().sum())"

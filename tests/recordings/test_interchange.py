@@ -22,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::ResourceWarning",
     "ignore::pytest.PytestUnraisableExceptionWarning",
     "ignore:Joined although",
+    "ignore:Setting times with",
     "ignore:The default for `antialias`",
 )
 
@@ -108,7 +109,7 @@ def test_times_that_are_set_in_spikeinterface_replace_the_files(run):
     assert_times([job.start_time, *job.events(6)["time"].to_numpy()], 100 + (FIRSTS[0] + np.r_[0, EDGES]) / RATE)
     dropped = 5 + (np.arange(SAMPLES) + 30 * (np.arange(SAMPLES) >= 4000)) / RATE
     timed = si.NumpyRecording([noise(SAMPLES, 2)], RATE)
-    timed.set_times(dropped, **{"with_warning": False} if not hasattr(timed, "segments") else {})
+    timed.set_times(dropped)
     assert_times(hr.recording(spre.rectify(timed).frame_slice(10, None)).times(0, SAMPLES - 10), dropped[10:])
 
 

@@ -142,7 +142,7 @@ _INTERPOLATE = Known("InterpolateBadChannelsSegment", _interpolate, None)
 STEPS = {
     "core.channelslice.ChannelSliceRecording": _SELECT,
     "core.frameslicerecording.FrameSliceRecording": Known(
-        "FrameSliceRecordingSegment", _slice, "recording start_frame end_frame"
+        "FrameSliceRecordingSegment", _slice, "recording parent_recording start_frame end_frame"
     ),
     "preprocessing.astype.AstypeRecording": Known("AstypeRecordingSegment", _astype, "recording dtype round"),
     "preprocessing.common_reference.CommonReferenceRecording": Known(

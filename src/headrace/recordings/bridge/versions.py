@@ -5,11 +5,11 @@ from typing import Any
 import spikeinterface
 
 # From 0.105, segments are public, their times are private, and a probe is set in place.
-_IS_EARLY = tuple(map(int, spikeinterface.__version__.split(".")[:2])) < (0, 105)
+IS_BEFORE_105 = tuple(map(int, spikeinterface.__version__.split(".")[:2])) < (0, 105)
 
 
 def segments_of(recording: Any) -> list[Any]:
-    return list(getattr(recording, "_recording_segments" if _IS_EARLY else "segments", ()))
+    return list(getattr(recording, "_recording_segments" if IS_BEFORE_105 else "segments", ()))
 
 
 def has_time_vector(segment: Any) -> bool:
@@ -19,8 +19,8 @@ def has_time_vector(segment: Any) -> bool:
 
 
 def drop_time_vector(segment: Any) -> None:
-    setattr(segment, "time_vector" if _IS_EARLY else "_time_vector", None)
+    setattr(segment, "time_vector" if IS_BEFORE_105 else "_time_vector", None)
 
 
 def set_probe(recording: Any, probe: Any) -> None:
-    recording.set_probe(probe, **({"in_place": True} if _IS_EARLY else {}))
+    recording.set_probe(probe, **({"in_place": True} if IS_BEFORE_105 else {}))

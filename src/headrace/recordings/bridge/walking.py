@@ -283,10 +283,9 @@ def _breaks(recording: Any, segments: list[Any]) -> list[str]:
 
 def _traits(recording: Any) -> dict[str, Any]:
     """SpikeInterface joins whatever has the same channel ids, as two banks of one probe do."""
-    probes = recording.get_probegroup() if recording.has_probe() else None
     return {
         "gains": recording.get_property("gain_to_uV"),
         "offsets": recording.get_property("offset_to_uV"),
-        "positions": recording.get_property("location") if probes is None else probes.get_global_contact_positions(),
+        "positions": recording.get_channel_locations() if recording.has_probe() else recording.get_property("location"),
         "rates": recording.sampling_frequency,
     }

@@ -100,12 +100,5 @@ def _small(array: Any) -> Any:
 def _probes(attributes: Any) -> Any:
     from probeinterface import ProbeGroup
 
-    if attributes.get("probegroup"):
-        return ProbeGroup.from_dict(attributes["probegroup"])
-    if not attributes.get("probe"):
-        return None
-    # Earlier versions stored the contacts in any order, each with its channel.
-    probes = ProbeGroup.from_dict(attributes["probe"])
-    channels = probes.to_numpy(complete=True)["device_channel_indices"]
-    order = np.argsort(channels, kind="stable")[np.count_nonzero(channels < 0) :]
-    return probes if np.array_equal(order, np.arange(len(channels))) else probes.get_slice(order)
+    described = attributes.get("probegroup") or attributes.get("probe")  # The second is its name before 0.105.
+    return ProbeGroup.from_dict(described) if described else None

@@ -48,8 +48,8 @@ def spikeinterface_annotations(facts: Facts) -> dict[str, Any]:
 
 
 def spikeinterface_class(name: str) -> dict[str, str]:
-    """Return how SpikeInterface names the class that reads something, with the version whose layout we follow."""
-    return {"class": f"spikeinterface.core.{name}", "module": "spikeinterface", "version": "0.106.0"}
+    """Return how SpikeInterface names a reader. Version 0.104 warns of any other version, and later ones never do."""
+    return {"class": f"spikeinterface.core.{name}", "module": "spikeinterface", "version": "0.104.0"}
 
 
 def kilosort_probe(facts: Facts) -> dict[str, Any] | None:
