@@ -75,6 +75,14 @@ class RecordingSink:
         """The part of writing that is work for a CPU."""
         return [contiguous(part, len(part), space) for part in rows]
 
+    def note_on_times(self) -> None:
+        """Say so if other programs cannot be given the samples' times."""
+        if not self.facts.is_in_order:
+            self.note(
+                f"The clock of {self.path.name} goes back where its parts join, so other programs get evenly spaced "
+                "times from its start. Headrace reads each part's own times."
+            )
+
     def sidecar(self) -> Sidecar | None:
         """Return the description of the finished output that is at `path`, if there is one."""
         return read_sidecar(self.layout(pinned(self.path)).sidecar)

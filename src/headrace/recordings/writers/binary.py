@@ -112,6 +112,7 @@ class FolderSink(FlatSink):
 
     def commit(self, stored: Stored) -> None:
         super().commit(stored)
+        self.note_on_times()
         facts, folder = self.facts, self._folder / self.path.name
         properties = spikeinterface_properties(facts)
         (folder / "properties").mkdir(exist_ok=True)

@@ -107,6 +107,7 @@ class NwbSink(RecordingSink):
         facts, starts = self._stored_facts, range(0, self.facts.samples, self.task_rows)
         sidecar = Sidecar(facts, self.provenance, stored, self.task_rows)
         contents = nwb_layout.laid_out(self._metadata, self._chain, sidecar, self.note)
+        self.note_on_times()
         if self._added is not None:
             self.note(f"{self.path.name} holds float32, with each channel's offset added: NWB has one offset for all.")
         with _created(self._folder / self.path.name) as file:

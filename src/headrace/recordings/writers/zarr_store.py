@@ -111,6 +111,7 @@ class ZarrSink(RecordingSink):
             sync_path(array)
 
     def commit(self, stored: Stored) -> None:
+        self.note_on_times()
         store, made = self._folder / self.path.name, set[Path]()
         files = ((store / name, content) for name, content in self._files(stored))
         at_once = AT_ONCE if is_object(self.path) else 1
