@@ -128,6 +128,9 @@ class Source(Protocol):
     def likeness(self) -> Any:
         """JSON that tells it from other data at a glance, and is the same after a move."""
 
+    def contents(self, *, files: bool) -> dict[str, str]:
+        """Return named digests for a loader's state: with `files` of what is stored, and else of what is in memory."""
+
     def identity(self) -> Any:
         """JSON that changes with any change to it."""
 

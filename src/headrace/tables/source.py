@@ -14,6 +14,7 @@ import pyarrow as pa
 from headrace.engine.fingerprint import digest, file_identity
 from headrace.errors import InputError
 from headrace.host.limits import cpu_limit, memory_limit
+from headrace.streams import contents
 from headrace.streams.items import Items, sample_of
 from headrace.streams.recipe import Opened, Reader, Request, RowTypes
 from headrace.streams.windows import Layout
@@ -120,6 +121,12 @@ class Records:
         columns = data.schema and [[field.name, str(field.type)] for field in data.schema]
         return [data.length, columns, [zlib.crc32(sample) for sample in samples]]
 
+    def contents(self, *, files: bool) -> dict[str, str]:
+        if not files:
+            return {}
+        origin = self._origin
+        return contents.of_files(origin.paths) if isinstance(origin, Found) else contents.of_items(_Rows(self))
+
     def identity(self) -> Any:
         origin = self._origin
         try:
@@ -150,6 +157,9 @@ class TransformedRecords(Items):
 
     def likeness(self) -> Any:
         return self._stored.likeness()
+
+    def contents(self, *, files: bool) -> dict[str, str]:
+        return self._stored.contents(files=files)
 
 
 class _Rows:
