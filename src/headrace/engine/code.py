@@ -73,7 +73,7 @@ def _imported(steps: list[dis.Instruction], package: str | None) -> Iterator[typ
 
 def modules_passed_on(function: types.FunctionType) -> list[types.ModuleType]:
     """Return the user's modules that a function uses whole, as in `getattr(steps, name)` or `run(config)`."""
-    scope, whole, value = function.__globals__ | closure_of(function), [], None
+    scope, whole, value = function.__globals__ | closure_of(function), list[types.ModuleType](), None
     for step in instructions(function.__code__):
         if step.opname in ("EXTENDED_ARG", "PUSH_NULL"):
             continue

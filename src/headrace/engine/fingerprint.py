@@ -296,7 +296,8 @@ class _Walk:
 
     def _subclassed(self, value: Any, members: list[Any]) -> Any:
         """Add to a container's members whatever else its class holds: attributes, methods, or a default."""
-        kind, attributes = type(value), object.__getstate__(value)
+        kind: Any = type(value)
+        attributes = object.__getstate__(value)
         if isinstance(attributes, dict) and _is_foreign(kind.__module__) and all(name[0] == "_" for name in attributes):
             attributes = self._ports() and attributes  # A library's own notes, such as a state dict's `_metadata`.
         default = value.default_factory if isinstance(value, collections.defaultdict) else None
@@ -431,9 +432,10 @@ def _reduced(value: Any) -> Any:
 
 def _adds_to_base(value: Any) -> bool:
     """Return whether a number, a text or a path is of a user's class that has attributes or methods of its own."""
-    if is_library_module(sys.modules.get(type(value).__module__)):
+    kind: Any = type(value)
+    if is_library_module(sys.modules.get(kind.__module__)):
         return False
-    return _has_users_methods(type(value)) or (not isinstance(value, enum.Enum) and bool(_attribute(value, "__dict__")))
+    return _has_users_methods(kind) or (not isinstance(value, enum.Enum) and bool(_attribute(value, "__dict__")))
 
 
 @functools.lru_cache(maxsize=256)
@@ -443,7 +445,7 @@ def _has_users_methods(kind: type) -> bool:
 
 def _is_users(member: Any) -> bool:
     """Return whether a method was written by the user, unlike those that dataclasses, enums and named tuples add."""
-    function = member.fget if isinstance(member, property) else member
+    function: Any = member.fget if isinstance(member, property) else member
     with contextlib.suppress(Exception):
         function = inspect.unwrap(function)
     if not isinstance(function, types.FunctionType) or function.__name__.startswith("__annotate"):

@@ -71,7 +71,7 @@ class Mentions:
         for folder, name in itertools.product(folders[:_MOST_FOLDERS], spelled):
             if os.path.isfile(path := os.path.join(folder, name.lstrip("/"))):
                 found[path] = status_of(path)
-        trees = {*filter(is_data_folder, folders), *map(os.fspath, filter(_is_folder, self._in_data_sets))}
+        trees = {*filter(is_data_folder, folders), *map(str, filter(_is_folder, self._in_data_sets))}
         logs = _open_for_writing() if found else set()
         files = {
             f"file:{path}": WRITTEN if os.path.realpath(path) in logs else status

@@ -19,7 +19,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from headrace.engine.code import is_library, is_standard
 
@@ -33,7 +33,7 @@ _WRITING_FLAGS = os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_EXCL
 _MOST_REMEMBERED = 16
 _NEVER_DATA = ("/proc/", "/sys/", "/dev/fd/", "/dev/std")
 _LIBRARY_SETTINGS = ("/etc/", "/usr/", "/var/cache/", os.path.expanduser("~/."))
-_NOT_FOR_THE_JOB = ("importlib", "linecache", "zipimport", "pkgutil", "inspect", "tempfile", "logging")
+_MACHINERY = re.compile(r"[ /\\](importlib|linecache|zipimport|pkgutil|inspect|tempfile|logging)\b")
 _DATA_FOLDER = re.compile(r".*\.(zarr|n5|parquet|lance|lmdb|gdb)/?", re.IGNORECASE)
 _GET_VARIABLES = ("get", "getenv", "__contains__", "expandvars")
 _PASS_NAMES_ON = ("fsencode", "expanduser", "abspath")  # Python's other path functions only take names apart.
@@ -63,7 +63,7 @@ class _Present(threading.local):
 
 
 _started_by: "weakref.WeakKeyDictionary[threading.Thread, Recorder]" = weakref.WeakKeyDictionary()
-_read_by: "weakref.WeakKeyDictionary[types.CodeType, Reads]" = weakref.WeakKeyDictionary()
+_read_by: dict[int, tuple[types.CodeType, Reads]] = {}  # By id, since hashing code is slow.
 _present = _Present()
 
 
@@ -94,7 +94,7 @@ class Recorder:
         reads, handed_over, scratch = self._reads.copy(), self._handed_over, tuple(self._scratch)
         self._reads, self._handed_over, self._scratch = {}, {}, []
         for path, before in list(handed_over.items()):
-            if before and reads.get(key := f"file:{path}", WRITTEN) == WRITTEN:
+            if reads.get(key := f"file:{path}", WRITTEN) == WRITTEN:
                 if (now := status_of(path)) != before:
                     reads[key] = WRITTEN
                 elif now not in (MISSING, WRITTEN) and not now.endswith(" 0"):  # No library reads an empty file.
@@ -111,10 +111,9 @@ class Recorder:
         elif flags & os.O_RDWR:
             self._hand_over(path)
         elif not isinstance(path, int) and (key := f"file:{(path := os.fsdecode(path))}") not in self._reads:
-            if _is_data(path):
-                before = self._handed_over.get(path)
+            if (before := self._handed_over.get(path)) or _is_data(path):
                 now = status_of(path)
-                self._reads[key] = WRITTEN if before == MISSING != now else _remember(key, now)
+                self._reads[key] = WRITTEN if before not in (None, now) else _remember(key, now)
 
     def _write(self, path: Any, folder_descriptor: int | None = None) -> None:
         if not isinstance(path, int) and folder_descriptor in (None, -1) and may_be_data(path := os.fsdecode(path)):
@@ -226,15 +225,17 @@ def is_data_folder(path: str) -> bool:
 
 def read_once_by(code: types.CodeType) -> Reads:
     """Return what a function read in this process and has not read since, and so may have kept."""
-    return {key: observed for key, observed in _read_by.get(code, {}).items() if observed}
+    return {key: observed for key, observed in _read_by.get(id(code), (code, {}))[1].items() if observed}
 
 
 def _remember(key: str, observed: str) -> str:
     frame: types.FrameType | None = sys._getframe(1)
-    while frame and is_library(frame.f_code.co_filename):
+    while frame and _author_of(frame.f_code.co_filename) != "user":
         frame = frame.f_back
-    if frame and (len(known := _read_by.setdefault(frame.f_code, {})) < _MOST_REMEMBERED or key in known):
-        known[key] = "" if key in known else observed
+    if frame:
+        _, known = _read_by.setdefault(id(frame.f_code), (frame.f_code, {}))
+        if len(known) < _MOST_REMEMBERED or key in known:
+            known[key] = "" if key in known else observed
     return observed
 
 
@@ -245,17 +246,29 @@ def _is_data(path: str, *, by_name_only: bool = False) -> bool:
     """
     if not may_be_data(path):
         return False
-    frame: types.FrameType | None = sys._getframe(1)
-    while frame and (frame.f_globals is globals() or is_standard(frame.f_code.co_filename)):
-        module = frame.f_globals.get("__name__", "").partition(".")[0]
-        is_glob = module == "glob" or (module == "pathlib" and frame.f_code.co_name in ("glob", "rglob"))
-        if module in _NOT_FOR_THE_JOB or (by_name_only and is_glob):
+    frame: types.FrameType | None = sys._getframe(3)
+    while frame:
+        author = _author_of(frame.f_code.co_filename)
+        if author == "user":
+            return True
+        if author in ("library", "headrace"):
+            return not path.startswith(_LIBRARY_SETTINGS) and not (by_name_only and author == "headrace")
+        if author == "machinery" or (by_name_only and (author == "glob" or frame.f_code.co_name in ("glob", "rglob"))):
             return False
         frame = frame.f_back
-    if frame and not is_library(frame.f_code.co_filename):
-        return True
-    ours = frame and frame.f_globals.get("__name__", "").startswith("headrace.")
-    return not path.startswith(_LIBRARY_SETTINGS) and not (ours and by_name_only)
+    return True
+
+
+@functools.lru_cache(maxsize=1024)
+def _author_of(file: str) -> Literal["user", "library", "headrace", "python", "glob", "machinery"]:
+    """Return whose code a source file holds. Python's machinery uses files for itself, and the rest for its caller."""
+    if file == __file__:
+        return "python"
+    if is_standard(file):
+        return "machinery" if _MACHINERY.search(file[-40:]) else "glob" if file.endswith("glob.py") else "python"
+    if file.startswith(os.path.dirname(os.path.dirname(__file__)) + os.sep):
+        return "headrace"
+    return "library" if is_library(file) else "user"
 
 
 def _note(handler: Callable[..., None], *arguments: Any) -> None:
@@ -296,7 +309,7 @@ def _install_hooks() -> None:
     @functools.wraps(path_text)
     def noting_text(self: PurePath) -> str:
         text = path_text(self)
-        if _present.watching:
+        if _present.watching and (recorder := _present.recorder) and text not in recorder._handed_over:
             _note(Recorder._hand_over, text)
         return text
 
@@ -317,7 +330,7 @@ def _install_hooks() -> None:
     threading.Thread.start = passing_recorder  # type: ignore[method-assign]
     noting_name.__module__ = "os"  # Where pickle finds it.
     environ.__getitem__, environ.keys, os.fspath = noting_variable, noting_copy, noting_name
-    PurePath.__str__ = noting_text  # type: ignore[method-assign]
+    PurePath.__str__ = noting_text  # type: ignore[method-assign, assignment]
     sys.addaudithook(audit)
 
 
