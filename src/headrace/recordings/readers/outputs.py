@@ -1,6 +1,7 @@
 """Headrace's own outputs: flat binary, a SpikeInterface folder, Zarr, `.cbin` and NWB."""
 
 import functools
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,13 @@ def find_output(path: Path) -> tuple[Layout, Sidecar] | None:
     else:
         layouts = [stored.flat_layout(path.with_suffix("") if path.suffix == ".json" else path)]
     return next(((layout, found) for layout in layouts if (found := stored.read_sidecar(layout.sidecar))), None)
+
+
+def is_archive_of_another(data: Path, files: Collection[Path]) -> bool:
+    """Return whether `data` is an archive whose input is among these files, and which would so count twice."""
+    if data.suffix != ".cbin" or not (output := find_output(data)) or not output[1].storage.get("archive"):
+        return False
+    return any(file.name in output[1].provenance.inputs and file != data for file in files)
 
 
 def has_zarr_root(path: Path) -> bool:

@@ -36,7 +36,8 @@ class CbinSink(FlatSink):
 
     def __init__(self, path: Path, chain: "Chain", task_rows: int, encoding: Encoding) -> None:
         super().__init__(path, chain, task_rows, encoding)
-        raw_meta, self._meta = archived_meta(chain) or (None, None)
+        raw_meta, content = archived_meta(chain) or (None, None)
+        self._meta: bytes | None = content
         self._is_archive, beside = raw_meta is not None, path.with_suffix(".meta")
         if raw_meta and beside.is_file() and (beside.samefile(raw_meta) or beside.read_bytes() == self._meta):
             self._meta = None  # It is there already, as when the archive lies beside its raw file.
