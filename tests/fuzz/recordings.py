@@ -227,7 +227,8 @@ def probes_own_tables(folder):
         with spoiling(file, spoil, rng), refusal(folder, opened.stem):
             assert_interleaved(recording := hr.recording(opened), X, folder, rng)
             assert np.isfinite(recording.times()).all()
-            assert not recording._source.events or len(recording.events()) <= file.stat().st_size
+            if recording._source.events:
+                assert all(0 <= at < recording.samples for at in recording.events()["sample"].to_pylist())
 
     return case
 

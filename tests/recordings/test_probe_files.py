@@ -59,6 +59,10 @@ def test_a_kilosort_mat_file_places_the_channels_and_marks_the_unconnected(tmp_p
         assert_placed(bare().with_probe(tmp_path / "out.bin.probe.json"), np.arange(8) != 5)
 
 
+def test_kilosorts_own_dict_is_a_probe():
+    assert_placed(bare().with_probe(MAP | {"chanMap": WIRING}))
+
+
 def test_a_neuropixels_map_leaves_out_the_sync_column_of_a_headerless_file(tmp_path):
     document = {"chanMap": list(range(384)), "xc": [0] * 384, "yc": list(range(384))}
     (tmp_path / "map.json").write_text(json.dumps(document))

@@ -51,6 +51,7 @@ def test_every_probe_agrees_with_spikeinterface(samples, tmp_path, name, stream)
     np.testing.assert_array_equal(ours.sync.read(), data[:, -1:])
 
 
+@pytest.mark.skipif(probeinterface.__version__ < "0.4", reason="That probeinterface cannot read this imroTbl.")
 def test_a_quad_base_probe_has_four_sync_channels(samples, tmp_path):
     meta = samples / "spikeglx" / "NP2020_sample_g0_t0.imec0.ap.meta"
     path, data = spikeglx_from(meta, tmp_path)
@@ -99,6 +100,8 @@ def test_the_data_file_its_metadata_and_its_folder_all_open(tmp_path):
     (path.parent / "._run_g0_t0.imec0.ap.meta").write_bytes(b"\0\5\26\7")  # As macOS leaves on a shared disk.
     for source in (path, str(path.with_suffix(".meta")), path.parent, tmp_path):
         np.testing.assert_array_equal(hr.recording(source).read(), data[:, :8])
+    for renamed in [file.rename(file.with_suffix(file.suffix.upper())) for file in (path, path.with_suffix(".meta"))]:
+        assert hr.recording(renamed).channels == hr.recording(tmp_path).channels == 8
 
 
 def test_triggers_are_segments_in_natural_order_and_a_list_joins_them(tmp_path):
@@ -248,7 +251,7 @@ def test_metadata_that_casts_doubt_on_the_facts_is_warned_of(tmp_path, fields, s
         ("NP1100", "1100,384", "{0} 0 0 1000 125 1", 0.6, 512, (1000, 125)),
         ("NP1110", "1110,2,0,1000,125,1", "{0} 0 0", 0.6, 512, (1000, 125)),
         ("NP2000", "21,384", "{0} 1 0 {0}", 0.5, 8192, (80, 80)),
-        ("NP2003", "NP2003,384", "{0} 1 0 {0}", 0.62, 2048, (100, 100)),
+        ("NP2003", "2003,384", "{0} 1 0 {0}", 0.62, 2048, (100, 100)),
         ("NP2013", "2013,384", "{0} 0 0 0 {0}", 0.62, 2048, (100, 100)),
     ],
 )

@@ -59,7 +59,7 @@ def _read_json(path: Path) -> Any:
 
     document = parse_json(read_text(path), dict)
     if "probes" not in document:
-        return _kilosort_map(path, document, first=0)
+        return kilosort_map(path.name, document, first=0)
     try:
         probes = ProbeGroup.from_dict(document)
         for probe in probes.probes:  # Some damage shows only when it is used.
@@ -83,8 +83,8 @@ def _read_mat(path: Path) -> ChannelMap:
     structs = [each for each in (variables, *variables.values()) if isinstance(each, Mapping)]
     found = next((each for each in structs if "xcoords" in each or "xc" in each), variables)
     if "chanMap" not in found and "chanMap0ind" in found:
-        return _kilosort_map(path, {**found, "chanMap": found["chanMap0ind"]}, first=0)
-    return _kilosort_map(path, found, first=1)
+        return kilosort_map(path.name, {**found, "chanMap": found["chanMap0ind"]}, first=0)
+    return kilosort_map(path.name, found, first=1)
 
 
 def _older_variables(path: Path) -> Any:
@@ -106,8 +106,8 @@ def _hdf5_variables(h5py: Any, path: Path) -> dict[str, Any]:
         return {name: variables(each) for name, each in file.items() if isinstance(each, h5py.Group)} | variables(file)
 
 
-def _kilosort_map(path: Path, fields: Mapping[str, Any], first: int) -> ChannelMap:
-    """`first` is the number of the first channel: 1 in MATLAB, and 0 in Python."""
+def kilosort_map(source: str, fields: Mapping[str, Any], first: int) -> ChannelMap:
+    """Return the map that Kilosort's variables give. `first` is the number of the first channel: 1 in MATLAB, else 0."""
 
     def column(*names: str, rows: int | None = None, default: float | None = None) -> NDArray[np.float64]:
         name = next((name for name in names if fields.get(name) is not None), None)
@@ -125,9 +125,8 @@ def _kilosort_map(path: Path, fields: Mapping[str, Any], first: int) -> ChannelM
     if first and 0 in listed:  # No MATLAB index is 0, so Python wrote it.
         first = 0
     shanks = np.nan_to_num(shanks, nan=np.nanmin([*shanks, 1]))
-    total = fields.get("n_chan")
     channels = _channel_numbers(listed - first, "chanMap")
-    return ChannelMap(path.name, channels, np.column_stack([x, y]), shanks, used, total if type(total) is int else None)
+    return ChannelMap(source, channels, np.column_stack([x, y]), shanks, used, _total(fields.get("n_chan")))
 
 
 def _read_prb(path: Path) -> ChannelMap:
@@ -152,9 +151,12 @@ def _read_prb(path: Path) -> ChannelMap:
     taken = {row[0] for row in rows}
     rows += [row for channel, row in unlisted.items() if channel not in taken]
     channels, positions, shanks, used = (np.array(column) for column in zip(*rows, strict=True))
-    total = names.get("total_nb_channels")
     channels = _channel_numbers(channels, "channel_groups")
-    return ChannelMap(path.name, channels, positions, shanks, used, total if type(total) is int else None)
+    return ChannelMap(path.name, channels, positions, shanks, used, _total(names.get("total_nb_channels")))
+
+
+def _total(value: Any) -> int | None:
+    return int(value) if isinstance(value, (int, np.integer)) else None
 
 
 def _numbers(values: Any, name: str) -> NDArray[np.float64]:

@@ -68,7 +68,7 @@ def assigned_value(text: str, name: str, *, ignored_keys: Sequence[str] = ()) ->
         with warnings.catch_warnings(action="ignore"):
             tree = undisturbed(lambda: ast.parse(text))
     except SyntaxError as error:
-        raise Misfit(f"line {error.lineno} is not Python ({error.msg})") from None
+        raise Misfit(f"line {error.lineno or 1} is not Python ({error.msg})") from None
     except (ValueError, RecursionError, MemoryError):
         raise Misfit("it is not Python, or is nested too deeply") from None
     names, reader = Names(__name__=""), _Reader(ignored_keys)

@@ -1,14 +1,16 @@
 """Gives each channel of a recording its contact, from any description of a probe."""
 
 import os
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from headrace.engine.documents import Misfit
 from headrace.errors import UsageError, warn
 from headrace.recordings.facts import Facts, probe_document
-from headrace.recordings.probes.files import ChannelMap, read_probe_file
+from headrace.recordings.probes.files import ChannelMap, kilosort_map, read_probe_file
 from headrace.recordings.readers.labels import MICROMETRES
 from headrace.units import count
 
@@ -30,6 +32,11 @@ def place(probe: Any, shanks: ArrayLike | None, facts: Facts) -> Placement:
 
     if isinstance(probe, (str, os.PathLike)):
         probe = read_probe_file(probe)
+    elif isinstance(probe, Mapping):  # As Kilosort's load_probe returns one.
+        try:
+            probe = kilosort_map("the dict", probe, first=0)
+        except Misfit as misfit:
+            raise UsageError(f"with_probe takes a dict as Kilosort's probe, and {misfit}.") from None
     if shanks is not None and np.shape(shanks) != (facts.channels,):
         raise UsageError(f"shanks must be one label for each of the {facts.channels} channels.")
     kept, fields = np.arange(facts.channels), dict[str, Any]()

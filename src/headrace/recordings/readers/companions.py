@@ -17,5 +17,6 @@ def companion(path: Path, suffix: str) -> Path:
     if (exact := path.with_suffix(suffix)).exists():
         return exact
     stem = plain_stem(path)
-    found = [each for each in path.parent.glob(f"{glob.escape(stem)}*{suffix}") if plain_stem(each) == stem]
+    alike = path.parent.glob(f"{glob.escape(stem)}.*")
+    found = [each for each in alike if (plain_stem(each), each.suffix.lower()) == (stem, suffix)]
     return found[0] if len(found) == 1 else exact

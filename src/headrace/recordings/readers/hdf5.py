@@ -93,7 +93,8 @@ class _ChunkedTable(Table):
         applied = [each for bit, each in enumerate(self.filters or ()) if not skipped >> bit & 1]
         if _DEFLATE in applied:
             inflater = zlib.decompressobj()
-            content = inflater.decompress(content, self.chunk_bytes + 1)
+            with contextlib.suppress(zlib.error):
+                content = inflater.decompress(content, self.chunk_bytes + 1)
             if not inflater.eof:
                 raise Misfit(f"its chunk at sample {corner[0]:,} is damaged")
         values = np.frombuffer(content, np.uint8)

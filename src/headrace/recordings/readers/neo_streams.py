@@ -71,9 +71,9 @@ def _asking_neo(reader: str, path: Path) -> Iterator[None]:
     except HeadraceError:
         raise
     except Exception as error:  # It has few errors of its own, and fails wherever a file first surprises it.
-        way_out = "Install that package" if isinstance(error, ImportError) else "If it is cut or damaged, copy it again"
         raise InputError(
-            f"{path} cannot be read by neo's {reader} reader ({type(error).__name__}: {error!s:.500}). {way_out}."
+            f"{path} cannot be read by neo's {reader} reader ({type(error).__name__}: {error!s:.500}). "
+            "If that names a package, install it. If the file is cut or damaged, copy it again."
         ) from error
 
 
@@ -153,7 +153,8 @@ class _NeoTable(Table):
 
     @property
     def name(self) -> str:
-        return self.given.path.name
+        is_first = self.segment == (0, 0)
+        return self.given.path.name + ("" if is_first else f" (segment {self.segment[1]})")
 
     @property
     def scratch(self) -> int:
@@ -226,8 +227,14 @@ def _clock(reader: Any, name: str, segment: tuple[int, int], stream: int, rows: 
     fields = {"rate": rate, "start_time": start}
     if name == "Intan":  # neo starts each file at zero. Slower streams have a sample for every few timestamps.
         ticks = reader.get_intan_timestamps()
-        every = max(1, round(len(ticks) / rows))
-        fields |= timing.clock_fields(ticks[::every][:rows], rate, ticks_per_second=rate * every)
+        every, fastest = (
+            max(1, round(len(ticks) / rows)),
+            float(reader.header["signal_channels"]["sampling_rate"].max()),
+        )
+        fields = {
+            "rate": fastest / every,
+            **timing.clock_fields(ticks[::every][:rows], fastest / every, ticks_per_second=fastest),
+        }
     return fields
 
 

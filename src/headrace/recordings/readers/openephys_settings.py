@@ -76,13 +76,30 @@ def _probe_fields(root: Element, data: Path, stream: dict[str, Any], columns: li
     channels = _hardware_channels(columns, whole, probe.part, _replayed(path, name, len(probe.keys)))
 
     contacts, known = neuropixels.sliced(whole, channels), neuropixels.catalogued(probe.part)
-    place = {key: probe.element.attrib[key] for key in ("slot", "port", "dock") if key in probe.element.attrib}
-    contacts.annotate(name=name, part_number=probe.part, serial_number=probe.serial, **place)
+    _annotate(contacts, probe, name, channels)
     if not known or not (table := known.annotations.get("adc_sampling_table")):
         return neuropixels.probe_facts(contacts, channels, None)
     multiplexing, rate = Multiplexing.from_table(table, len(probe.keys)), float(stream["sample_rate"])
     shifts = multiplexing.shifts(has_lf=neuropixels.has_lf_band(known), is_lf=rate < _FASTEST_LF_HZ, rate=rate)
     return neuropixels.probe_facts(contacts, channels, multiplexing) | {"sample_shifts": shifts[channels]}
+
+
+def _annotate(contacts: Any, probe: _Probe, stream: str, channels: NDArray[np.int64]) -> None:
+    """Add what the settings say of the probe, under probeinterface's names."""
+    said = probe.element.attrib
+    is_named = said.get("custom_probe_name", probe.serial) != probe.serial
+    name = said["custom_probe_name"] if is_named else _probe_name(stream)
+    contacts.annotate(serial_number=probe.serial, name=name, part_number=probe.part)
+    contacts.annotate(**{key: said[key] for key in ("slot", "port", "dock") if key in said})
+    for key, attribute in (("ap_gain", "apGainValue"), ("lf_gain", "lfpGainValue")):
+        if gain := re.fullmatch("([0-9]{1,9})x", said.get(attribute, "")):
+            contacts.annotate(**{key: float(gain[1])})
+    if probe.element.find("SELECTED_ELECTRODES") is None:
+        contacts.annotate_contacts(settings_channel_key=np.array(probe.keys)[channels])
+
+
+def _probe_name(stream: str) -> str:
+    return re.sub("-(AP|LFP)$", "", stream)
 
 
 def _node_id(processor: Element) -> str:
@@ -120,7 +137,7 @@ def _probe_of(source: Element, name: str) -> _Probe | None:
             groups.append([str(start), *[str(start + 1)] * (not known or neuropixels.has_lf_band(known))])
     if (index := next((at for at, group in enumerate(groups) if name in group), None)) is None:
         return None
-    label = re.sub("-(AP|LFP)$", "", name)
+    label = _probe_name(name)
     called = [it for it in probes if label in (it.element.get("custom_probe_name"), it.serial)]
     called += [it for it in probes if label.upper().endswith(f"-{it.element.tag}")]  # As ONIX names its docks.
     if len(called) == 1:

@@ -84,7 +84,7 @@ def find(path: Path, *, is_described: bool = False) -> list[Candidate]:
         return saved_candidates(path)
     if path.is_dir() or path.name == "settings.xml":
         return folders.search(path if path.is_dir() else path.parent)
-    if path.suffix == ".meta":
+    if path.suffix.lower() == ".meta":
         return [spikeglx.candidate(path)]
     if path.suffix == ".oebin":
         return folders.at_least_one(openephys.candidates(path), path)

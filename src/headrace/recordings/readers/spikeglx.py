@@ -27,7 +27,7 @@ _RECORDED = re.compile(r"_g[0-9]+_t[0-9]+\..*\.c?bin$")
 
 def candidates(files: Sequence[Path]) -> list[Candidate]:
     """Return the recordings among a folder's files, with a note for each data file that has lost its `.meta`."""
-    metas = sorted((file for file in files if file.suffix == ".meta"), key=natural_order)
+    metas = sorted((file for file in files if file.suffix.lower() == ".meta"), key=natural_order)
     described, notes = Counter(map(plain_stem, metas)), defaultdict[str, list[str]](list)
     for file in files:
         if _RECORDED.search(file.name) and plain_stem(file) not in described and not outputs.find_output(file):
@@ -83,7 +83,7 @@ def _open(path: Path, data: Path, noted: Sequence[str]) -> Source:
         raise meta.damaged(
             f"nSavedChans is {columns}, and it lists {len(ids)} channels, {len(ids) - channels} for sync"
         )
-    table = cbin.open_table(data) if data.suffix == ".cbin" else Table(data, columns, INT16)
+    table = cbin.open_table(data) if data.suffix.lower() == ".cbin" else Table(data, columns, INT16)
     if (table.columns, table.dtype) != (columns, INT16):
         raise InputError(
             f"{data} holds {table.columns} channels of {table.dtype}, and {path.name} says {columns} of int16. "
