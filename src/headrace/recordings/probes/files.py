@@ -107,7 +107,7 @@ def _hdf5_variables(h5py: Any, path: Path) -> dict[str, Any]:
 
 
 def kilosort_map(source: str, fields: Mapping[str, Any], first: int) -> ChannelMap:
-    """Return the map that Kilosort's variables give. `first` is the number of the first channel: 1 in MATLAB, else 0."""
+    """Return the map that Kilosort's variables give. `first` is the first channel's number: 1 in MATLAB, else 0."""
 
     def column(*names: str, rows: int | None = None, default: float | None = None) -> NDArray[np.float64]:
         name = next((name for name in names if fields.get(name) is not None), None)

@@ -39,6 +39,7 @@ def candidates(files: Sequence[Path]) -> list[Candidate]:
         if described[plain_stem(meta)] > 1 and _is_one_shank(meta)
         else each
         for meta, each in zip(metas, found, strict=True)
+        if not outputs.is_archive_of_another(each.data, files)
     ]
 
 
