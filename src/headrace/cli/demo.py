@@ -22,6 +22,7 @@ def run(given: argparse.Namespace) -> int:
     from headrace.api.recording import recording
     from headrace.engine.options import Options
     from headrace.recordings.picture import draw_comparison
+    from headrace.recordings.sidecar import Encoding
     from headrace.recordings.synthetic import write_spikeglx
 
     refuse_url(given.folder, "the demo")
@@ -42,7 +43,7 @@ def run(given: argparse.Namespace) -> int:
         f"Cleaning it, as this command would:\n  headrace preprocess {raw._source.files[0].name} clean.bin "
         "--bandpass 300 6000 --phase-shift --reference median"
     )
-    report = job._write(folder / "clean.bin", None, Options(overwrite=True, whole_process=True))
+    report = job._write(folder / "clean.bin", Encoding(), Options(overwrite=True, whole_process=True))
 
     picture, start = folder / "before_after.png", raw.samples // 2
     panels = {"Before": raw, "After: band-pass, phase shift, median reference": recording(folder / "clean.bin")}
