@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,7 @@ def on_a_thread():
         lambda: pa.OSFile(str(Path(name()))).close(),
         lambda: subprocess.run([sys.executable, "-S", "-c", "", name()]),
         lambda: sqlite3.connect(name()).close(),
+        lambda: pa.OSFile(os.path.join(".", name())).close(),
         on_a_thread,
     ],
 )
@@ -92,13 +94,27 @@ def test_a_pattern_counts_by_what_it_matches(function):
     assert "*.csv" in log.changed()
 
 
-def test_a_zarr_array_counts_by_its_chunks():
-    array = pytest.importorskip("zarr").create_array("store", shape=4, dtype="int32")
-    array[:] = 1
-    log = log_of(lambda: array[0])
+@pytest.mark.parametrize("is_captured", [True, False])
+def test_a_zarr_array_counts_by_its_chunks(is_captured):
+    zarr = pytest.importorskip("zarr")
+    array = zarr.create_array(name(), data=np.ones(4))
+    log = log_of((lambda: array[0]) if is_captured else lambda: zarr.open(name(), mode="r")[0])
     assert log.changed() is None
     array[:] = [1, 2, 3, 4]
-    assert "store" in log.changed()
+    assert "data.bin" in log.changed()
+
+
+def test_a_zarr_array_that_the_function_fills_does_not_count():
+    array = pytest.importorskip("zarr").create_array("store", shape=4, dtype="int32")
+    assert log_of(lambda: array.__setitem__(0, 1)).changed() is None
+
+
+def test_a_pool_of_threads_that_outlives_a_job_is_watched_in_the_next():
+    Path("data.bin").write_text("1")
+    with ThreadPoolExecutor(1) as pool:
+        logs = [log_of(lambda: pool.submit(lambda: Path(name()).read_text()).result()) for _ in range(2)]
+    Path("data.bin").write_text("2")
+    assert all(log.changed() for log in logs)
 
 
 def test_a_variable_is_stored_as_a_digest_and_named_when_it_changes(monkeypatch):

@@ -12,6 +12,7 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import importlib
 import inspect
 import json
 import os
@@ -391,6 +392,12 @@ class _Walk:
             module.__name__: module for module in modules_passed_on(function) if not _is_foreign(module.__name__)
         }
         more |= {name: each for name, each in vars(function).items() if name[0] == "_" and not name.endswith("__")}
+        for name in names_given_to(code, "import_module", "__import__"):
+            if not isinstance(name, str) or name.startswith("."):
+                self.unidentified.append(f"what {function.__name__} imports by name")
+            elif not _is_foreign(name):
+                with contextlib.suppress(Exception):  # The function will meet the same error, or has a way round it.
+                    more[name] = importlib.import_module(name)
         for index in names_given_to(code, "argv") if any(step.argval == "sys" for step in steps) else ():
             more[f"sys.argv[{index}]"] = sys.argv[index:][:1] if isinstance(index, int) else sys.argv[1:]
         return more

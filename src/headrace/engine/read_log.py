@@ -38,6 +38,7 @@ class ReadLog:
         self.outputs_read: set[str] = set()  # Existing files that the code has read, and that the job would replace.
         self._inputs, self._is_output = {os.path.abspath(path) for path in inputs}, is_output
         self._observed: Reads = {}
+        self._trees: dict[str, str] = {}  # The key of each, by its absolute path.
         self._began, self._lock = time.time_ns(), threading.Lock()
 
     def load(self, stored: Mapping[str, str]) -> None:
@@ -51,7 +52,10 @@ class ReadLog:
         with self._lock:
             new = {}
             for key, observed in reads.items():
-                if self._observed.get(key) not in (observed, WRITTEN) and (digest := self._entry(key, observed)):
+                if tree := self._tree_around(key):  # It covers what is read there, unless the code also writes there.
+                    if observed == WRITTEN and not os.path.isdir(key.removeprefix("file:")):
+                        new |= {tree: WRITTEN} if self._merge(tree, WRITTEN) else {}
+                elif self._observed.get(key) not in (observed, WRITTEN) and (digest := self._entry(key, observed)):
                     self._observed[key] = observed
                     if digest == WRITTEN and key not in self.entries and len(self.entries) > _MOST_WRITTEN:
                         continue
@@ -88,6 +92,8 @@ class ReadLog:
             if kind == "file" and observed not in (WRITTEN, MISSING) and int(observed.split()[0]) < self._began:
                 self.outputs_read.add(path)
             return None
+        if kind == "tree":
+            self._trees[path] = key
         if kind != "file":
             return self._digest(key)
         if observed in (WRITTEN, MISSING):
@@ -95,6 +101,13 @@ class ReadLog:
         digest = self._digest(key)
         # With its status, a rerun need not open a file that nothing has touched.
         return f"{digest}@{_short(observed)}" if status_of(name) == observed else UNSTABLE
+
+    def _tree_around(self, key: str) -> str | None:
+        """Return the key of the logged folder that holds a file, if there is one."""
+        if not (self._trees and key.startswith("file:")):
+            return None
+        path = os.path.abspath(key.removeprefix("file:"))
+        return next((self._trees[str(each)] for each in Path(path).parents if str(each) in self._trees), None)
 
     def _is_input(self, path: str) -> bool:
         while path not in self._inputs:

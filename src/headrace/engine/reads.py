@@ -1,7 +1,8 @@
 """Records which files and environment variables a user's function reads while it runs.
 
 Python audits the files that it opens itself. A compiled library opens them out of sight, so a file also counts when
-its name is handed over: made into text from a `Path`, passed through `os.fspath`, or given to a child process.
+its name is handed over: made into text from a `Path`, made by `os.path.join`, passed through `os.fspath`, or given to
+a child process.
 
 A worker only notes names and file status here. `read_log.py` turns the notes into the digests that a job stores.
 """
@@ -16,8 +17,8 @@ import stat
 import sys
 import threading
 import types
-import weakref
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import PurePath
 from typing import Any, Literal, NamedTuple
 
@@ -52,19 +53,10 @@ class Read(NamedTuple):
     keys: Any = ()
 
 
-class _Present(threading.local):
-    """What is being recorded on this thread. A thread that the user's function starts records as its starter does."""
-
-    copying: tuple[int, int] | None = None  # The frame and the instruction that last went through all variables.
-
-    def __init__(self) -> None:
-        self.recorder: Recorder | None = _started_by.get(threading.current_thread())
-        self.watching = self.recorder is not None
-
-
-_started_by: "weakref.WeakKeyDictionary[threading.Thread, Recorder]" = weakref.WeakKeyDictionary()
+# A context variable, and not a thread's own, so that it follows work that a library such as Zarr hands to asyncio.
+_watching: "ContextVar[Recorder | None]" = ContextVar("watching", default=None)
+_recording: "ContextVar[Recorder | None]" = ContextVar("recording", default=None)  # Also in built-in stages.
 _read_by: dict[int, tuple[types.CodeType, Reads]] = {}  # By id, since hashing code is slow.
-_present = _Present()
 
 
 class Recorder:
@@ -74,18 +66,21 @@ class Recorder:
         self._reads: Reads = {}
         self._handed_over: Reads = {}  # The status, at that moment, of each file that was handed over.
         self._scratch: list[str] = []
+        self._copying = (0, 0)  # The frame and the instruction that last went through all variables.
         self._is_recording = False
 
     @contextlib.contextmanager
     def recording(self, *, watch: bool = True) -> Iterator[None]:
         """Record this thread's reads: all of them, or without `watch` only those within `user_code()`."""
         _install_hooks()
-        before = _present.recorder, _present.watching
-        _present.recorder, _present.watching, self._is_recording = self, watch, True
+        recording, watching = _recording.set(self), _watching.set(self if watch else None)
+        was_recording, self._is_recording = self._is_recording, True
         try:
             yield
         finally:
-            (_present.recorder, _present.watching), self._is_recording = before, False
+            self._is_recording = was_recording
+            _watching.reset(watching)
+            _recording.reset(recording)
 
     def take(self) -> Reads:
         """Return what was read since the last call."""
@@ -161,7 +156,7 @@ class Recorder:
         while frame.f_back and frame.f_code.co_name in _GET_VARIABLES and is_standard(frame.f_code.co_filename):
             frame = frame.f_back
         if (key := f"variable:{name}") not in self._reads and not is_library(frame.f_code.co_filename):
-            if not is_placement(name) and _present.copying != (id(frame), frame.f_lasti):
+            if not is_placement(name) and self._copying != (id(frame), frame.f_lasti):
                 self._reads[key] = _remember(key, variable_digest(name))
 
 
@@ -186,11 +181,11 @@ _HANDLERS: dict[str, Callable[..., None]] = {
 @contextlib.contextmanager
 def user_code() -> Iterator[None]:
     """Mark a call of the user's function from within a built-in stage, so that its reads are recorded."""
-    before, _present.watching = _present.watching, _present.recorder is not None
+    before = _watching.set(_recording.get())
     try:
         yield
     finally:
-        _present.watching = before
+        _watching.reset(before)
 
 
 def status_of(path: str) -> str:
@@ -272,65 +267,90 @@ def _author_of(file: str) -> Literal["user", "library", "headrace", "python", "g
 
 
 def _note(handler: Callable[..., None], *arguments: Any) -> None:
-    """Pass something that this thread has done to its recorder, whose own doings are not watched."""
-    if (recorder := _present.recorder) and recorder._is_recording:
-        _present.watching = False
+    """Pass something that the user's code has done to its recorder, whose own doings are not watched."""
+    if (recorder := _watching.get()) and recorder._is_recording:
+        before = _watching.set(None)
         try:
             handler(recorder, *arguments)
         except (TypeError, ValueError):  # The call itself will refuse such arguments.
             pass
         finally:
-            _present.watching = True
+            _watching.reset(before)
+
+
+def _watched_by(recorder: Recorder, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    before = _watching.set(recorder)
+    try:
+        return function(*arguments, **keywords)
+    finally:
+        _watching.reset(before)
 
 
 @functools.cache
 def _install_hooks() -> None:
     """Hook into this process for good. Python audits files, and has no event for variables, names or threads."""
-    environ: Any = type(os.environ)
-    get_variable, list_variables, path_text, fspath = environ.__getitem__, environ.keys, PurePath.__str__, os.fspath
+    from concurrent.futures import ThreadPoolExecutor
+
+    watching = _watching.get
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _HANDLERS and _present.watching:
+        if event in _HANDLERS and watching():
             _note(_HANDLERS[event], *arguments)
 
-    @functools.wraps(get_variable)
     def noting_variable(self: Any, key: Any) -> Any:
-        if _present.watching and isinstance(key, str):
+        if watching() and isinstance(key, str):
             _note(Recorder._get_variable, key, sys._getframe(1))
         return get_variable(self, key)
 
-    @functools.wraps(list_variables)
     def noting_copy(self: Any) -> Any:
         # `{**os.environ}` hands the variables on to a child process, and depends on none in particular.
-        frame = sys._getframe(1)
-        _present.copying = id(frame), frame.f_lasti
+        if recorder := watching():
+            recorder._copying = id(frame := sys._getframe(1)), frame.f_lasti
         return list_variables(self)
 
-    @functools.wraps(path_text)
-    def noting_text(self: PurePath) -> str:
+    def noting_text(self: PurePath) -> Any:
         text = path_text(self)
-        if _present.watching and (recorder := _present.recorder) and text not in recorder._handed_over:
+        if (recorder := watching()) and text not in recorder._handed_over:
             _note(Recorder._hand_over, text)
         return text
 
-    @functools.wraps(fspath)
     def noting_name(path: Any) -> Any:
-        if type(path) is str and _present.watching:
+        if watching() and type(path) is str:
             caller = sys._getframe(1).f_code
-            if caller.co_name in _PASS_NAMES_ON or not is_standard(caller.co_filename):
+            if caller.co_name in _PASS_NAMES_ON or _author_of(caller.co_filename) in ("user", "library"):
                 _note(Recorder._hand_over, path)
         return fspath(path)
 
-    @functools.wraps(start_thread := threading.Thread.start)
-    def passing_recorder(self: threading.Thread) -> None:
-        if _present.watching and _present.recorder:
-            _started_by[self] = _present.recorder
+    def noting_joined(*parts: Any) -> Any:
+        path = join(*parts)
+        if watching() and _author_of(sys._getframe(1).f_code.co_filename) == "user":
+            _note(Recorder._hand_over, path)
+        return path
+
+    def watching_thread(self: Any) -> None:
+        if recorder := watching():
+            self.run = functools.partial(_watched_by, recorder, self.run)
         start_thread(self)
 
-    threading.Thread.start = passing_recorder  # type: ignore[method-assign]
+    def watching_task(self: Any, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if recorder := watching():
+            function = functools.partial(_watched_by, recorder, function)
+        return submit(self, function, *arguments, **keywords)
+
+    get_variable, list_variables = type(os.environ).__getitem__, type(os.environ).keys
+    path_text, fspath, join = PurePath.__str__, os.fspath, os.path.join
+    start_thread, submit = threading.Thread.start, ThreadPoolExecutor.submit
+    for owner, name, hook in (
+        (type(os.environ), "__getitem__", noting_variable),
+        (type(os.environ), "keys", noting_copy),
+        (PurePath, "__str__", noting_text),
+        (os, "fspath", noting_name),
+        (os.path, "join", noting_joined),
+        (threading.Thread, "start", watching_thread),
+        (ThreadPoolExecutor, "submit", watching_task),
+    ):
+        setattr(owner, name, functools.wraps(getattr(owner, name))(hook))
     noting_name.__module__ = "os"  # Where pickle finds it.
-    environ.__getitem__, environ.keys, os.fspath = noting_variable, noting_copy, noting_name
-    PurePath.__str__ = noting_text  # type: ignore[method-assign, assignment]
     sys.addaudithook(audit)
 
 
