@@ -93,7 +93,7 @@ class _ChunkedTable(Table):
         applied = [each for bit, each in enumerate(self.filters or ()) if not skipped >> bit & 1]
         if _DEFLATE in applied:
             inflater = zlib.decompressobj()
-            with contextlib.suppress(zlib.error):
+            with contextlib.suppress(zlib.error):  # type: ignore[arg-type]
                 content = inflater.decompress(content, self.chunk_bytes + 1)
             if not inflater.eof:
                 raise Misfit(f"its chunk at sample {corner[0]:,} is damaged")
