@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import operator
+import os
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -15,16 +16,18 @@ from headrace.engine.plan import Failure, Stage
 from headrace.engine.reports.progress import showing_progress
 from headrace.engine.reports.report import Recorder, Report
 from headrace.engine.trace import Holding, Trace
-from headrace.errors import InputError, UsageError
+from headrace.errors import UsageError
+from headrace.host import launchers
 from headrace.streams import states
-from headrace.streams.portions import Portions, State, drain
+from headrace.streams.epochs import group_to_agree_in, rest_of_epoch
+from headrace.streams.portions import Cursor
 from headrace.streams.recipe import Batch, Recipe, Shape
 from headrace.streams.states import Place
 from headrace.streams.stream import Stream, warn_of_skipped
 from headrace.streams.tensors import Tensors
-from headrace.units import count
 
 Format = Literal["numpy", "torch", "arrow"]
+_inherited: list[object] = []  # What came with a fork. To finalize it would wait for threads that only the parent has.
 
 
 class _Unsupported(UsageError, TypeError):
@@ -42,24 +45,32 @@ class Loader:
         if device is not None and format != "torch":
             raise UsageError('Only tensors can go to a device. Pass format="torch" as well.')
         self._options, self._steps = options, None if steps is None else whole_number(steps, "steps", least=1)
-        self._tensors = Tensors(device) if format == "torch" else None
+        self._tensors = Tensors(device, lambda: recipe.row_types(len(recipe.steps))) if format == "torch" else None
         last = [self._tensors.stage] if self._tensors else _arrow_stages(recipe) if format == "arrow" else []
-        self._stream = Stream(recipe, options, Shape(format), last)
+        self._make_stream = functools.partial(Stream, recipe, options, Shape(format), last)
         self._place: Callable[[], Place] = Place
         self._resumes = True  # Whether the next pass goes on from the place, rather than to the next epoch.
         self._loaded = False  # Whether the place is from `load_state_dict`.
+        self._least_epoch = 0  # The one that a trainer has said it is in.
+        self._read_ahead = False  # Whether that trainer draws each value one step before it trains on it.
         self._pass: _Pass | None = None
         self._recorder = Recorder(Trace())
         self._recorder.stop()
-        weakref.finalize(self, self._stream.node.close)
-        self._warn_of_unequal_steps()
+        self._open_stream()
+        shards = [ordering.shard for _, ordering in recipe.sources() if ordering.shard]
+        # This warns early where it can. A launcher's ranks may have no process group until the loop begins.
+        if not self._steps and all(shard.world for shard in shards):
+            group_to_agree_in(self._stream)
 
     def __iter__(self) -> Iterator[Any]:
         self._end_pass("another loop over the loader began")
+        if self._circumstances != _circumstances():
+            self._close_stream()
+            self._open_stream()
         place = self._place()
         if not self._resumes:
             place = Place(place.epoch + 1)
-        self._settle(place, resumes=False)
+        self._settle(place, resumes=True)  # Lightning makes an iterator only to see that it can, and drops it.
         self._pass = _Pass()
         iterators = self._iterators(place, self._pass)
         self._pass.generator = weakref.ref(iterators)
@@ -86,9 +97,14 @@ class Loader:
         place = self._place()
         return place.epoch + (not self._resumes and not (self._pass and self._pass.is_open()))
 
+    @property
+    def sampler(self) -> "_Sampler":
+        """An object with a `set_epoch`, by which Lightning says which epoch it has reached."""
+        return _Sampler(self._follow_trainer)
+
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next loop's epoch. The current one goes on from where it was left; a finished one runs again."""
-        epoch, place = whole_number(epoch, "epoch"), self._place()
+        epoch, place, self._least_epoch = whole_number(epoch, "epoch"), self._place(), 0
         if epoch == place.epoch and self._pass and self._pass.is_open():
             self._resumes = True
             return
@@ -99,6 +115,9 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Its place after the last value that it gave, in plain JSON types."""
+        current = self._pass
+        if self._read_ahead and current and current.is_open() and current.progress:
+            return states.stored(self._stream, current.progress.place(back=1))
         return states.stored(self._stream, self._place())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -106,7 +125,7 @@ class Loader:
         place = states.restored(self._stream, state)
         self._end_pass("a state was loaded")
         self._settle(place, resumes=not place.finished)
-        self._loaded = True
+        self._loaded, self._least_epoch = True, 0
 
     def report(self) -> Report:
         """On the epoch that is under way, or else the last one."""
@@ -115,7 +134,7 @@ class Loader:
     def close(self) -> None:
         """Ends any loop that is under way, and the workers."""
         self._end_pass(None)
-        self._stream.node.close()
+        _close(self._stream, self._circumstances[0])
 
     def __enter__(self) -> Self:
         return self
@@ -126,6 +145,21 @@ class Loader:
     def __reduce__(self) -> Any:
         raise _Unsupported("A loader cannot be pickled. Pickle its pipeline, and save its state_dict().")
 
+    def _follow_trainer(self, epoch: int) -> None:
+        """Skip ahead to a trainer's epoch when the next loop draws its first value.
+
+        Lightning loads no state from a checkpoint at an epoch's end. And where a loader has no length, it draws one
+        value ahead, which shows in its having drawn the first before it names the epoch.
+        """
+        self._least_epoch, current = whole_number(epoch, "epoch"), self._pass
+        if current and current.is_open() and not self._steps and self._stream.recipe.uncounted():
+            self._read_ahead |= self._place().steps == current.first_step + 1
+
+    def _open_stream(self) -> None:
+        self._stream, self._circumstances = self._make_stream(), _circumstances()
+        self._stream.sample_items()
+        self._close_stream = weakref.finalize(self, _close, self._stream, os.getpid())
+
     def _settle(self, place: Place, *, resumes: bool) -> None:
         self._place, self._resumes, self._loaded = (lambda: place), resumes, False
 
@@ -135,6 +169,9 @@ class Loader:
 
     def _iterators(self, place: Place, current: "_Pass") -> Generator[Iterator[Any], None, None]:
         """One for each portion. The loop draws on them with no code of ours between two values."""
+        place = place if place.epoch >= self._least_epoch else Place(self._least_epoch)
+        self._settle(place, resumes=False)
+        current.first_step = place.steps
         trace, skipped, stream = Trace(), list[Failure](), self._stream
         recorder = self._recorder = Recorder(trace)
         trace.listen(Failure, skipped.append)
@@ -144,14 +181,14 @@ class Loader:
         try:
             with (
                 showing_progress(trace, wanted, "items", total, lambda rate: f"{rate:,.1f} items/s"),
-                contextlib.closing(self._portions(place)) as portions,
+                contextlib.closing(rest_of_epoch(stream, place, self._steps)) as portions,
             ):
                 steps = place.steps
-                for _, values, after in portions:
+                for values, after in portions:
                     if current.over:
                         break
                     given = self._tensors.sent(values) if self._tensors else values
-                    progress = _Progress(self._place, given, after, place.epoch, steps)
+                    progress = current.progress = _Progress(self._place, given, after, place.epoch, steps)
                     self._place, steps = progress.place, steps + len(given)
                     trace.emit(Holding(True))
                     try:
@@ -174,49 +211,34 @@ class Loader:
         if skipped:
             warn_of_skipped(trace, recorder.report().failures, "loader.report().failures")
 
-    def _portions(self, place: Place) -> Portions:
-        node, at = self._stream.node, place.at
-        if place.finished:
-            return
-        if self._steps is None:
-            yield from node.portions(place.epoch, at)
-            return
-        left = self._steps - place.steps
-        while left > 0:
-            before = left
-            with contextlib.closing(node.portions(place.epoch, at)) as portions:
-                for portion in portions:
-                    del portion.values[left:]
-                    left -= len(portion.values)
-                    yield portion
-                    if not left:
-                        drain(node, portions)
-                        return
-            if at is None and left == before:
-                raise InputError(f"steps is {self._steps:,}, and the pipeline gives nothing on this rank.")
-            at = None
-            self._stream.relay.notes.warn(
-                f"The data ran out before the {count(self._steps, 'step')} of an epoch, so its first values came again."
-            )
 
-    def _warn_of_unequal_steps(self) -> None:
-        cause, orderings = self._stream.uneven(), (ordering for _, ordering in self._stream.recipe.sources())
-        if (
-            cause
-            and not self._steps
-            and any(each.shard and each.shard.equal and each.place()[1] > 1 for each in orderings)
-        ):
-            self._stream.relay.notes.warn(
-                f"Because of {cause}, ranks may take different numbers of steps, and then distributed training hangs. "
-                'Pass loader(steps=N) for exactly N on every rank, or shard(mode="eval") if ranks need not keep step.'
-            )
+class _Sampler:
+    """What a loader offers in place of a DataLoader's sampler."""
+
+    def __init__(self, set_epoch: Callable[[int], None]) -> None:
+        self.set_epoch = set_epoch
+
+
+def _circumstances() -> tuple[int, int]:
+    """Return what a stream is built for: a process, and its share of the machine.
+
+    A fork has none of its parent's threads, and Lightning starts the other ranks after the first has made its loader.
+    """
+    return os.getpid(), launchers.local_ranks()
+
+
+def _close(stream: Stream, pid: int) -> None:
+    if pid == os.getpid():
+        stream.node.close()
+    else:
+        _inherited.append(stream)
 
 
 class _Progress:
     """How far the loop is through one portion, read off the list's own iterator."""
 
     def __init__(
-        self, earlier: Callable[[], Place], values: list[Any], after: Callable[[int], State], epoch: int, steps: int
+        self, earlier: Callable[[], Place], values: list[Any], after: Callable[[int], Cursor], epoch: int, steps: int
     ) -> None:
         self.iterator = iter(values)
         self._earlier, self._after, self._epoch, self._steps = earlier, after, epoch, steps
@@ -228,9 +250,10 @@ class _Progress:
     def forget_earlier(self) -> None:
         self._earlier = Place
 
-    def place(self) -> Place:
-        used = self._size - (self._left if self._left >= 0 else operator.length_hint(self.iterator))
-        return Place(self._epoch, self._after(used), self._steps + used) if used else self._earlier()
+    def place(self, back: int = 0) -> Place:
+        """Return the place after the last value that was given, or `back` values before that."""
+        used = self._size - (self._left if self._left >= 0 else operator.length_hint(self.iterator)) - back
+        return Place(self._epoch, self._after(used), self._steps + used) if used > 0 else self._earlier()
 
 
 class _Pass:
@@ -239,11 +262,15 @@ class _Pass:
     generator: "weakref.ref[Generator[Any, None, None]]"
 
     def __init__(self) -> None:
-        self.over = False
+        self.over, self.first_step = False, 0
+        self.progress: _Progress | None = None
         self._because: str | None = None
-        self._entered = threading.RLock()
+        self._entered, self._pid = threading.RLock(), os.getpid()
 
     def advance(self, iterators: Iterator[Iterator[Any]]) -> Iterator[Any] | None:
+        if self._pid != os.getpid():
+            _inherited.append(iterators)
+            raise UsageError("This loop began before a fork, and its workers are the parent's. Begin a new one here.")
         with self._entered:  # Another thread may be ending it.
             return next(iterators, None)
 
@@ -253,7 +280,9 @@ class _Pass:
     def end(self, because: str | None) -> None:
         if not self.over and (generator := self.generator()):
             self.over, self._because = True, because
-            if self._entered.acquire(blocking=False):  # A thread that is in it leaves when it sees that it is over.
+            if self._pid != os.getpid():
+                _inherited.append(generator)
+            elif self._entered.acquire(blocking=False):  # A thread that is in it leaves when it sees that it is over.
                 try:
                     with contextlib.suppress(ValueError):  # So does this one, if a stage has called.
                         generator.close()

@@ -55,9 +55,17 @@ def process_group() -> Any:
     return None
 
 
-def store_address(group: Any) -> StoreAddress | None:
-    """Return the address by which another process can reach a process group's store, if it has one."""
-    store = group.get_group_store()
+def default_store() -> Any:
+    """Return the key-value store of the default process group. Only recent versions of torch have a public way."""
+    return sys.modules["torch.distributed"].distributed_c10d._get_default_store()
+
+
+def store_address(environment: Mapping[str, str] = os.environ) -> StoreAddress | None:
+    """Return the address of the default process group's store: its own, or else the one that the launcher gave."""
+    if not process_group():
+        host, port = environment.get("MASTER_ADDR"), batch.number(environment, "MASTER_PORT")
+        return StoreAddress(host, port) if host and port else None
+    store = default_store()
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     if hasattr(store, "port"):
@@ -100,7 +108,7 @@ def local_ranks(environment: Mapping[str, str] = os.environ) -> int:
     if (tasks := batch.slurm_tasks_here(environment)) > 1:
         return tasks
     if group := process_group():
-        address = store_address(group)
+        address = store_address()
         world, host = group.size(), address.location if address and address.port else ""
     elif "LOCAL_RANK" in environment:
         world, host = batch.number(environment, "WORLD_SIZE"), environment.get("MASTER_ADDR", "")

@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import itertools
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import Any
@@ -16,7 +17,7 @@ import numpy as np
 
 from headrace.engine.fingerprint import digest
 from headrace.engine.items import is_plain
-from headrace.host.objects.store import concurrently
+from headrace.host.objects.store import AT_ONCE, concurrently
 
 _PIECE_BYTES = 8192
 _PIECES, _PIECES_OF_A_FILE = 2048, (2, 64)  # In all, and the least and the most of one file.
@@ -41,8 +42,9 @@ def of_files(paths: Sequence[Path]) -> dict[str, str]:
                     content.update(file.read(_PIECE_BYTES))
         return content.hexdigest()
 
+    at_once = AT_ONCE if threading.main_thread().is_alive() else 1  # No thread starts for a checkpoint at exit.
     try:
-        return {"files": digest(concurrently(sampled, paths))}
+        return {"files": digest(concurrently(sampled, paths, at_once))}
     except OSError:  # A source that is cached outlives its files, and an item may name a file that is to be made.
         return {}
 

@@ -38,8 +38,12 @@ class Shard:
     def membership(self) -> Membership | None:
         """Return the place of this process in its process group, or in a DataLoader's worker that of its parent."""
         if group := launchers.process_group():
-            return Membership(group.rank(), group.size(), launchers.store_address(group))
-        return self.sender if launchers.dataloader_worker() else None
+            return Membership(group.rank(), group.size(), launchers.store_address())
+        if not launchers.dataloader_worker():
+            return None
+        if not self.sender and (address := launchers.store_address()):
+            return Membership(*launchers.rank_and_world(), address)
+        return self.sender
 
     def rank_and_world(self) -> tuple[int, int]:
         if self.rank is not None and self.world is not None:

@@ -18,6 +18,14 @@ class Portion(NamedTuple):
     after: Callable[[int], State]  # The state once so many of them, one or more, have been consumed.
 
 
+class Cursor(NamedTuple):
+    """A place in an epoch: a stream's state, and how many of the values after it have been consumed too."""
+
+    at: State = None
+    skip: int = 0
+    peers: list[list[Any]] | None = None  # The `at` and the `skip` of every rank, where they keep in step.
+
+
 Portions = Generator[Portion, None, None]
 
 

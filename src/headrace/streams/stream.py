@@ -4,8 +4,10 @@ source -> maps -> batch -> maps            one run: a batch is a position in the
 source -> filter | batch -> maps           two runs: what a batch holds is known only after the filter
 """
 
+import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +25,7 @@ from headrace.streams.buckets import Buckets
 from headrace.streams.collate import Collate
 from headrace.streams.feeds import NodeFeed, SourceFeed
 from headrace.streams.mixing import Mixing, mixed_length
-from headrace.streams.ordering import Ordering
+from headrace.streams.ordering import Ordering, Shard
 from headrace.streams.portions import Node
 from headrace.streams.recipe import Batch, Mixture, Pack, Recipe, Request, RowTypes, Shape, Source, Step
 from headrace.streams.regroup import Grouping, GroupingInPlace, Packing
@@ -36,6 +38,7 @@ _FRAGMENTS = 48_000_000  # What a write takes to turn values into fragments.
 _AMPLE = 64_000_000  # For each CPU, with which no task need be smaller than its reader would like.
 _CODE = 60_000_000  # Of Arrow, that a conversion touches.
 _USERS_SHARE = 4  # A run with a user's function gets so many times the memory of one without.
+_sampled: "weakref.WeakKeyDictionary[Source, tuple[int, dict[str, str]]]" = weakref.WeakKeyDictionary()
 
 
 class Stream:
@@ -111,6 +114,23 @@ class Stream:
     def uneven(self) -> str | None:
         """What makes ranks advance through their records at different rates."""
         return self.recipe.uncounted() or ('on_error="skip"' if self._options.on_error == "skip" else None)
+
+    def training_shards(self) -> list[Shard]:
+        """Return the shards whose ranks are to take equally many steps."""
+        shards = (ordering.shard for _, ordering in self.recipe.sources())
+        return [shard for shard in shards if shard and shard.equal and shard.rank_and_world()[1] > 1]
+
+    def sample_items(self) -> None:
+        """Take the digests of sources that live in memory, before a loop can change their items in place."""
+        for source, _ in self.recipe.sources():
+            if _sampled.get(source, (None,))[0] != source.length:
+                _sampled[source] = source.length, source.contents(files=False)
+
+    @functools.cached_property
+    def contents(self) -> list[dict[str, str]]:
+        """The digests of each source that tell a changed or misplaced shard. Taking them reads from every file."""
+        self.sample_items()
+        return [_sampled[source][1] | source.contents(files=True) for source, _ in self.recipe.sources()]
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:
@@ -207,6 +227,10 @@ class Stream:
         room = self._room() - _SPARE - self._writing
         if not source.layout:
             return 0
+        place = (0, 1)  # Under Lightning, a loader is made before its rank can be known.
+        with contextlib.suppress(UsageError):
+            place = ordering.place()
+        ordering = dataclasses.replace(ordering, shard=ordering.shard and Shard(*place, ordering.shard.equal))
         return window_memory(source, ordering, self.budget, room, self._ask_for, self.relay.notes)
 
     def _share_out(self, *, written: bool) -> int:
