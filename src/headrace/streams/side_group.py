@@ -9,6 +9,7 @@ waited for `PATIENCE_SECONDS` takes steps by itself meanwhile, and records how m
 
 import contextlib
 import datetime
+import importlib
 import json
 import os
 import pickle
@@ -49,7 +50,7 @@ class SideGroup:
     """One rank's end of the group. `name` is the same on every rank for the same loop."""
 
     def __init__(self, member: Membership, name: str, *, patient: bool) -> None:
-        import torch
+        torch = importlib.import_module("torch")
 
         self.rank, self.world = member.rank, member.world
         self.all_present = False  # As of the last call of `meet`.
@@ -215,9 +216,7 @@ def _text_of(roster: _Roster, writer: int = -1) -> str:
 
 def _store_of(member: Membership) -> Any:
     """Return the default group's store, through a connection of our own in a child of the rank's process."""
-    import torch
-
-    group = launchers.process_group()
+    torch, group = importlib.import_module("torch"), launchers.process_group()
     if group and not launchers.dataloader_worker() and not any(group is each for each in _inherited):
         return launchers.default_store()
     if not member.store:

@@ -67,8 +67,8 @@ def restored(stream: Stream, document: Any) -> Place:
     for (rank, world), (our_rank, our_world) in zip(document["ranks"], _ranks(stream), strict=True):
         bucketed = any(isinstance(step, Batch) and step.bucket_by is not None for step in stream.recipe.all_steps())
         if (cause := stream.uneven()) and (rank, world) != (our_rank, our_world):
-            if world == our_world and not place.finished and (ours := _place_of_peer(stream, place, rank, our_rank)):
-                return ours
+            if world == our_world and not place.finished and (found := _place_of_peer(stream, place, rank, our_rank)):
+                return found
             why = f"Because of {cause}, ranks advance unevenly. Keep their number"
             why += " and load each one's own state" * (not stream.training_shards())
         elif bucketed and world != our_world:
