@@ -1,6 +1,7 @@
 """A captured value is identified or named, and an unchanged one is the same in every process and every Python."""
 
 import collections
+import dataclasses
 import importlib
 import io
 import logging
@@ -66,6 +67,7 @@ MAKERS = {
     "view": lambda n: {"n": n}.items(),
     "default": lambda n: collections.defaultdict([int, list][n - 1]),
     "fields": lambda n: collections.namedtuple("Row", ["a b", "b a"][n - 1])(1, 2),
+    "made class": lambda n: dataclasses.make_dataclass("Made", [("n", int, n)]),
     "memoryview": lambda n: memoryview(bytes([n])),
     "weak reference": lambda n: weakref.ref([Sealed, in_memory][n - 1]),
     "record array": lambda n: np.zeros(1, [(f"field{n}", "i4")]),

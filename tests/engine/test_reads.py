@@ -135,6 +135,7 @@ def test_where_a_job_runs_and_what_libraries_look_up_do_not_count():
     def function():
         os.environ.get("SLURM_JOB_ID"), os.getenv("CUDA_VISIBLE_DEVICES"), {**os.environ}, os.environ.copy()
         os.path.expanduser("~x"), Path(np.__file__).read_bytes(), os.listdir(os.path.dirname(np.__file__))
+        Path(__file__).resolve()
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "x").write_text("1"), Path(scratch, "x").read_text(), os.listdir(scratch)
 

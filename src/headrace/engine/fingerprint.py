@@ -328,7 +328,10 @@ class _Walk:
         return self._of((type(value), description.state))
 
     def _class(self, kind: type) -> Any:
-        if is_library_module(sys.modules.get(kind.__module__)) or (_is_foreign(kind.__module__) and self._ports()):
+        module = sys.modules.get(kind.__module__)
+        # A class that was made by a call, as by `make_dataclass`, takes the name of the module that made it.
+        is_made = kind.__module__ in ("types", "abc") and all(kind is not each for each in vars(module).values())
+        if not is_made and (is_library_module(module) or (_is_foreign(kind.__module__) and self._ports())):
             self.modules.add(kind.__module__)
             return kind.__qualname__
         members = {
@@ -491,6 +494,8 @@ def _definition_of(stage: Any) -> tuple[str, list[types.CodeType]]:
     """Return the module that defines a stage, and the code in it that the stage starts from."""
     while isinstance(stage, (functools.partial, types.MethodType)):
         stage = stage.func if isinstance(stage, functools.partial) else stage.__func__
+    if isinstance(stage, types.BuiltinMethodType) and not stage.__module__:
+        stage = type(stage.__self__)
     if not (inspect.isroutine(stage) or isinstance(stage, type) or _attribute(stage, "__wrapped__")):
         stage = type(stage) if callable(stage) else None
     members = vars(stage).values() if isinstance(stage, type) else [stage]

@@ -32,6 +32,10 @@ class Mentions:
 
     def add(self, name: str | PurePath, trail: Sequence[Any]) -> None:
         """Note a name that is reached through a variable and then through the attributes and keys of `trail`."""
+        if (
+            trail and isinstance(trail[-1], str) and trail[-1].endswith("__file__")
+        ):  # The script counts as code, without its comments.
+            return
         is_field = len(trail) > 1 and not self._holders and isinstance(trail[-1], str)
         self._held.setdefault(trail[-1] if is_field else None, []).append(name)
         if any(self._holders):

@@ -12,7 +12,7 @@ from headrace.engine.packages import files_of, package_digest
 from headrace.engine.reads import MISSING, WRITTEN, Reads, status_of, variable_digest
 
 UNSTABLE = "unstable"  # It changed while the job ran, so nothing equals it.
-_WHOLE_FILE_BYTES, _SAMPLES, _SAMPLE_BYTES = 1 << 18, 16, 4096
+_WHOLE_FILE_BYTES, _SAMPLES, _SAMPLE_BYTES = 1 << 16, 3, 8192
 _MOST_WRITTEN = 1000  # A function may write a file for each item, and those need not all be stored.
 _NOUNS = {
     "file": "The file",

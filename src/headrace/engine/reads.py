@@ -33,7 +33,10 @@ WRITTEN, MISSING = "written", "missing"
 _WRITING_FLAGS = os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_EXCL
 _MOST_REMEMBERED = 16
 _NEVER_DATA = ("/proc/", "/sys/", "/dev/fd/", "/dev/std")
-_LIBRARY_SETTINGS = ("/etc/", "/usr/", "/var/cache/", os.path.expanduser("~/."))
+_LIBRARY_SETTINGS = (
+    *(f"{root}/{name}" for root in ("", "/usr", "/usr/local") for name in ("bin/", "etc/", "lib/", "lib64/")),
+    *("/usr/share/", "/usr/local/share/", "/var/cache/", os.path.expanduser("~/.")),
+)
 _MACHINERY = re.compile(r"[ /\\](importlib|linecache|zipimport|pkgutil|inspect|tempfile|logging)\b")
 _DATA_FOLDER = re.compile(r".*\.(zarr|n5|parquet|lance|lmdb|gdb)/?", re.IGNORECASE)
 _GET_VARIABLES = ("get", "getenv", "__contains__", "expandvars")
@@ -125,6 +128,10 @@ class Recorder:
         if not isinstance(path, int) and (path := os.fsdecode(path)) not in self._handed_over:
             if _is_data(path, by_name_only=True):
                 self._handed_over[path] = status_of(path)
+
+    def _name(self, path: Any) -> None:
+        if not os.fsdecode(path).endswith(".py"):  # `Path(__file__)` only leads to the files beside it.
+            self._hand_over(path)
 
     def _connect(self, database: Any) -> None:
         self._hand_over(os.fsdecode(database).removeprefix("file:").partition("?")[0])
@@ -311,20 +318,20 @@ def _install_hooks() -> None:
     def noting_text(self: PurePath) -> Any:
         text = path_text(self)
         if (recorder := watching()) and text not in recorder._handed_over:
-            _note(Recorder._hand_over, text)
+            _note(Recorder._name, text)
         return text
 
     def noting_name(path: Any) -> Any:
         if watching() and type(path) is str:
             caller = sys._getframe(1).f_code
             if caller.co_name in _PASS_NAMES_ON or _author_of(caller.co_filename) in ("user", "library"):
-                _note(Recorder._hand_over, path)
+                _note(Recorder._name, path)
         return fspath(path)
 
     def noting_joined(*parts: Any) -> Any:
         path = join(*parts)
         if watching() and _author_of(sys._getframe(1).f_code.co_filename) == "user":
-            _note(Recorder._hand_over, path)
+            _note(Recorder._name, path)
         return path
 
     def watching_thread(self: Any) -> None:
