@@ -139,3 +139,17 @@ def test_the_whole_process_stays_within_the_least_budget_through_both_fits(tmp_p
     headrace(*command, "--memory", "10MB")  # It compiles the kernels, which takes more than loading them.
     least = int(re.search(r"--memory (\d+)MB", headrace(*command, "--memory", "10MB").stderr)[1])
     assert 0.7e6 * least < peak_from_outside(*command, "--memory", f"{least}MB") < 1e6 * least
+
+
+def test_a_file_that_a_function_reads_is_part_of_the_job_and_of_its_fit(tmp_path):
+    def scaled(block):
+        return block * np.load(f"{tmp_path}/scale.npy")
+
+    np.save(tmp_path / "scale.npy", 2)
+    job = hr.recording(noise(9000, 4), rate=RATE).map(scaled).whiten()
+    job.write(tmp_path / "out.bin")
+    np.save(tmp_path / "scale.npy", 8)
+    with pytest.raises(hr.OutputError, match=r"scale\.npy"):
+        job.write(tmp_path / "out.bin")
+    job.write(tmp_path / "out.bin", overwrite=True)
+    np.testing.assert_allclose(hr.recording(tmp_path / "out.bin").read().std(axis=0), 1, atol=0.01)

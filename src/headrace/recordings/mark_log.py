@@ -37,9 +37,9 @@ class TaskMarks(NamedTuple):
     changes: NDArray[np.int64]
 
     def packed(self) -> bytes:
-        head = [*self[:3], len(self.blanked), len(self.clipped), self.changes.shape[1]]
-        content = np.concatenate([head, self.blanked.ravel(), self.clipped.ravel(), self.changes.ravel()], dtype="<i8")
-        return _FRAME.pack(content.nbytes, zlib.crc32(content.data)) + content.tobytes()
+        head = struct.pack("<6q", *self[:3], len(self.blanked), len(self.clipped), self.changes.shape[1])
+        content = b"".join([head, self.blanked.tobytes(), self.clipped.tobytes(), self.changes.tobytes()])
+        return _FRAME.pack(len(content), zlib.crc32(content)) + content
 
 
 def _next_record(file: BinaryIO) -> TaskMarks | None:

@@ -28,6 +28,7 @@ _KINDS = ("blanked", "clipped")
 _PERIODS_IN_A_TASK = 64  # Of each kind. Beyond that, the nearest are made one.
 _FEWEST_NOISY_CHANGES = 256
 _BATCH_ROWS = 4096
+_NO_ROWS = np.empty((0, 2), np.int64)
 
 
 class MarkingSink:
@@ -100,13 +101,16 @@ class MarkingSink:
 
     def _keep(self, start: int, marks: Marks) -> None:
         assert self._log
-        found = [np.concatenate([np.empty((0, 2), np.int64), *marks.periods.get(kind, ())]) for kind in _KINDS]
-        blanked = sum(stop - start for start, stop in timing.merged(found[0], most=len(found[0])))
-        spans = [np.array(timing.merged(each, most=_PERIODS_IN_A_TASK), np.int64).reshape(-1, 2) for each in found]
-        changes = np.concatenate(marks.changes) if self._watches else np.empty((0, 1), np.int64)
+        blanked, spans = 0, dict.fromkeys(_KINDS, _NO_ROWS)
+        for kind, pieces in marks.periods.items():
+            found = np.concatenate(pieces)
+            spans[kind] = np.array(timing.merged(found, most=_PERIODS_IN_A_TASK), np.int64).reshape(-1, 2)
+            if kind == "blanked":
+                blanked = sum(stop - start for start, stop in timing.merged(found, most=len(found)))
+        changes = np.concatenate(marks.changes) if self._watches else _NO_ROWS
         rows = min(self._windows.rows, self._windows.stop - start) * self._chain.factor
         is_noisy = len(changes) > max(rows // 2 + len(marks.changes), _FEWEST_NOISY_CHANGES)
-        self._log.add(TaskMarks(start, blanked, is_noisy, spans[0], spans[1], changes[:0] if is_noisy else changes))
+        self._log.add(TaskMarks(start, blanked, is_noisy, changes=changes[:0] if is_noisy else changes, **spans))
 
     def _compute_again(self, starts: Iterable[int]) -> None:
         def keep(span: Span, rows: Rows, space: Workspace) -> None:

@@ -37,15 +37,22 @@ def digital_channels(facts: Facts) -> list[int]:
 
 def changes_in(words: Sequence[NDArray[Any]], first: int) -> NDArray[np.int64]:
     """Return a row for the first sample, and for each at which a word changes: its position, and then every word."""
-    columns = [np.ascontiguousarray(word) for word in words]
-    changed = np.zeros(len(columns[0]), bool)
-    changed[:1] = True
-    for column in columns:
-        changed[1:] |= column[1:] != column[:-1]
-    rows = np.flatnonzero(changed)
-    return np.column_stack(
-        [rows + first, *(np.nan_to_num(column[rows]).astype(np.int64) & 0xFFFF for column in columns)]
-    )
+    columns = [word.copy() for word in words]
+    changed = columns[0][1:] != columns[0][:-1]
+    for column in columns[1:]:
+        changed |= column[1:] != column[:-1]
+    later = changed.nonzero()[0]
+    table = np.zeros((len(later) + 1, len(columns) + 1), np.int64)
+    rows = table[:, 0]
+    rows[1:] = later + 1
+    for at, column in enumerate(columns, 1):
+        table[:, at] = column[rows].astype(np.uint16) if column.dtype.kind != "f" else _low_bits(column[rows])
+    rows += first
+    return table
+
+
+def _low_bits(values: NDArray[Any]) -> NDArray[np.int64]:
+    return np.nan_to_num(values, posinf=0, neginf=0).astype(np.int64) & 0xFFFF
 
 
 def runs_of(flags: NDArray[np.bool_]) -> NDArray[np.int64]:
