@@ -1,6 +1,7 @@
 """Reads the logs of `write_each`'s journal. It holds an index of their lines, and reads a record on demand."""
 
 import array
+import bisect
 import contextlib
 import dataclasses
 import json
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.engine.documents import COUNT, PATH, Misfit, decoded, is_intact
+from headrace.engine.documents import COUNT, PATH, decoded, is_intact
 from headrace.filesets.names import NameSet, name_hash
 from headrace.host import fresh
 from headrace.host.storage import File
@@ -37,6 +38,12 @@ _LINE = {
     "stateful?": str,
 }
 _KEY = re.compile(rb'\{"key":("(?:[^"\\]|\\.)*")(,"done":)?')
+# Nearly every line that a rerun reads is of this form, which fits `_LINE` and is far quicker to check.
+_TEXT, _WHOLE = rb'"[^"\\]{1,4000}"', rb"\d{1,18}"
+_PLAINLY_DONE = re.compile(
+    rb'\{"key":%(t)b,"done":\{(%(t)b:%(n)b,?)*\},"stamp":\[%(t)b(,\[%(t)b,%(n)b\d?,%(t)b\])*\],"number":%(n)b'
+    rb'(,"folder":%(t)b)?(,"rests_on":%(n)b)?,"crc":"\w{8}"\}\n' % {b"t": _TEXT, b"n": _WHOLE}
+)
 _OPEN_LOGS, _OPEN_ITEMS = 8, 4096
 
 
@@ -74,6 +81,9 @@ class Record(NamedTuple):
     lost: bool = False  # Whether it was finished in a log that is not trusted.
 
 
+_NOTHING = Record()
+
+
 class History:
     """The records of all items, merged over `logs`, which are in the order of their attempts."""
 
@@ -85,9 +95,9 @@ class History:
         places = array.array("q")  # For each line that counts: its key's hash, its log, its offset and its length.
         for number, log in enumerate(logs):
             _index(log, number, places)
-        self._places = np.frombuffer(places, np.int64).reshape(-1, 4)
-        self._order = np.argsort(self._places[:, 0], kind="stable")
-        self._hashes = self._places[self._order, 0]
+        self._places, self._keys = places, np.frombuffer(places, np.int64)[::4]
+        order = np.argsort(self._keys, kind="stable")
+        self._order, self._hashes = order.data, self._keys[order].data  # Views, which index faster than arrays.
 
     def __bool__(self) -> bool:
         return bool(len(self._hashes))
@@ -102,25 +112,27 @@ class History:
 
     def items(self, *, without: NameSet | None = None) -> Iterator[tuple[str, Record]]:
         """Yield each key with its record, but for the keys in `without`."""
-        hashes, firsts = np.unique(self._places[:, 0], return_index=True)
+        hashes, firsts = np.unique(self._keys, return_index=True)
         hashes = hashes[np.argsort(firsts)]  # In the order of the logs, which is the quickest to read.
         for each in hashes if without is None else hashes[~np.isin(hashes, without.hashes)]:
-            yield from self._records(each).items()
+            yield from self._records(int(each)).items()
 
     def values(self) -> Iterator[Record]:
         return (record for _, record in self.items())
 
     def _records(self, wanted: int) -> dict[str, Record]:
-        rows = self._order[self._hashes.searchsorted(wanted) : self._hashes.searchsorted(wanted, "right")]
+        first = bisect.bisect_left(self._hashes, wanted)
+        rows = self._order[first : bisect.bisect_right(self._hashes, wanted, first)]
         records: dict[str, Record] = {}
         settled: dict[str, Log] = {}  # Other logs of the same order did the item at the same time, and do not count.
-        for _, number, offset, length in self._places[rows].tolist():
+        for row in rows:
+            _, number, offset, length = self._places[4 * row : 4 * row + 4]
             log, line = self.logs[number], _entry(self._read(number, offset, length))
             if not line or (key := line.get("key")) is None:
                 continue
-            if (first := settled.get(key, log)) is not log and first.order == log.order:
+            if (other := settled.get(key, log)) is not log and other.order == log.order:
                 continue
-            records[key] = _after(records.get(key, Record()), line, log)
+            records[key] = _after(records.get(key, _NOTHING), line, log)
             if records[key].code:
                 settled[key] = log
         return records
@@ -153,7 +165,7 @@ def _index(log: Log, number: int, places: "array.array[int]") -> None:
                 log.confirmed.update([entry["confirmed"]] if "confirmed" in entry else ())
             continue
         try:
-            key = name_hash(json.loads(match[1]))
+            key = name_hash(json.loads(match[1]) if b"\\" in match[1] else match[1][1:-1].decode())
         except ValueError:
             continue
         place = key, number, offset - len(line), len(line)
@@ -208,7 +220,10 @@ def lines_of(path: Path) -> Iterator[bytes]:
 
 def _entry(line: bytes) -> dict[str, Any] | None:
     """Return a line's fields. One that a kill has cut short only means that its item runs again."""
-    with contextlib.suppress(Misfit):
+    with contextlib.suppress(ValueError):
+        if _PLAINLY_DONE.fullmatch(line) and is_intact(line):
+            fields: dict[str, Any] = json.loads(line.decode())
+            return fields
         return decoded(line, _LINE)
     return None
 

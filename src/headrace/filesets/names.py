@@ -1,7 +1,7 @@
 """Holds very many names in little memory, as hashes."""
 
+import bisect
 import hashlib
-import os
 from collections.abc import Iterable
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 
 def name_hash(name: str) -> int:
     """Return 64 bits that stand for a name, in any process."""
-    return int.from_bytes(hashlib.blake2b(os.fsencode(name), digest_size=8).digest(), signed=True)
+    return int.from_bytes(hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest(), signed=True)
 
 
 class NameSet:
@@ -23,10 +23,9 @@ class NameSet:
         return len(self.hashes)
 
     def __contains__(self, name: str) -> bool:
-        if not len(self.hashes):
-            return False
-        at = self.hashes.searchsorted(wanted := name_hash(name))
-        return bool(at < len(self.hashes) and self.hashes[at] == wanted)
+        hashes = self.hashes.data  # A view, which indexes faster than the array.
+        at = bisect.bisect_left(hashes, wanted := name_hash(name))
+        return at < len(hashes) and hashes[at] == wanted
 
     def repeated(self) -> set[int]:
         """Return the hashes of the names that were given more than once."""
