@@ -133,6 +133,29 @@ def test_a_stages_error_arrives_with_its_cause_or_is_skipped_and_tried_again(mad
     assert (write().done, jobs.saved(tmp_path / "out")) == (2, jobs.shouted())
 
 
+def test_what_workers_read_and_skip_is_on_record_for_a_rerun(client, tmp_path):
+    def scaled(n):
+        if n == 5 and os.path.exists(f"{tmp_path}/outage"):
+            raise ConnectionError
+        return n * int(Path(f"{tmp_path}/scale").read_text())
+
+    def write_each():
+        return pipeline.write_each(tmp_path / "{index}", lambda n, to: to.write_text(str(n)), cluster=client)
+
+    pipeline, path = hr.items(range(8)).map(scaled, executor="thread"), tmp_path / "out.parquet"
+    (tmp_path / "scale").write_text("2")
+    (tmp_path / "outage").touch()
+    with pytest.warns(hr.HeadraceWarning, match="Skipped 1 item"):
+        pipeline.write(path, cluster=client, on_error="skip")
+    (tmp_path / "outage").unlink()
+    assert (pipeline.write(path, cluster=client).done, write_each().done, write_each().done) == (1, 8, 0)
+    assert [row["value"] for row in hr.records(path)] == list(range(0, 16, 2))
+    (tmp_path / "scale").write_text("3")
+    with pytest.raises(hr.OutputError, match=r"scale, .* has changed"):
+        pipeline.write(path, cluster=client)
+    assert (write_each().done, (tmp_path / "7").read_text()) == (8, "21")
+
+
 def test_what_cannot_run_there_is_named(made, client, tmp_path):
     lock = threading.Lock()
     with pytest.raises(hr.UsageError, match="cannot be sent to the cluster"):

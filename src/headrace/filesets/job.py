@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from headrace.engine.items import is_plain, source_stage
 from headrace.engine.options import Options
+from headrace.engine.outputs.dependencies import with_version
 from headrace.engine.outputs.ownership import Patience
 from headrace.engine.parts import WHOLE
 from headrace.engine.plan import Failure, Stage, Task, Work, named_by
@@ -91,7 +92,7 @@ def run_each(
     """Write the items that are left. `version` stands for all the code, and `inputs` are the source's own files."""
     sequence, indices, stages, seed, held = listed[:5]
     if version is not None:
-        stages = [dataclasses.replace(each, version=f"{version} {each.version or ''}") for each in stages]
+        stages = [with_version(each, version) for each in stages]
     trace = Trace()
     recorder, files = Recorder(trace), _files_of(sequence, template)
     if files is not None:

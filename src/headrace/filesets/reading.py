@@ -179,12 +179,12 @@ def _is_within(key: str, paths: set[str]) -> bool:
 
 
 def _names_in(path: str) -> Iterator[tuple[str, str]]:
-    """Yield each run of whole words near a path's end, longest first, with the path's pattern without that run."""
+    """Yield each run of whole words near a path's end, longest and last first, with the pattern around it."""
     words = list(_WORD.finditer(path))[-_MOST_WORDS:]
     for last in reversed(words):
         yield path[: last.end()], f"*{path[last.end() :]}"
     for length in range(len(words), 0, -1):
-        for first, last in zip(words, words[length - 1 :], strict=False):
+        for first, last in reversed(list(zip(words, words[length - 1 :], strict=False))):
             if os.sep not in (name := path[first.start() : last.end()]):
                 yield _without_zeros(name), f"{path[: first.start()]}*{path[last.end() :]}"
 

@@ -108,6 +108,7 @@ class Survey:
             self.todo, self.reused = array.array("q"), 0
             self._sort_out(chosen(), reusing=False)
         self._check_places()
+        self._namesakes.refuse()
         unsharded = len(indices) == len(places.sequence)
         if unsharded and part == WHOLE:
             for log in set(history.logs) - self._needed:
@@ -165,7 +166,6 @@ class Survey:
             if record.code == code or (record.code and not reusing):  # Or it would look finished after a kill.
                 self._keep([{"key": look.key}])
         self.todo.extend(indices)
-        self._namesakes.refuse()
         if other_code and reusing:
             self._trace.note(
                 "Finished items are done again, because a stage's code, or a value that it reads, has changed. "

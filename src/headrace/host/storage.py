@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -228,6 +229,14 @@ def write_whole(path: Path, pieces: Iterable[Any], *, durable: bool) -> None:
             file.resize(size)
         if durable:
             file.sync()
+
+
+def modified_at(path: Path) -> float:
+    """Return a file's time in seconds, or infinity where it has none, as when another run has just moved it."""
+    try:
+        return path.stat().st_mtime if not is_object(path) or path.is_file() else math.inf
+    except FileNotFoundError:
+        return math.inf
 
 
 def sync_path(path: Path) -> None:

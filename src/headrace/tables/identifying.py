@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, overload
 
 from headrace.engine.fingerprint import CodeIdentity, digest, note_on_missing_source
+from headrace.engine.outputs.dependencies import with_version
 from headrace.engine.outputs.inputs import paths_among, sample_of, tree_of
 from headrace.engine.outputs.journal import Job
 from headrace.engine.outputs.place import is_own_path
@@ -18,7 +19,7 @@ from headrace.engine.trace import Trace
 from headrace.errors import InputError
 from headrace.host.objects.urls import is_object
 from headrace.streams.items import Items
-from headrace.streams.recipe import Batch, Recipe, Source, Step
+from headrace.streams.recipe import Batch, Mixture, Recipe, Source, Step
 from headrace.streams.sections import Grid
 from headrace.streams.stream import Stream
 from headrace.tables.fragments import FORMAT
@@ -46,6 +47,16 @@ class InputFiles(Sequence[Path]):
         if isinstance(index, slice):
             return [self[at] for at in range(len(self))[index]]
         return Path(self.named[index]) if index < len(self.named) else self.others[index - len(self.named)]
+
+
+def versioned(recipe: Recipe, version: str | int | None) -> Recipe:
+    """Return the recipe with a write's version on each of the user's stages."""
+    if version is None:
+        return recipe
+    if isinstance(source := recipe.source, Mixture):
+        source = dataclasses.replace(source, recipes=tuple(versioned(each, version) for each in source.recipes))
+    steps = (with_version(step, version) if isinstance(step, Stage) else step for step in recipe.steps)
+    return dataclasses.replace(recipe, source=source, steps=tuple(steps))
 
 
 class WriteIdentity:
@@ -100,7 +111,7 @@ class WriteIdentity:
         """Return what stands for a step now, and what did in the former fingerprint."""
         if isinstance(step, Stage) and step.builtin:
             return step.name, step.name
-        if isinstance(step, Stage) and (step.version is not None or self._has_version):
+        if isinstance(step, Stage) and step.version is not None:
             return ([step.kind, step.rng, "version", step.version],) * 2
         runs_code = isinstance(step, Stage) or any(map(callable, vars(step).values()))
         if isinstance(step, Batch) and self._has_version:

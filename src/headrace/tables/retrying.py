@@ -26,7 +26,7 @@ from headrace.tables.fragments import Fragment, read_index
 from headrace.tables.sidecar import Sidecar
 from headrace.tables.sink import RecordSink
 from headrace.tables.skipping import Skip, distinct, separable_steps
-from headrace.tables.tabling import cast
+from headrace.tables.tabling import cast, joined
 
 
 class Retries:
@@ -159,7 +159,7 @@ class Retries:
                 count += len(held[-1])
             whole = pa.concat_tables(held)
             held = [whole.slice(rows)]
-            yield whole.slice(0, rows)
+            yield joined([whole.slice(0, rows)])
 
 
 class _Unheard(Trace):

@@ -30,7 +30,7 @@ from headrace.streams.recipe import Batch, Recipe, Shape
 from headrace.streams.sections import Grid
 from headrace.streams.stream import Stream, warn_of_skipped
 from headrace.tables import encoders
-from headrace.tables.identifying import InputFiles, WriteIdentity
+from headrace.tables.identifying import InputFiles, WriteIdentity, versioned
 from headrace.tables.retrying import Retries
 from headrace.tables.retyping import types_within
 from headrace.tables.sink import RecordSink, shard_bytes_for
@@ -51,7 +51,7 @@ def write(
     if not isinstance(path, (str, os.PathLike)) or not text_of(path):
         raise UsageError(f"write needs the path of a file, and got {path!r}.")
     target, trace = resolved(locate(path)), Trace()
-    recorder, recipe = Recorder(trace), recipe.with_tail()
+    recorder, recipe = Recorder(trace), versioned(recipe.with_tail(), version)
     writer = _Writer(recipe, target, shard_bytes_for(target, shard_size), options, trace, tasks)
     stream, sink = writer.stream, writer.sink
     grid = grid_of(stream.recipe, tasks)

@@ -1,67 +1,66 @@
 """Tracks what an output rests on besides its fingerprint: what the user's code reads, and the state that it keeps."""
 
+import dataclasses
 import functools
 import os
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
-from headrace.engine.fingerprint import CodeIdentity
+from headrace.engine.fingerprint import note_on_unidentified
+from headrace.engine.outputs.inputs import tree_of
+from headrace.engine.outputs.journal import Job, merged_reads
+from headrace.engine.outputs.place import OVERWRITE, differences
+from headrace.engine.outputs.sink import Fingerprint
+from headrace.engine.parts import Part, numbers_in
+from headrace.engine.plan import Stage
 from headrace.engine.read_log import ReadLog, changed_since
 from headrace.engine.reads import Read, Reads
-from headrace.engine.trace import CarriesState, Trace
-from headrace.errors import UsageError
+from headrace.engine.trace import CarriesState
+from headrace.errors import OutputError, UsageError
 from headrace.host.objects.urls import is_object
 
-WAY_OUT = (
-    "Pass overwrite=True (--overwrite) to write it again. For later runs to pass over such a change, also give the "
-    "step a version=."
-)
+Clock = Callable[[], float]  # Gives the time at which some work was stored, in seconds. It is seldom needed.
+
 _STATE_IS_HARMLESS = "If no result depends on that, as with a cache, give the step a version="
 
 
 class Dependencies:
-    """The reads of one run of a write, and the test of whether those of earlier runs still hold.
+    """Notes what one run of a job reads, and judges whether earlier work is still that job's.
 
     `is_output` is given an absolute path, and says whether the job itself writes there.
     """
 
-    def __init__(self, code: Sequence[CodeIdentity], is_output: Callable[[str], bool]) -> None:
+    def __init__(self, job: Job, is_output: Callable[[str], bool]) -> None:
         self.inputs: Collection[Path] = ()  # The fingerprint covers these.
         self.stateful = ""  # Words on a stage that has carried state from item to item.
-        self._code, self._is_output = code, is_output
+        self._job, self._is_output = job, is_output
         self._unstored: list[Reads] = []
         self._holding: Reads = {}  # Entries of earlier runs that were found unchanged.
         self._lock = threading.Lock()
-
-    @property
-    def unidentified(self) -> str | None:
-        """The name of a value that the code uses, and that no digest covers."""
-        return next((name for code in self._code for name in code.unidentified), None)
 
     @property
     def outputs_read(self) -> Collection[str]:
         """The files that the code has read in this run, and that the job would replace."""
         return self._log.outputs_read if "_log" in vars(self) else ()
 
-    def watch(self, trace: Trace) -> None:
-        """Record what the code reads. Call it before any run on this trace is built."""
-        trace.listen(Read, lambda event: self._add(event.reads))
+    def begin(self, outputs_are_ours: Callable[[], bool]) -> None:
+        """Note the files that the code names, as the run starts.
+
+        Settings often hold the output's own path. That makes it an input only where Headrace did not write it.
+        """
+        for code in self._job.code:
+            others = {key: seen for key, seen in code.reads.items() if not self._is_output(_path_of(key))}
+            self._add(others if len(others) == len(code.reads) or outputs_are_ours() else code.reads)
+
+    def see_reads(self, event: Read) -> None:
+        self._add(event.reads)
 
     def see_state(self, event: CarriesState, *, shared: bool) -> None:
         """Note a stage that carries state. That is an error where machines share the work."""
         self.stateful = self.stateful or words_on_state(event)
         if shared:
             raise refuse_to_share(self.stateful)
-
-    def begin(self, outputs_are_ours: Callable[[], bool]) -> None:
-        """Note the files that the code holds, as the run starts.
-
-        Settings often hold the output's own path. That makes it an input only where Headrace did not write it.
-        """
-        for code in self._code:
-            others = {key: seen for key, seen in code.reads.items() if self._counts(key)}
-            self._add(others if len(others) == len(code.reads) or outputs_are_ours() else code.reads)
 
     def inherit(self, entries: Mapping[str, str]) -> None:
         """Take over the reads of an earlier run whose results are kept."""
@@ -72,35 +71,60 @@ class Dependencies:
         """Return the entries that have come since the last call, for the journal."""
         with self._lock:
             unstored, self._unstored = self._unstored, []
-        return merged(unstored)
+        return merged_reads(unstored)
 
     def settle(self) -> None:
         """After a run, keep what the code did to its own caches from counting as a change."""
-        for code in self._code:
+        for code in self._job.code:
             code.settle()
 
-    def changed(self, entries: Mapping[str, str], stored_at: Callable[[], float]) -> str | None:
-        """Return a sentence that names a stored read which no longer holds, or None if all do."""
-        unlogged = {key: seen for code in self._code for key, seen in code.reads.items() if key not in entries}
-        if why := unlogged and changed_since({k: v for k, v in unlogged.items() if self._counts(k)}, stored_at()):
-            return why
-        if not (unchecked := {key: seen for key, seen in entries.items() if self._holding.get(key) != seen}):
-            return None
+    def differences(self, other: Fingerprint, stored_at: Clock | None = None) -> str:
+        """Return words on how a fingerprint differs from the job's, or none. `stored_at` lets them name a file."""
+        changed = "" if other == self._job.former else differences(self._job.fingerprint, other)
+        newer = self._newer_input(stored_at()) if stored_at and changed.startswith("its input") else None
+        return f"{changed} ({newer} is newer)" if newer else changed
+
+    def outdated(self, fingerprint: Fingerprint, entries: Mapping[str, str], stored_at: Clock) -> str | None:
+        """Return a sentence on what has changed since work was stored under one of the job's fingerprints, or None."""
+        # A former fingerprint may not cover the input files, whose times must then vouch for them.
+        if fingerprint.get("input") != self._job.fingerprint.get("input"):
+            if newer := self._newer_input(stored_at()):
+                return f"The input {newer} has changed."
+        # So must those of the files that the code names, where an earlier Headrace logged none.
+        for key, seen in (each for code in self._job.code for each in code.reads.items() if each[0] not in entries):
+            if not self._is_output(_path_of(key)) and (why := changed_since({key: seen}, stored_at())):
+                if not any(not is_object(path) and os.path.abspath(path) == _path_of(key) for path in self.inputs):
+                    return why
         log = ReadLog(is_output=self._is_output)
-        log.load(unchecked)
+        log.load(unchecked := {key: entry for key, entry in entries.items() if self._holding.get(key) != entry})
         if not (sentence := log.changed()):
             self._holding |= unchecked
         return sentence
 
-    def newer_input(self, seconds: float) -> Path | None:
-        """Return an input file that has been written, replaced or moved since a time."""
-        for path in self.inputs:
-            if not is_object(path) and path.is_file() and path.stat().st_ctime > seconds:
-                return path
-        return None
+    def refuse_if_outdated(
+        self, work: Path, fingerprint: Fingerprint, entries: Mapping[str, str], stored_at: Clock
+    ) -> None:
+        if why := self.outdated(fingerprint, entries, stored_at):
+            raise OutputError(
+                f"{work} is out of date. {why} Pass {OVERWRITE} to write it again. For later runs to pass over such "
+                "a change, also give it a version=."
+            )
 
-    def _counts(self, key: str) -> bool:
-        return not self._is_output(os.path.abspath(key.partition(":")[2]))
+    def refuse_if_unidentified(self, work: Path, done: Iterable[int], part: Part | None) -> None:
+        """Raise if this run would pass over tasks of its own. The parts of a first write meet only each other's."""
+        name = next((name for code in self._job.code for name in code.unidentified), None)
+        if name and (not part or any(map(numbers_in(part, self._job.tasks or 1).__contains__, done))):
+            raise OutputError(f"{work} is from an earlier run. {note_on_unidentified(name)}")
+
+    def _newer_input(self, seconds: float) -> Path | None:
+        """Return an input that has been written, replaced or moved since a time."""
+        for path in self.inputs:
+            if not is_object(path) and os.path.exists(path):
+                files = [Path(path, name) for name, _, _ in tree_of(str(path))] if path.is_dir() else [path]
+                for file in files:
+                    if os.path.isfile(file) and file.stat().st_ctime > seconds and not self._is_output(str(file)):
+                        return file
+        return None
 
     @functools.cached_property
     def _log(self) -> ReadLog:
@@ -113,12 +137,13 @@ class Dependencies:
                 self._unstored.append(new)
 
 
-def merged(parts: Iterable[Mapping[str, str]]) -> Reads:
-    """Return the entries of several runs as one. What they saw differently will match nothing."""
-    log = ReadLog()
-    for entries in parts:
-        log.load(entries)
-    return log.entries
+def _path_of(key: str) -> str:
+    return os.path.abspath(key.partition(":")[2])
+
+
+def with_version(stage: Stage, version: str | int) -> Stage:
+    """Return a stage whose code a whole write's version stands for, along with any version of its own."""
+    return dataclasses.replace(stage, version=f"{version} {stage.version or ''}")
 
 
 def words_on_state(event: CarriesState) -> str:

@@ -9,21 +9,21 @@ fitted-NAME.json    what a fitting pass found
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from headrace.engine.documents import COUNT, INTEGER, NUMBER, Format, Misfit, decoded, encoded, whole
 from headrace.engine.fingerprint import CodeIdentity
-from headrace.engine.outputs.dependencies import merged
 from headrace.engine.outputs.objects import ObjectLog
 from headrace.engine.outputs.sink import Counts, Fingerprint
 from headrace.engine.parts import MOST_PARTS
+from headrace.engine.read_log import ReadLog
 from headrace.host import fresh
 from headrace.host.objects.store import concurrently
 from headrace.host.objects.urls import is_object
 from headrace.host.process import boot_id
-from headrace.host.storage import File, replace_file
+from headrace.host.storage import File, modified_at, replace_file
 
 JOB = Format("headrace-journal", 1, {"fingerprint": {str: str}, "tasks": (COUNT, None), "replaces": {str: [INTEGER]}})
 LOG = Format(
@@ -101,7 +101,7 @@ class Journal:
             numbers |= {at for line in lines for at in line["numbers"]} - {at for it in void for at in it["numbers"]}
             unsynced |= bool(tasks) and not header["durable"]
             unwatched |= bool(tasks) and not header.get("watched")
-        reads = merged(line["reads"] for line in every if "reads" in line)
+        reads = merged_reads(line["reads"] for line in every if "reads" in line)
         stateful = max((line.get("stateful", "") for line in every), default="")
         latest = max(parts)[1] or None
         return Progress(done, numbers, unsynced, len(lost - done.keys()), latest, reads, stateful, unwatched)
@@ -130,7 +130,7 @@ class Journal:
 
     def began_at(self) -> float:
         """Return when the job was begun, in seconds."""
-        return (self.folder / "job.json").stat().st_mtime
+        return modified_at(self.folder / "job.json")
 
     def fitted(self, name: str) -> Any:
         """The JSON value that a fitting pass gave, or None."""
@@ -174,6 +174,14 @@ class _FileLog:
 
     def close(self) -> None:
         self._file.close()
+
+
+def merged_reads(parts: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """Return the reads of several runs as one. What they saw differently will match nothing."""
+    log = ReadLog()
+    for entries in parts:
+        log.load(entries)
+    return log.entries
 
 
 def _attempt_of(log: str) -> str:

@@ -7,29 +7,28 @@ holds for just those moments. A cluster's worker holds none: it works under its 
 import contextlib
 import errno
 import functools
-import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from headrace.engine.fingerprint import note_on_unidentified
 from headrace.engine.options import Options
-from headrace.engine.outputs.dependencies import WAY_OUT, Dependencies, refuse_to_share, starting_over
+from headrace.engine.outputs.dependencies import Dependencies, refuse_to_share, starting_over
 from headrace.engine.outputs.journal import Job, Journal, Progress
 from headrace.engine.outputs.objects import ObjectStaging
 from headrace.engine.outputs.ownership import Busy, Claim, Patience
-from headrace.engine.outputs.place import OVERWRITE, differences, finished_there, is_own_path, refuse_inputs
-from headrace.engine.outputs.sink import Counts, Fingerprint, Sink, Stored, Worthless
+from headrace.engine.outputs.place import OVERWRITE, finished_there, is_own_path, refuse_inputs
+from headrace.engine.outputs.sink import Counts, Sink, Stored, Worthless
 from headrace.engine.outputs.staging import Staging
-from headrace.engine.parts import WHOLE, Part, numbers_in
+from headrace.engine.parts import WHOLE, Part
+from headrace.engine.reads import Read
 from headrace.engine.trace import CarriesState, Trace
 from headrace.errors import InputError, OutputError
 from headrace.host import fresh
 from headrace.host.objects.failures import StorageError
 from headrace.host.objects.urls import is_object
-from headrace.host.storage import sync_path
+from headrace.host.storage import modified_at, sync_path
 from headrace.units import count, format_size
 
 
@@ -51,10 +50,11 @@ class Output:
         self._unrecorded: dict[str, Counts] = {}
         self._kept: dict[str, Any] = {}
         self._journalled = job.fingerprint  # The journal's name for this job, which may be its former one.
+        self._finished_at = functools.partial(modified_at, self.path)
         self._reopening = self._resumed_unwatched = False
-        self.dependencies = Dependencies(job.code, functools.partial(is_own_path, sink))
+        self.dependencies = Dependencies(job, functools.partial(is_own_path, sink))
         if job.code or options.share:
-            self.dependencies.watch(trace)
+            trace.listen(Read, self.dependencies.see_reads)
             trace.listen(CarriesState, self._see_state)
 
     def check(self, inputs: Sequence[Path], *, whole_folders: bool = True) -> None:
@@ -67,6 +67,8 @@ class Output:
             return
         with self._explaining():
             refuse_inputs(self.sink, staging.folder, inputs, whole_folders=whole_folders)
+            if held := [file for code in self._job.code for file in code.open_files]:
+                refuse_inputs(self.sink, staging.folder, held, whole_folders=False)
             try:
                 self._look()
             except OutputError:
@@ -74,14 +76,14 @@ class Output:
                     raise
                 self._look()  # Another part may have been moving it into place just then.
             if stored := self.finished:
-                self._refuse_if_outdated(self.path, stored.fingerprint, stored.reads, self._finished_at)
-                self._refuse_if_unidentified(self.path, range(self._job.tasks or 1))
+                self.dependencies.refuse_if_outdated(self.path, stored.fingerprint, stored.reads, self._finished_at)
+                self.dependencies.refuse_if_unidentified(self.path, range(self._job.tasks or 1), self._options.part)
 
     def is_reusable(self, stored: Stored) -> bool:
         """Return whether a finished output is this job's, whole and up to date."""
-        if stored.damage or self._differences(stored.fingerprint):
+        if stored.damage or self.dependencies.differences(stored.fingerprint):
             return False
-        return not self._outdated(stored.fingerprint, stored.reads, self._finished_at)
+        return not self.dependencies.outdated(stored.fingerprint, stored.reads, self._finished_at)
 
     def reopen(self) -> None:
         """Have the finished output written again. It stays until the new one is finished."""
@@ -178,9 +180,8 @@ class Output:
                 raise OutputError(f"The workers' journals in {staging.folder} lack some tasks. Run the job again.")
             stored, durable = Stored(self._job.fingerprint, self.counts), options.durable
             if self._job.code:
-                progress = self._journal.progress(self._journalled)
-                stored = stored._replace(reads=progress.reads)
-            stored = stored._replace(stateful=self.dependencies.stateful)
+                reads = self._journal.progress(self._journalled).reads
+                stored = stored._replace(reads=reads, stateful=self.dependencies.stateful)
             began = staging.time(self._journal.attempt)
             try:
                 self.sink.commit(stored)
@@ -341,7 +342,7 @@ class Output:
 
     def _is_named(self) -> bool:
         job = self._journal.job()
-        if job is None or self._differences(job.fingerprint):
+        if job is None or self.dependencies.differences(job.fingerprint):
             return False
         self._journalled = job.fingerprint
         return True
@@ -349,32 +350,7 @@ class Output:
     def _is_current(self) -> bool:
         """Return whether what this job's journal lists as read is unchanged."""
         reads = self._journal.progress(self._journalled).reads if self._job.code else {}
-        return not self._outdated(self._journalled, reads, self._journal.began_at)
-
-    def _differences(self, other: Fingerprint) -> str:
-        if other == self._job.former:
-            return ""
-        return differences(self._job.fingerprint, other)
-
-    def _outdated(self, fingerprint: Fingerprint, reads: Mapping[str, str], at: Callable[[], float]) -> str | None:
-        """Return a sentence on what has changed since work with one of this job's fingerprints was stored."""
-        # A former fingerprint may not cover the input files, whose times must then vouch for them.
-        if fingerprint.get("input") != self._job.fingerprint.get("input"):
-            if newer := self.dependencies.newer_input(at()):
-                return f"The input {newer} has changed."
-        return self.dependencies.changed(reads, at)
-
-    def _refuse_if_outdated(
-        self, work: Path, fingerprint: Fingerprint, reads: Mapping[str, str], at: Callable[[], float]
-    ) -> None:
-        if why := self._outdated(fingerprint, reads, at):
-            raise OutputError(f"{work} is out of date. {why} {WAY_OUT}")
-
-    def _refuse_if_unidentified(self, work: Path, done: Iterable[int]) -> None:
-        """Raise if this run would pass over tasks of its own. The parts of a first write meet only each other's."""
-        ours = numbers_in(self._options.part or WHOLE, self._job.tasks or 1)
-        if (name := self.dependencies.unidentified) and (not self._options.part or any(at in ours for at in done)):
-            raise OutputError(f"{work} is from an earlier run. {note_on_unidentified(name)}")
+        return not self.dependencies.outdated(self._journalled, reads, self._journal.began_at)
 
     def _see_state(self, event: CarriesState) -> None:
         self.dependencies.see_state(event, shared=self._options.is_shared)
@@ -388,11 +364,9 @@ class Output:
             raise OutputError(f"Writing {self.path} would replace the input {read}. Choose another output.")
 
     def _refuse_to_resume(self, progress: Progress) -> None:
-        self._refuse_if_outdated(self._staging.folder, self._journalled, progress.reads, self._journal.began_at)
-        self._refuse_if_unidentified(self._staging.folder, progress.numbers)
-
-    def _finished_at(self) -> float:
-        return self.path.stat().st_mtime if not is_object(self.path) or self.path.is_file() else math.inf
+        folder = self._staging.folder
+        self.dependencies.refuse_if_outdated(folder, self._journalled, progress.reads, self._journal.began_at)
+        self.dependencies.refuse_if_unidentified(folder, progress.numbers, self._options.part)
 
     def _discard(self) -> None:
         self.sink.close()
@@ -409,19 +383,11 @@ class Output:
 
     def _check_existing(self) -> None:
         job, overwrite = self._journal.job(), self._options.overwrite
-        is_ours = job and not self._differences(job.fingerprint)
+        is_ours = job and not self.dependencies.differences(job.fingerprint)
         replacing = bool(job and is_ours and job.replaces == self._staging.present(self.sink.names))
-
-        def told(other: Fingerprint) -> str:
-            return self._with_input(self._differences(other), self._finished_at)
-
+        told = functools.partial(self.dependencies.differences, stored_at=self._finished_at)
         found = finished_there(self.sink, told, overwrite=overwrite, replacing=replacing)
         self.finished = None if self._reopening else found
-
-    def _with_input(self, changed: str, at: Callable[[], float]) -> str:
-        """Add to the words on what has changed an input file that is newer than the stored work."""
-        newer = self.dependencies.newer_input(at()) if changed.startswith("its input") else None
-        return f"{changed} ({newer} is newer)" if newer else changed
 
     def _holds_work(self) -> bool:
         progress = (job := self._journal.job()) and self._journal.progress(job.fingerprint)
@@ -430,21 +396,18 @@ class Output:
     def _permits_replacing(self) -> bool:
         """Whether the journal is what lets the next run replace an old output."""
         job = self._journal.job()
-        return bool(
-            job
-            and job.replaces
-            and not self.dependencies.outputs_read
-            and (self.under_way or not self._options.overwrite)
-        )
+        permitted = not self.dependencies.outputs_read and (self.under_way or not self._options.overwrite)
+        return bool(job and job.replaces and permitted)
 
     def _resume_or_begin(self) -> None:
         staging, earlier = self._staging, None if self._options.overwrite else self._journal.job()
         if earlier:
             progress = self._journal.progress(earlier.fingerprint)
-            if (changed := self._differences(earlier.fingerprint)) and progress.done:
+            if (
+                changed := self.dependencies.differences(earlier.fingerprint, self._journal.began_at)
+            ) and progress.done:
                 raise OutputError(
-                    f"{staging.folder} holds unfinished work from another job: "
-                    f"{self._with_input(changed, self._journal.began_at)}. "
+                    f"{staging.folder} holds unfinished work from another job: {changed}. "
                     f"Run that job again to finish it, or pass {OVERWRITE} to discard it."
                 )
             self._journalled = earlier.fingerprint
