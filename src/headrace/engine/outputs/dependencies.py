@@ -22,6 +22,7 @@ from headrace.host.objects.urls import is_object
 
 Clock = Callable[[], float]  # Gives the time at which some work was stored, in seconds. It is seldom needed.
 
+_INPUT = "The input"
 _STATE_IS_HARMLESS = "If no result depends on that, as with a cache, give the step a version="
 
 
@@ -89,7 +90,7 @@ class Dependencies:
         # A former fingerprint may not cover the input files, whose times must then vouch for them.
         if fingerprint.get("input") != self._job.fingerprint.get("input"):
             if newer := self._newer_input(stored_at()):
-                return f"The input {newer} has changed."
+                return f"{_INPUT} {newer} has changed."
         # So must those of the files that the code names, where an earlier Headrace logged none.
         for key, seen in (each for code in self._job.code for each in code.reads.items() if each[0] not in entries):
             if not self._is_output(_path_of(key)) and (why := changed_since({key: seen}, stored_at())):
@@ -105,10 +106,8 @@ class Dependencies:
         self, work: Path, fingerprint: Fingerprint, entries: Mapping[str, str], stored_at: Clock
     ) -> None:
         if why := self.outdated(fingerprint, entries, stored_at):
-            raise OutputError(
-                f"{work} is out of date. {why} Pass {OVERWRITE} to write it again. For later runs to pass over such "
-                "a change, also give it a version=."
-            )
+            hint = " For later runs to pass over such a change, also give it a version=." * (not why.startswith(_INPUT))
+            raise OutputError(f"{work} is out of date. {why} Pass {OVERWRITE} to write it again.{hint}")
 
     def refuse_if_unidentified(self, work: Path, done: Iterable[int], part: Part | None) -> None:
         """Raise if this run would pass over tasks of its own. The parts of a first write meet only each other's."""
