@@ -69,7 +69,7 @@ def shared(inputs):
     share = blocks.shuffle(1, window=200).shard(1, 2, mode="eval")
     return {
         "copy-{shard}.parquet": blocks.shuffle(3, window=100),
-        "seen.arrow": hr.items(numbers).shuffle().map(Witness, executor="inline"),
+        "seen.arrow": hr.items(numbers).shuffle().map(Witness, executor="inline", version=1),
         "pieces-{shard}.arrow": share.filter(wanted).flat_map(pieces, rng=True),
         "late.parquet": hr.items(numbers).map(late_types),
         "types.arrow": hr.records(inputs / "types.arrow").batch(3),

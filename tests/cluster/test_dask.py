@@ -46,8 +46,8 @@ def client(cluster, monkeypatch):
 def gated(made, gate, out, **options):
     """A recording or files, by the output's name."""
     if out.suffix:
-        return jobs.raw(made).map(gate).write(out, **options)
-    each = jobs.tiles(made).map(gate, executor="thread").map(jobs.shout, executor="thread")
+        return jobs.raw(made).map(gate, version=1).write(out, **options)
+    each = jobs.tiles(made).map(gate, executor="thread", version=1).map(jobs.shout, executor="thread")
     return each.write_each(out / "{name}", jobs.save, **options)
 
 
@@ -134,15 +134,19 @@ def test_a_stages_error_arrives_with_its_cause_or_is_skipped_and_tried_again(mad
 
 
 def test_what_workers_read_and_skip_is_on_record_for_a_rerun(client, tmp_path):
-    def scaled(n):
+    def fetched(n):
         if n == 5 and os.path.exists(f"{tmp_path}/outage"):
             raise ConnectionError
+        return n
+
+    def scaled(n):
         return n * int(Path(f"{tmp_path}/scale").read_text())
 
     def write_each():
         return pipeline.write_each(tmp_path / "{index}", lambda n, to: to.write_text(str(n)), cluster=client)
 
-    pipeline, path = hr.items(range(8)).map(scaled, executor="thread"), tmp_path / "out.parquet"
+    pipeline = hr.items(range(8)).map(fetched, executor="thread", version=1).map(scaled, executor="thread")
+    path = tmp_path / "out.parquet"
     (tmp_path / "scale").write_text("2")
     (tmp_path / "outage").touch()
     with pytest.warns(hr.HeadraceWarning, match="Skipped 1 item"):

@@ -137,14 +137,14 @@ HELD = """
 import sys, pathlib
 from tests.cluster import jobs
 inputs, out = map(pathlib.Path, sys.argv[1:])
-jobs.raw(inputs).map(jobs.Gate(out.parent / "gate", 3)).write(out, part=(1, 2), cpus=1)
+jobs.raw(inputs).map(jobs.Gate(out.parent / "gate", 3), version=1).write(out, part=(1, 2), cpus=1)
 """
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_living_part_keeps_out_only_those_that_overlap_it_and_a_dead_one_nobody(made, tmp_path, number):
     out, gate = tmp_path / "out.bin", jobs.Gate(tmp_path / "gate", 3).shut()
-    job = jobs.raw(made).map(gate)
+    job = jobs.raw(made).map(gate, version=1)
     with started(sys.executable, "-c", HELD, made, out, cwd=ROOT) as held:
         wait_until(lambda: gate.waiting() and status(out)["done"])
         for part in (None, (2, 3)):

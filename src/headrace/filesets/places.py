@@ -17,6 +17,7 @@ from headrace.filesets.names import NameSet, name_hash
 from headrace.filesets.saving import is_folder
 from headrace.filesets.stamps import Stamp, has_same_label, stamp_of
 from headrace.filesets.template import Items, Template
+from headrace.host.storage import path_resolver
 
 
 class Places:
@@ -32,7 +33,7 @@ class Places:
         self._files, self._held, self._by_place = files, held, by_place
         self.left_out: list[int] = []  # The items that are this job's own outputs.
         self.lists_inputs = bool(items.files) or is_plain(sequence)  # Or else the run finds the files that items name.
-        self.history = History()
+        self.history, self._real_path = History(), path_resolver()
         self.guard = InputGuard(template, self._inputs)
         self._folder_from_root = functools.lru_cache(1024)(self._from_root)
 
@@ -102,7 +103,7 @@ class Places:
 
     def is_output(self, path: str) -> bool:
         """Return whether the job writes at an absolute path, or has written there, or in a folder above it."""
-        prefix, real = os.path.join(self.template.root, ""), os.path.realpath(path)
+        prefix, real = os.path.join(self.template.root, ""), self._real_path(path)
         parts = real[len(prefix) :].split(os.sep) if real.startswith(prefix) else []
         names = itertools.accumulate(parts, os.path.join)
         return any(name == FOLDER or name in self.keys or name in self._recorded for name in names)

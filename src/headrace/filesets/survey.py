@@ -14,7 +14,7 @@ from headrace.engine.documents import encoded
 from headrace.engine.fingerprint import note_on_unidentified
 from headrace.engine.items import is_plain
 from headrace.engine.options import Options
-from headrace.engine.outputs.dependencies import refuse_to_share, starting_over
+from headrace.engine.outputs.dependencies import note_on_no_resuming, refuse_to_share, starting_over
 from headrace.engine.outputs.inputs import paths_in
 from headrace.engine.parts import WHOLE, numbers_in
 from headrace.engine.reads import Reads
@@ -107,6 +107,8 @@ class Survey:
             self._trace.warn(starting_over(self._stateful))
             self.todo, self.reused = array.array("q"), 0
             self._sort_out(chosen(), reusing=False)
+        if name := self._code.unidentified:
+            self._trace.note(note_on_no_resuming(name))
         self._check_places()
         self._namesakes.refuse()
         unsharded = len(indices) == len(places.sequence)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import functools
 import math
 import os
 import threading
@@ -229,6 +230,19 @@ def write_whole(path: Path, pieces: Iterable[Any], *, durable: bool) -> None:
             file.resize(size)
         if durable:
             file.sync()
+
+
+def path_resolver() -> Callable[[str], str]:
+    """Return a `realpath` for very many paths, which follows the links in each folder's path only once."""
+    real_folder = functools.lru_cache(1024)(os.path.realpath)
+
+    def real_path(path: str) -> str:
+        folder, name = os.path.split(path)
+        if name in ("", os.curdir, os.pardir) or os.path.islink(path):
+            return os.path.realpath(path)
+        return os.path.join(real_folder(folder), name)
+
+    return real_path
 
 
 def modified_at(path: Path) -> float:

@@ -18,6 +18,7 @@ from headrace.engine.plan import Stage
 from headrace.engine.trace import Trace
 from headrace.errors import InputError
 from headrace.host.objects.urls import is_object
+from headrace.host.storage import path_resolver
 from headrace.streams.items import Items
 from headrace.streams.recipe import Batch, Mixture, Recipe, Source, Step
 from headrace.streams.sections import Grid
@@ -146,7 +147,7 @@ class WriteIdentity:
         """Return a digest of a folder's files, without the output if that lies in it."""
         entries, output = sorted(tree_of(folder)), self._sink.path
         if not is_object(output) and output.is_relative_to(os.path.realpath(folder)):
-            is_ours = functools.partial(is_own_path, self._sink)
+            is_ours = functools.partial(is_own_path, self._sink, path_resolver())
             ours = {name for name, _, _ in entries if is_ours(os.path.join(folder, name))}
             self._in_the_way += [Path(folder, name) for name in ours if self._sink.has_name(os.path.basename(name))]
             self._in_the_way[:] = [path for path in self._in_the_way if path.resolve().parent == output.parent]

@@ -14,9 +14,9 @@ from headrace.engine.outputs.place import OVERWRITE, differences
 from headrace.engine.outputs.sink import Fingerprint
 from headrace.engine.parts import Part, numbers_in
 from headrace.engine.plan import Stage
-from headrace.engine.read_log import ReadLog, changed_since
-from headrace.engine.reads import Read, Reads
-from headrace.engine.trace import CarriesState
+from headrace.engine.read_log import UNSTABLE, ReadLog, changed_since
+from headrace.engine.reads import WRITTEN, Read, Reads
+from headrace.engine.trace import CarriesState, Trace
 from headrace.errors import OutputError, UsageError
 from headrace.host.objects.urls import is_object
 
@@ -45,12 +45,14 @@ class Dependencies:
         """The files that the code has read in this run, and that the job would replace."""
         return self._log.outputs_read if "_log" in vars(self) else ()
 
-    def begin(self, outputs_are_ours: Callable[[], bool]) -> None:
+    def begin(self, outputs_are_ours: Callable[[], bool], trace: Trace) -> None:
         """Note the files that the code names, as the run starts.
 
         Settings often hold the output's own path. That makes it an input only where Headrace did not write it.
         """
         for code in self._job.code:
+            for name in code.unidentified[:1]:
+                trace.note(note_on_no_resuming(name))
             others = {key: seen for key, seen in code.reads.items() if not self._is_output(_path_of(key))}
             self._add(others if len(others) == len(code.reads) or outputs_are_ours() else code.reads)
 
@@ -73,6 +75,16 @@ class Dependencies:
         with self._lock:
             unstored, self._unstored = self._unstored, []
         return merged_reads(unstored)
+
+    def for_sidecar(self, entries: Mapping[str, str], trace: Trace) -> Reads:
+        """Return a finished job's reads without what varies between runs: file status, and files that it only wrote."""
+        if varied := min((key for key, entry in entries.items() if entry == UNSTABLE), default=None):
+            trace.note(
+                f"{varied.partition(':')[2]}, which the job's code uses, was not the same for all of its tasks. "
+                "If the results depend on it, write the output again."
+            )
+        named = {key for code in self._job.code for key in code.reads}
+        return {key: entry.partition("@")[0] for key, entry in entries.items() if entry != WRITTEN or key in named}
 
     def settle(self) -> None:
         """After a run, keep what the code did to its own caches from counting as a change."""
@@ -143,6 +155,13 @@ def _path_of(key: str) -> str:
 def with_version(stage: Stage, version: str | int) -> Stage:
     """Return a stage whose code a whole write's version stands for, along with any version of its own."""
     return dataclasses.replace(stage, version=f"{version} {stage.version or ''}")
+
+
+def note_on_no_resuming(unidentified: str) -> str:
+    return (
+        f"Headrace cannot identify {unidentified}, so this job can neither resume nor be found finished. "
+        "Give the step a version= before a long run."
+    )
 
 
 def words_on_state(event: CarriesState) -> str:

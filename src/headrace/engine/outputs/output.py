@@ -28,7 +28,7 @@ from headrace.errors import InputError, OutputError
 from headrace.host import fresh
 from headrace.host.objects.failures import StorageError
 from headrace.host.objects.urls import is_object
-from headrace.host.storage import modified_at, sync_path
+from headrace.host.storage import modified_at, path_resolver, sync_path
 from headrace.units import count, format_size
 
 
@@ -52,7 +52,7 @@ class Output:
         self._journalled = job.fingerprint  # The journal's name for this job, which may be its former one.
         self._finished_at = functools.partial(modified_at, self.path)
         self._reopening = self._resumed_unwatched = False
-        self.dependencies = Dependencies(job, functools.partial(is_own_path, sink))
+        self.dependencies = Dependencies(job, functools.partial(is_own_path, sink, path_resolver()))
         if job.code or options.share:
             trace.listen(Read, self.dependencies.see_reads)
             trace.listen(CarriesState, self._see_state)
@@ -121,7 +121,7 @@ class Output:
             parts = options.part[1] if options.part else None
             self._journal.open(self._journalled, durable=options.durable, parts=parts)
             if not options.share:
-                self.dependencies.begin(outputs_are_ours=lambda: bool(self.sink.stored()))
+                self.dependencies.begin(outputs_are_ours=lambda: bool(self.sink.stored()), trace=self._trace)
             if reads := self.dependencies.take():
                 self._journal.record({}, reads=reads)
             for name, value in self._kept.items():
@@ -180,7 +180,7 @@ class Output:
                 raise OutputError(f"The workers' journals in {staging.folder} lack some tasks. Run the job again.")
             stored, durable = Stored(self._job.fingerprint, self.counts), options.durable
             if self._job.code:
-                reads = self._journal.progress(self._journalled).reads
+                reads = self.dependencies.for_sidecar(self._journal.progress(self._journalled).reads, self._trace)
                 stored = stored._replace(reads=reads, stateful=self.dependencies.stateful)
             began = staging.time(self._journal.attempt)
             try:

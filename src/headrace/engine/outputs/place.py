@@ -32,11 +32,11 @@ def refuse_inputs(sink: Sink, staging: Path, inputs: Collection[Path], *, whole_
         raise OutputError(f"{path} is in use as a folder. Name an output in it, such as {path / 'clean'}.")
 
 
-def is_own_path(sink: Sink, path: str) -> bool:
+def is_own_path(sink: Sink, real_path: Callable[[str], str], path: str) -> bool:
     """Return whether a path leads to the output, to one of its companions, or into its staging folder."""
     if is_object(sink.path):
         return False
-    real, folder = os.path.realpath(path), os.path.join(sink.path.parent, "")
+    real, folder = real_path(path), os.path.join(sink.path.parent, "")
     if not real.startswith(folder):
         return False
     name, has_name = real[len(folder) :].partition(os.sep)[0], getattr(sink, "has_name", None)
