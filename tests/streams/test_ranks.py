@@ -110,6 +110,12 @@ def test_a_rank_that_comes_late_changes_nothing(scene):
     assert scene("rank_0_is_late", "warnings") == [[], [], []]
 
 
+def test_ranks_find_each_other_again_after_one_has_looked_at_a_first_batch(scene):
+    ranks = scene("rank_0_looks_first")
+    taken = list(itertools.chain(*ranks))
+    assert (len(set(map(len, ranks))), len(set(taken))) == (1, len(taken))
+
+
 def test_a_dataloaders_workers_divide_their_ranks_share_and_keep_step(scene):
     direct, through_workers, filtered = zip(*scene("dataloader_workers"), strict=True)
     assert_shared_out(through_workers, range(100))

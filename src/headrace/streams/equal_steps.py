@@ -26,6 +26,7 @@ from headrace.streams.portions import Cursor, Mark, Portion, Portions, State
 from headrace.streams.side_group import PATIENCE_SECONDS, Messages, RankLeft, SideGroup
 
 _MOST_STEPS, _MOST_BYTES = 64, 16 << 20  # That a rank holds in reserve, so that one message covers many steps.
+_MOST_GROUPS = 8  # For one loop, so that a network that fails each of them is given up on.
 _WAY_OUT = 'For a loop that only some ranks run, use shard(mode="eval"), or leave shard out.'
 
 
@@ -81,17 +82,17 @@ class EqualSteps:
     def __init__(self, reserve: Reserve, member: Membership, name: str, step: int, trace: Trace) -> None:
         self._reserve, self._member, self._name, self._step, self._trace = reserve, member, name, step, trace
         self._first_step = step
-        self._met = False
+        self._groups = 0  # That this loop has been in.
 
     def steps(self) -> Generator[Steps, None, None]:
         """Yield the rest of the epoch. Once another rank has left, this one goes on with its own values."""
         while True:
-            met_before = self._met
+            groups_before = self._groups
             try:
-                group = SideGroup(self._member, self._name, patient=not met_before)
+                group = SideGroup(self._member, self._name, patient=not groups_before)
                 with contextlib.closing(group):
                     if (yield from self._until_all_meet(group)):
-                        self._met = False  # Where the group fails at its first message, another would too.
+                        self._groups += 1
                         yield from self._in_step(group)
                 return
             except RankLeft as why:
@@ -99,7 +100,8 @@ class EqualSteps:
                     f"Rank {self._member.rank} goes on by itself from step {self._step}, because another rank left "
                     f"the loop or cannot be reached ({str(why).strip().splitlines()[0]:.200}). {_WAY_OUT}"
                 )
-                if not self._met:
+                # The rank may come back, as when it only looked at a first batch with another loader.
+                if self._groups in (groups_before, _MOST_GROUPS):
                     break
         while self._reserve.fill(1):
             yield self._own(self._reserve.count)
@@ -118,7 +120,7 @@ class EqualSteps:
                     "few values to catch up. Call torch.distributed.barrier() before the loop."
                 )
             else:
-                if not self._met:
+                if not self._groups:
                     self._trace.warn(
                         f"Rank {group.rank} waited {PATIENCE_SECONDS:.0f} s for the other ranks to begin the same "
                         f"epoch, and then gave its own share alone. {_WAY_OUT}"
@@ -131,7 +133,6 @@ class EqualSteps:
             reserve.fill(depth)
             state = json.dumps(reserve.mark(), separators=(",", ":")).encode()
             messages = group.gather(2 * reserve.count + reserve.ended, state)
-            self._met = True
             counts, ended = (messages.numbers // 2).tolist(), (messages.numbers % 2).tolist()
             if agreed := min(counts):
                 given = 0

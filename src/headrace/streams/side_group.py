@@ -150,8 +150,8 @@ class SideGroup:
         def look(roster: _Roster) -> _Roster:
             if roster.meeting != before.meeting or not roster.waiting & self._bit:
                 return roster
-            # A rank with no value can only wait, where the others are on their way or their first step needs it.
-            must_wait = not has_value and (not step or roster.present == self._everyone)
+            # Ranks that are in the loop will come. And the others' first step needs a rank that has nothing at all.
+            must_wait = roster.present == self._everyone or not (has_value or step)
             patience = _TIMEOUT.total_seconds() if must_wait else PATIENCE_SECONDS
             return give_up(roster) if time.monotonic() - arrived > patience else roster
 

@@ -6,6 +6,7 @@ python scenes.py FOLDER
 import itertools
 import json
 import multiprocessing
+import socket
 import sys
 import warnings
 from pathlib import Path
@@ -150,13 +151,24 @@ def rank_0_is_late(rank):
     return trained(itertools.chain(first, values))
 
 
+def rank_0_looks_first(rank):
+    """The others meet its look at one batch, and then have to find its real loop."""
+    values = iter(filtered())
+    first = [next(values)]
+    if rank == 0:
+        side_group.PATIENCE_SECONDS, values, first = 0.05, iter(filtered()), []
+    return trained(itertools.chain(first, values))
+
+
 SCENES = (
     *(filter_, flat_map, pack, skipped, one_rank_has_nothing, stated_ranks, resumed, all_break, one_breaks, one_fails),
     *(evaluation_on_rank_0, dataloader_workers, spawned_dataloader_worker, rank_0_alone, rank_0_is_late),
+    rank_0_looks_first,
 )
 
 
-def play(rank, folder, port):
+def play(rank, folder, port, ready):
+    ready.wait()
     store = dist.TCPStore("127.0.0.1", port.value, wait_for_workers=False)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=WORLD)
     side_group.PATIENCE_SECONDS, seen = 60, {}
@@ -171,17 +183,10 @@ def play(rank, folder, port):
     dist.destroy_process_group()
 
 
-def play_when_told(rank, folder, port, ready):
-    ready.wait()
-    play(rank, folder, port)
-
-
 if __name__ == "__main__":
-    import socket
-
     context = multiprocessing.get_context("fork")  # So that torch is imported once.
     port, ready = context.Value("i"), context.Event()
-    ranks = [context.Process(target=play_when_told, args=(n, Path(sys.argv[1]), port, ready)) for n in range(WORLD)]
+    ranks = [context.Process(target=play, args=(n, Path(sys.argv[1]), port, ready)) for n in range(WORLD)]
     for process in ranks:
         process.start()
     listener = socket.create_server(("127.0.0.1", 0))
