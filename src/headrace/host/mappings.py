@@ -22,6 +22,11 @@ def fetch(regions: Iterable[Region]) -> None:
     _advise(regions, "MADV_WILLNEED")
 
 
+def drop_pages(regions: Iterable[Region]) -> None:
+    """Unmap the pages of these mapped files until they are next read. Any other memory would lose its content."""
+    _advise(regions, "MADV_DONTNEED")
+
+
 def _advise(regions: Iterable[Region], advice: str) -> None:
     if hasattr(mmap, advice):
         call, code = libc.typed().madvise, getattr(mmap, advice)

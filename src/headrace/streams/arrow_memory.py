@@ -18,7 +18,7 @@ class _Lean:
 
     def __init__(self, arrow: Any) -> None:
         self.crowded = False  # Whether Arrow needs much of some run's budget.
-        usual = arrow.default_memory_pool()
+        self.usual = usual = arrow.default_memory_pool()
         arrow.set_memory_pool(arrow.system_memory_pool())
         usual.release_unused()
         weakref.finalize(self, arrow.set_memory_pool, usual)
@@ -34,6 +34,14 @@ def lean_if_tight(budget: int, held: int = 0) -> object:
     lean = _shared.get(None) or _shared.setdefault(None, _Lean(sys.modules["pyarrow"]))
     lean.crowded |= budget < max(_SMALL, 3 * held)
     return lean
+
+
+def usual_pool() -> Any:
+    """Return Arrow's own allocator while the system's stands in for it, and otherwise None.
+
+    It is for work that frees thousands of large buffers between small lasting ones. glibc would reuse none of them.
+    """
+    return lean.usual if (lean := _shared.get(None)) else None
 
 
 def after_decoding() -> None:

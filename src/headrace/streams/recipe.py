@@ -87,6 +87,8 @@ class Reader:
     most_rows = 1 << 30  # A call cannot be cut short, so it must be small enough for the largest rows.
     collates = False  # Whether it gives finished batches; with `bucket_by`, lists of them.
     notes: Sequence[str] = ()
+    decoders = 1 << 30  # For a source that is read by blocks: how many the budget lets it decode at once.
+    spill_folder: str | None = None  # Where its windows go, if the budget has no room for them.
 
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
@@ -237,6 +239,11 @@ class Recipe:
 
     def all_steps(self) -> list[Step]:
         return [step for recipe in self.walk() for step in recipe.steps]
+
+    def runs_functions(self) -> bool:
+        """Return whether any step calls the user's code."""
+        steps = self.all_steps()
+        return any(not step.builtin if isinstance(step, Stage) else getattr(step, "collate", None) for step in steps)
 
     def sequential(self) -> str | None:
         """For a write: the first step that depends on all the values before it. A last `pack` is left to the join."""

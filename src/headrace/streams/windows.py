@@ -13,6 +13,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,11 +25,28 @@ _HEAP = 1.2  # What the allocator holds for each byte in use.
 _MOST_OPEN = 128
 
 
+class ReaderMemory(NamedTuple):
+    """What it takes to read blocks, beside the rows themselves. No order rests on these estimates."""
+
+    decoding: int  # The peak of one block's reader at work.
+    paused: int  # What that reader holds while its block is half read.
+    whole_below: int = 0  # A block of up to this size is smaller than its reader, and so is decoded whole.
+    batch_overhead: int = 0  # Arrow's objects for each decoded batch, which in a wide table outweigh the values.
+    batch_bytes: int = 1 << 62  # How much of a block one batch holds.
+
+
+class WindowMemory(NamedTuple):
+    in_memory: int
+    on_disk: int  # What stays in memory when the decoded rows are in temporary files.
+    least: int  # Even then the rows are read at random, so they need room in the system's cache.
+
+
 @dataclass(frozen=True)
 class Layout:
     counts: Indices  # The records in each block.
     sizes: Indices  # What each decodes to.
-    cursor_bytes: int  # What a block holds while it is half read.
+    cursor_bytes: int  # What a half-read block usually holds. It decides how many are read side by side.
+    readers: ReaderMemory
 
     @functools.cached_property
     def starts(self) -> Indices:
@@ -45,15 +63,29 @@ class Layout:
         room = max(4 * window * self.record_bytes, 32 << 20)
         return int(min(max(room // max(1, self.cursor_bytes), 4), _MOST_OPEN))
 
-    def memory_in_order(self) -> int:
-        """The window in use, the next, and the blocks that are half read."""
+    def memory_in_order(self) -> WindowMemory:
+        """Return the memory for the window in use, the next, and the block that is half read."""
         window = _PLAIN_BYTES + int((self.sizes // np.maximum(1, self.counts)).max(initial=0))
-        return int(_HEAP * (min(2 * window, int(self.sizes.sum())) + min(2, len(self.counts)) * self.cursor_bytes))
+        total = int(self.sizes.sum())
+        return self._memory(min(2 * window, total), min(2, len(self.counts)), int(total > _PLAIN_BYTES))
 
-    def memory_shuffled(self, window: int, records: int, record_bytes: float) -> int:
-        """Likewise, for a rank that reads so many records."""
+    def memory_shuffled(self, window: int, records: int, record_bytes: float) -> WindowMemory:
+        """Return the same for a rank that reads so many records."""
         cursors = min(self.side_by_side(window) if records > window else 2, len(self.counts))
-        return int(_HEAP * (min(2 * window, records) * record_bytes + cursors * self.cursor_bytes))
+        return self._memory(min(2 * window, records) * record_bytes, cursors, cursors if records > window else 0)
+
+    def _memory(self, rows: float, cursors: int, paused: int) -> WindowMemory:
+        """`rows` is the bytes of the two windows, and `paused` the number of blocks that are half read between them."""
+        readers, whole = self.readers, self.sizes <= self.readers.whole_below
+        batches = float(np.ceil(self.sizes / readers.batch_bytes).sum()) * rows / max(1, int(self.sizes.sum()))
+        # Each window has a slice of a batch from each paused block.
+        overhead = (batches + 3 * paused) * readers.batch_overhead
+        lazy = 0 if whole.all() else readers.paused
+        each = max(lazy, int(self.sizes[whole].max(initial=0)))
+        at_work = readers.decoding - (lazy if paused else 0)
+        least = _HEAP * (rows + cursors * self.cursor_bytes)
+        in_memory = max(least, _HEAP * (rows + paused * each) + at_work) + overhead
+        return WindowMemory(int(in_memory), int(_HEAP * paused * lazy + at_work + overhead), int(least))
 
 
 class Window:

@@ -6,6 +6,16 @@ from typing import Protocol
 
 import pyarrow as pa
 
+from headrace.streams.windows import ReaderMemory
+from headrace.tables.retyping import types_within
+
+ARRAY_BYTES = 700  # What Arrow's objects for one column of one batch take, with its entry in the kernels' table.
+
+
+def batch_overhead(schema: pa.Schema) -> int:
+    """Return the bytes that a batch of this schema takes beside its values."""
+    return ARRAY_BYTES * sum(1 for field in schema for _ in types_within(field.type))
+
 
 class Blocks(Protocol):
     """Of all the files of a source, in order. It depends on their content alone, since shuffles are built on it."""
@@ -24,7 +34,11 @@ class Blocks(Protocol):
 
     @property
     def cursor_bytes(self) -> int:
-        """The most that one unfinished `read` holds, the batch that it last gave included."""
+        """What one unfinished `read` usually holds. Shuffles are built on it, so its formula never changes."""
+
+    @property
+    def readers(self) -> ReaderMemory:
+        """The most that reading takes."""
 
     def spans(self, block: int) -> Sequence[tuple[Path, int, int]]:
         """The bytes that `read` will ask for, where that is known, each span from its start to its end."""

@@ -15,7 +15,8 @@ from headrace.host.objects.failures import StorageError
 from headrace.host.objects.paths import ObjectPath
 from headrace.host.storage import replacing
 from headrace.streams.arrow_memory import after_decoding
-from headrace.tables.blocks import Blocks
+from headrace.streams.open_budget import OpenBudget
+from headrace.tables.blocks import Blocks, batch_overhead
 from headrace.tables.finding import CACHE_PREFIX, Found
 from headrace.tables.formats.ipc import open_ipc
 from headrace.tables.formats.live import files_of, open_live
@@ -31,6 +32,7 @@ from headrace.tables.stores import BytesStore, Store, store_of
 from headrace.units import format_size
 
 _CACHE_FORMAT = f"{CACHE_PREFIX}1"  # Part of each copy's name, so another version makes its own.
+_COLUMN_BYTES = 1200  # Our own objects for each column: its name, its field and its forms.
 
 
 @dataclass(frozen=True)
@@ -95,20 +97,21 @@ def _size_of(batch: pa.RecordBatch) -> int:
         return int(batch.get_total_buffer_size())
 
 
-def open_data(origin: Any, columns: Sequence[str] | None, threads: int) -> Data:
+def open_data(origin: Any, columns: Sequence[str] | None, threads: int, budget: OpenBudget | None = None) -> Data:
+    budget = budget or OpenBudget()
     if not isinstance(origin, Found):
         return _of(open_live(origin, columns), Maps(files_of(origin)))
     maps, paths, columns = Maps(), origin.paths, columns or origin.columns
     remote = Remote(paths) if origin.is_remote else None
     if origin.kind == "arrow":
-        data = _of(open_arrow(remote, columns) if remote else open_ipc(paths, columns, maps), maps)
+        data = _of(open_arrow(remote, columns, budget) if remote else open_ipc(paths, columns, maps, budget), maps)
     elif origin.kind == "npy":
         store = open_npy(remote, columns) if remote else NpyStore(paths, [mapped(p, maps) for p in paths], columns)
         data = Data(store.length, store=store, maps=maps)
     elif origin.kind == "parquet":
         from headrace.tables.formats.parquet import ParquetBlocks
 
-        data = _of(ParquetBlocks(remote.paths if remote else paths, columns, remote), maps)
+        data = _of(ParquetBlocks(remote.paths if remote else paths, columns, remote, budget), maps)
     elif origin.kind == "arrayrecord":
         from headrace.tables.arrayrecord.reader import ArrayRecordFiles
         from headrace.tables.objects.arrayrecord import open_array_record
@@ -120,8 +123,12 @@ def open_data(origin: Any, columns: Sequence[str] | None, threads: int) -> Data:
         from headrace.tables.objects.text import open_remote_text
         from headrace.tables.text.opening import open_text
 
-        text = open_remote_text(remote, columns, threads) if remote else open_text(paths, columns, threads)
+        text = (
+            open_remote_text(remote, columns, threads, budget) if remote else open_text(paths, columns, threads, budget)
+        )
         data = replace(_of(text, maps), notes=text.notes)
+    if data.schema:
+        budget.hold(_COLUMN_BYTES * len(data.schema), f"Opening {paths[0]}, of {len(data.schema):,} columns,")
     notes = [*origin.notes, *(remote.notes if remote else ()), *data.notes]
     return replace(data, notes=notes, remote=None if remote and remote.is_local else remote)
 
@@ -145,16 +152,21 @@ def in_memory(data: Data, name: str, room: int) -> Data:
         held = checked(sum(array.nbytes for array in data.store.arrays))
         data = replace(data, store=data.store.loaded(), remote=None)
     else:
-        batches, held = [], 0
+        batches, held, overhead = [], 0, batch_overhead(data.schema)
+        decoding = data.blocks.readers.decoding if data.blocks else 0
+        checked(decoding)
         for batch in data.batches():
             batches.append(batch)
-            held = checked(held + batch.get_total_buffer_size())
+            held += batch.get_total_buffer_size() + overhead
+            checked(held + decoding)
         rows = ArrowRows(data.schema, batches, lambda _: name)
         data = replace(_of(rows, Maps(), bare=data.bare), notes=data.notes)
     return replace(data, held=held, notes=[*data.notes, f"{name} is cached in memory, in {format_size(held)}."])
 
 
-def on_disk(origin: Any, columns: Sequence[str] | None, threads: int, folder: Path, key: str, name: str) -> Data:
+def on_disk(
+    origin: Any, columns: Sequence[str] | None, threads: int, folder: Path, key: str, name: str, budget: OpenBudget
+) -> Data:
     """`key` changes with the source. Processes that race each write a whole copy, and one of them stays."""
     stem, kind = f"{_CACHE_FORMAT}-{key}", origin.kind if isinstance(origin, Found) else None
     if kind == "npy":
@@ -166,14 +178,16 @@ def on_disk(origin: Any, columns: Sequence[str] | None, threads: int, folder: Pa
         data = open_data(origin._replace(paths=tuple(copies)), columns, threads)
     else:
         if not (copy := folder / f"{stem}.arrow").exists():
-            data = open_data(origin, columns, threads)
+            data = open_data(origin, columns, threads, budget)
+            budget.need(data.blocks.readers.decoding if data.blocks else 0, f"Decoding a block of {name}")
             # A stream, unlike a file, can change its dictionaries.
             schema = with_wide_dictionaries(data.schema)
             with _making(copy) as temporary, pa.ipc.new_stream(str(temporary), schema) as writer:
                 for batch in data.batches():
                     writer.write_batch(pa.RecordBatch.from_arrays(batch.columns, schema=schema))
-        maps = Maps()
-        data = _of(open_ipc([copy], None, maps), maps, bare=kind == "arrayrecord")
+            del data
+        maps, budget.held = Maps(), 0
+        data = _of(open_ipc([copy], None, maps, budget), maps, bare=kind == "arrayrecord")
     return replace(data, notes=[f"{name} is read from its cache on disk, {copy}."])
 
 

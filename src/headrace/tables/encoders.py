@@ -1,5 +1,6 @@
 """Writes tables as one Parquet, Arrow or ArrayRecord file."""
 
+import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
@@ -11,10 +12,12 @@ import pyarrow as pa
 from headrace.errors import InputError, UsageError
 from headrace.host.objects.urls import is_object
 from headrace.host.scratch import scratch_folder
+from headrace.tables.blocks import ARRAY_BYTES
 from headrace.tables.joining import GROUP_BYTES
 from headrace.tables.retyping import without_dictionaries
 
 Encoder = Callable[[Path, pa.Schema, Iterable[pa.Table]], None]
+_ENCODER_BYTES, _FOOTER_ENTRY_BYTES, _PIECE_BYTES = 4000, 1200, 1 << 20
 
 
 def encoder_for(path: Path) -> Encoder:
@@ -24,12 +27,16 @@ def encoder_for(path: Path) -> Encoder:
     return _ENCODERS[suffix]
 
 
-def join_memory(encoder: Encoder, size: float, *, remote: bool = False) -> int:
+def join_memory(encoder: Encoder, size: float, *, remote: bool = False, columns: int = 0) -> int:
     """For rows of so many bytes: a group, the pieces that it is cut from, and its encoded form.
 
-    In object storage, also the pieces that are fetched ahead, and the parts that are being sent.
+    In object storage, also the pieces that are fetched ahead, and the parts that are being sent. Each of the
+    `columns` has its objects in every piece, its encoder, and in Parquet an entry in the footer for each group.
     """
-    return int(((7 if encoder is _array_record else 5) + 2.5 * remote) * min(size, GROUP_BYTES))
+    group = min(size, GROUP_BYTES)
+    each = _ENCODER_BYTES + 2 * ARRAY_BYTES * math.ceil(group / _PIECE_BYTES)
+    each += _FOOTER_ENTRY_BYTES * math.ceil(size / GROUP_BYTES) * (encoder is _parquet)
+    return int(((7 if encoder is _array_record else 5) + 2.5 * remote) * group) + columns * each
 
 
 def check_fits(encoder: Encoder, schema: pa.Schema) -> None:

@@ -24,11 +24,14 @@ class RecordReader(Reader):
     by_position = True
 
     def __init__(self, data: Data, request: Request, name: str) -> None:
-        super().__init__(Stage("read", self._read, "chunk", memory=0, executor="thread", builtin=True))
+        size = data.record_bytes(heaviest=not (request.scattered and data.store))
+        # A task is never less than a batch. It is gathered, and then copied into Python's objects.
+        least = int(size * min(request.batch.rows if request.batch else 1, data.length))
+        peak = 2 * least if least > _MOST_BYTES else 0
+        super().__init__(Stage("read", self._read, "chunk", memory=peak, executor="thread", builtin=True))
         self._data, self._request, self._name = data, request, name
         # A call lets go of the GIL many times. While a training step holds it, that takes long however few rows there
         # are, so task sizes must not follow the clock down.
-        size = data.record_bytes(heaviest=not (request.scattered and data.store))
         self.least_rows = int(min((_LEAST_BARE if data.bare else _LEAST_BYTES) / size, 8192))
         self.most_rows = int(_MOST_BYTES / size)
         if data.remote and data.store and request.scattered:
@@ -48,7 +51,7 @@ class RecordReader(Reader):
         if data.store:
             data.maps.expect(scattered=self._request.scattered)
         elif data.blocks:
-            self._windows = WindowReader(data.blocks, order, self._name, data.remote)
+            self._windows = WindowReader(data.blocks, order, self._name, data.remote, self.decoders, self.spill_folder)
 
     def end(self) -> None:
         self._data.maps.expect(scattered=False)

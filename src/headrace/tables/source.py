@@ -14,8 +14,10 @@ import pyarrow as pa
 from headrace.engine.fingerprint import digest, file_identity
 from headrace.errors import InputError
 from headrace.host.limits import cpu_limit, memory_limit
+from headrace.host.process import release_freed_memory
 from headrace.streams import contents
 from headrace.streams.items import Items, sample_of
+from headrace.streams.open_budget import OpenBudget
 from headrace.streams.recipe import Opened, Reader, Request, RowTypes
 from headrace.streams.windows import Layout
 from headrace.tables.data import Data, in_memory, on_disk, open_data
@@ -25,6 +27,8 @@ from headrace.tables.formats.live import Transformed, files_of, is_dataset
 from headrace.tables.reading import RecordReader
 from headrace.tables.retyping import has_dictionary, types_within
 from headrace.tables.stored_types import stored_columns
+
+_NEGLIGIBLE_BYTES = 2_000_000  # Every run leaves this much to spare.
 
 
 class Records:
@@ -62,7 +66,9 @@ class Records:
     def layout(self) -> Layout | None:
         if self.data.store or not (blocks := self.data.blocks):
             return None
-        return Layout(np.array(blocks.counts, np.int64), np.array(blocks.sizes, np.int64), blocks.cursor_bytes)
+        return Layout(
+            np.array(blocks.counts, np.int64), np.array(blocks.sizes, np.int64), blocks.cursor_bytes, blocks.readers
+        )
 
     @property
     def files(self) -> Sequence[Path]:
@@ -77,15 +83,24 @@ class Records:
 
     def open(self, cpus: int, memory: int) -> Opened:
         with self._lock:
-            if not self._data and isinstance(self._cache, Path):
-                key = digest(self.identity())
-                self._data = self._formatted(on_disk(self._origin, self._columns, cpus, self._cache, key, repr(self)))
-            elif not self._data:
-                data = open_data(self._origin, self._columns, cpus)
-                self._data = self._formatted(in_memory(data, repr(self), memory) if self._cache else data)
+            if not self._data:
+                self._data = self._formatted(self._opened(cpus, memory))
         data = self._data
         fetching = data.remote.allow(memory, by_blocks=not data.store) if data.remote else 0
         return Opened(data.held + fetching, data.notes, builtin=True)
+
+    def _opened(self, cpus: int, memory: int) -> Data:
+        budget = OpenBudget(memory)
+        if isinstance(self._cache, Path):
+            data = on_disk(self._origin, self._columns, cpus, self._cache, digest(self.identity()), repr(self), budget)
+        else:
+            data = open_data(self._origin, self._columns, cpus, budget)
+            if self._cache:
+                return in_memory(data, repr(self), memory - budget.held)
+        if budget.held < _NEGLIGIBLE_BYTES:
+            return data
+        release_freed_memory()
+        return dataclasses.replace(data, held=budget.held)
 
     def _formatted(self, data: Data) -> Data:
         if (

@@ -4,9 +4,10 @@ A task that has served some share of one window then decodes that share of the n
 over the tasks, on the engine's own threads, and the loop never waits at the edge of a window.
 """
 
+import collections
 import contextlib
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from headrace.tables.blocks import Blocks
 from headrace.tables.objects.foresight import Foresight
 from headrace.tables.objects.remote import Remote
 from headrace.tables.rows import ArrowRows
+from headrace.tables.spilling import Spill
 
 
 class _Cursor:
@@ -30,8 +32,7 @@ class _Cursor:
         self.batches, self.row = batches, 0
         self.rest: pa.RecordBatch | None = None
 
-    def read(self, start: int, stop: int) -> list[pa.RecordBatch]:
-        parts = []
+    def read(self, start: int, stop: int) -> Iterator[pa.RecordBatch]:
         while self.row < stop:
             batch = self.rest if self.rest is not None else next(self.batches, None)
             if batch is None:
@@ -40,9 +41,13 @@ class _Cursor:
                 )
             first, last = max(0, start - self.row), min(batch.num_rows, stop - self.row)
             if first < last:
-                parts.append(batch if last - first == batch.num_rows else batch.slice(first, last - first))
+                yield batch if last - first == batch.num_rows else batch.slice(first, last - first)
             self.row, self.rest = self.row + last, batch.slice(last) if last < batch.num_rows else None
-        return parts
+
+
+def _handed_out(batches: collections.deque[pa.RecordBatch]) -> Generator[pa.RecordBatch, None, None]:
+    while batches:
+        yield batches.popleft()
 
 
 class _Load:
@@ -57,10 +62,14 @@ class _Load:
 
 
 class WindowReader:
-    """For one pass."""
+    """Reads one pass. At most `decoders` blocks are decoded at once. With `spill_folder`, their rows are kept there."""
 
-    def __init__(self, blocks: Blocks, order: Order, name: str, remote: Remote | None = None) -> None:
+    def __init__(
+        self, blocks: Blocks, order: Order, name: str, remote: Remote | None, decoders: int, spill_folder: str | None
+    ) -> None:
         self._blocks, self._order, self._name = blocks, order, name
+        self._decoders = threading.Semaphore(decoders)
+        self._spill = Spill(spill_folder, blocks.schema) if spill_folder else None
         self._foresight = Foresight(remote, blocks, self._slices_of, len(order.stretches))
         self._lock = threading.Lock()
         self._loads: dict[int, _Load] = {}
@@ -86,6 +95,8 @@ class WindowReader:
             del load
         if pieces:
             result = use(ArrowRows(self._blocks.schema, pieces, lambda _: self._name), np.arange(stop - start))
+        if self._spill:
+            self._spill.drop_pages()
         if self._complete == number + 1 < len(self._order.stretches):
             with self._lock:
                 upcoming = self._load(number + 1) if self._complete == number + 1 else None
@@ -137,8 +148,9 @@ class WindowReader:
                     if load.error or (index := load.claimed) + 1 > share * len(load.slices):
                         return
                     load.claimed += 1
-                load.parts[index] = self._slice(*load.slices[index])
-                after_decoding()
+                with self._decoders:
+                    load.parts[index] = self._slice(*load.slices[index])
+                    after_decoding()
                 with self._lock:
                     load.decoded += 1
                     if load.decoded < len(load.slices):
@@ -155,11 +167,16 @@ class WindowReader:
             cursor = self._cursors.pop(block, None)
         if cursor and cursor.row > start:
             cursor.batches.close()
+        whole = self._blocks.sizes[block] <= self._blocks.readers.whole_below
         if not cursor or cursor.row > start:
-            cursor = _Cursor(self._blocks.read(block))
+            batches = self._blocks.read(block)
+            if whole:
+                with contextlib.closing(batches):
+                    batches = _handed_out(collections.deque(self._kept(batches)))
+            cursor = _Cursor(batches)
         with contextlib.ExitStack() as stack:
             stack.callback(cursor.batches.close)
-            parts = cursor.read(start, stop)
+            parts = list(cursor.read(start, stop)) if whole else self._kept(cursor.read(start, stop))
             if stop == self._blocks.counts[block]:
                 for _ in cursor.batches:  # A checksum may follow the last row.
                     pass
@@ -168,3 +185,6 @@ class WindowReader:
                     self._cursors[block] = cursor
                 stack.pop_all()
         return parts
+
+    def _kept(self, batches: Iterator[pa.RecordBatch]) -> list[pa.RecordBatch]:
+        return self._spill.keep(batches) if self._spill else list(batches)

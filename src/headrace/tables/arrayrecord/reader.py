@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import UsageError
+from headrace.streams.windows import ReaderMemory
 from headrace.tables.arrayrecord import decoding, singles, streaming, transposed
 from headrace.tables.arrayrecord.fetching import Fetcher
 from headrace.tables.arrayrecord.index import OFFSET, RUN, Index, read_index
@@ -62,6 +63,7 @@ class ArrayRecordFiles:
         self.counts: list[int] = [size for index in indexes for size in index.block_counts.tolist()]
         self.sizes: list[int] = [size for index in indexes for size in index.block_sizes.tolist()]
         self.cursor_bytes = max(map(_cursor_bytes, indexes), default=0)
+        self.readers = ReaderMemory(self.cursor_bytes, self.cursor_bytes)
         self._block_starts = np.cumsum([0, *self.counts])
 
         self.notes: list[str] = []

@@ -15,9 +15,11 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from headrace.host.storage import File, reader_of
+from headrace.streams.open_budget import OpenBudget
 
 _PARSED_BYTES, _FRAME_BYTES = 8 << 20, 4 << 20
 _GUESS = 1 << 16  # Most footers are shorter, and so take one read.
+_PARSED_TIMES = 16  # What pyarrow takes to parse a footer, for each of its bytes.
 _END = 8  # The footer's length, and the magic.
 _NEXT_FIELD = _ONE_VALUE = 16
 
@@ -35,12 +37,14 @@ class _Parts(NamedTuple):
     frame: tuple[bytes, bytes] | None  # The head and the tail, which most files share.
 
 
-def read_footer(path: Path) -> Footer:
+def read_footer(path: Path, budget: OpenBudget | None = None) -> Footer:
     size = path.stat().st_size
     with reader_of(path) as file:
         ending = _read(file, range(max(0, size - _GUESS), size))
         length = int.from_bytes(ending[-_END:-4], "little") + _END
         if len(ending) < length <= size and ending.endswith(b"PAR1"):
+            if budget:
+                budget.need(_PARSED_TIMES * length, f"Parsing the footer of {path}")
             ending = _read(file, range(size - length, size - len(ending))) + ending
     return Footer(pq.read_metadata(pa.BufferReader(ending)), ending[-length:-_END], size - length)
 

@@ -1,12 +1,19 @@
 """Arrow IPC files and streams. Plain ones are read where they lie; compressed ones are decoded by blocks."""
 
 import bisect
-from collections.abc import Generator, Iterator, Sequence
+import contextlib
+import itertools
+import struct
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from headrace.streams.open_budget import OpenBudget
+from headrace.streams.windows import ReaderMemory
+from headrace.tables.blocks import batch_overhead
+from headrace.tables.formats.flatbuffers import Table
 from headrace.tables.formats.mapped import Maps
 from headrace.tables.formats.schemas import CommonSchema, reading
 from headrace.tables.rows import ArrowRows
@@ -15,6 +22,8 @@ _NO_MARKER = (  # The format lets a writer leave it out, and a cut file then loo
     "the stream does not end with its end marker. If its writer leaves that out, append the bytes FFFFFFFF00000000"
 )
 _SERIAL = pa.ipc.IpcReadOptions(use_threads=False)
+_HEADER, _BUFFERS, _COMPRESSION = 2, 2, 3  # A message's field, and two of a record batch's.
+_MOST_SHRUNK = 40_000  # More than zstd or LZ4 achieves, so a larger claim is damage.
 
 
 class _File(NamedTuple):
@@ -57,6 +66,27 @@ class _File(NamedTuple):
                 raise ValueError(_NO_MARKER) from None
             return None
 
+    @property
+    def count(self) -> int:
+        """How many batches it is known to have. A stream does not say."""
+        return int(pa.ipc.open_file(self.buffer).num_record_batches) if self.indexed else 0
+
+    def largest_decoded(self) -> int:
+        """Return what its largest batch decodes to, without decoding any. It is zero unless it is compressed."""
+        largest = 0
+        with contextlib.suppress(pa.ArrowException, OSError, struct.error):  # Decoding will name the damage.
+            for message in pa.ipc.MessageReader.open_stream(self.buffer[8 if self.indexed else 0 :]):
+                if message.type == "record batch":
+                    batch = Table.root(message.metadata.to_pybytes()).table(_HEADER)
+                    if not (batch and batch.table(_COMPRESSION)):
+                        break
+                    body, size = memoryview(message.body), 0
+                    for start, length in batch.structs(_BUFFERS, "<qq"):
+                        claimed = struct.unpack_from("<q", body, start)[0] if length else 0  # Each begins with it.
+                        size += claimed if 0 <= claimed <= _MOST_SHRUNK * length else 0
+                    largest = max(largest, size)
+        return largest
+
     def holds(self, batch: pa.RecordBatch) -> bool:
         """Whether the batch lies in the map, and was not decoded out of it."""
         start, stop = self.buffer.address, self.buffer.address + self.buffer.size
@@ -72,6 +102,7 @@ class IpcBlocks:
         self.counts: list[int] = []
         self.sizes: list[int] = []
         self._blocks: list[tuple[_File, int | None]] = []
+        stored, batches = schema, 0
         for file in files:
             for index, (number, batch) in enumerate(file.batches()):
                 if file.indexed or not index:
@@ -81,6 +112,12 @@ class IpcBlocks:
                 self.counts[-1] += batch.num_rows
                 self.sizes[-1] += batch.select(file.places).get_total_buffer_size()
                 self.cursor_bytes = max(self.cursor_bytes, batch.get_total_buffer_size())
+                stored, batches = batch.schema, batches + 1
+        reader = self.cursor_bytes + 2 * batch_overhead(stored)  # It decodes all the columns, whichever are chosen.
+        streamed = any(only is None for _, only in self._blocks)
+        batch_bytes = sum(self.sizes) // batches if streamed else max(self.sizes, default=0)
+        decoding = reader + streamed * self.cursor_bytes  # A stream's last batch lives until the next is decoded.
+        self.readers = ReaderMemory(decoding, reader, 0, batch_overhead(schema), max(1, batch_bytes))
 
     def spans(self, block: int) -> list[tuple[Path, int, int]]:
         return []
@@ -93,7 +130,9 @@ class IpcBlocks:
             yield batch
 
 
-def open_ipc(paths: Sequence[Path], columns: Sequence[str] | None, maps: Maps) -> ArrowRows | IpcBlocks:
+def open_ipc(
+    paths: Sequence[Path], columns: Sequence[str] | None, maps: Maps, budget: OpenBudget
+) -> ArrowRows | IpcBlocks:
     common, files, packed = CommonSchema(columns), list[_File](), False
     batches, numbers, firsts = list[pa.RecordBatch](), list[int](), list[int]()
     for path in paths:
@@ -102,15 +141,23 @@ def open_ipc(paths: Sequence[Path], columns: Sequence[str] | None, maps: Maps) -
             with reading(path, "its schema or its footer"):
                 schema = (pa.ipc.open_file if file.indexed else pa.ipc.open_stream)(buffer).schema
                 schema.names  # noqa: B018  # A name that is not UTF-8 shows only now.
-            found: Iterator[tuple[int, pa.RecordBatch]] = file.batches()
+                known = file.count
+            what = f"Opening {path}, of {len(schema):,} columns,"
+            # A batch lives until the next has been decoded.
+            budget.need(3 * batch_overhead(schema) + min(2, known or 2) * file.largest_decoded(), what)
+            found = file.batches()
             first = next(found, None)
             file.places.extend(common.places(path, schema, has_rows=first is not None))
             files.append(file)
             firsts.append(len(batches))
             packed |= first is not None and not file.holds(first[1])
-            for number, batch in (first, *found) if first and not packed else ():
+            each = batch_overhead(common.schema)
+            for number, batch in itertools.chain([first], found) if first and not packed else ():
+                budget.hold(each, what, later=each * max(0, known - number - 1))
                 batches.append(batch.select(file.places))
                 numbers.append(number)
+            first = None
+            found.close()
     if packed:
         return IpcBlocks(common.schema, files)
 

@@ -13,7 +13,11 @@ from numpy.typing import NDArray
 from headrace.errors import InputError
 from headrace.host.objects.paths import ObjectFile, ObjectPath
 from headrace.host.objects.store import AT_ONCE, concurrently
+from headrace.streams.open_budget import OpenBudget
+from headrace.streams.windows import ReaderMemory
+from headrace.tables.blocks import batch_overhead
 from headrace.tables.formats.footers import Footer, Footers, read_footer
+from headrace.tables.formats.pages import largest_first_page
 from headrace.tables.formats.schemas import CommonSchema, reading
 
 if TYPE_CHECKING:
@@ -21,6 +25,12 @@ if TYPE_CHECKING:
 
 _BATCH_BYTES = 1 << 20
 _PAGE_BYTES = 2_500_000  # What a column's reader holds: a page, packed and unpacked, and its dictionary.
+_LARGE_VALUE_BYTES = 1500  # From here on, the 1,024 values that pyarrow puts in a page are well over its aim.
+_STORED_COLUMN_BYTES, _READ_COLUMN_BYTES = (
+    3000,
+    7000,
+)  # A reader's objects for each of a file's columns, and each that is read.
+_COLUMN_BATCH_BYTES = 1000  # A batch is large enough that its values outweigh Arrow's objects.
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8}
 
 
@@ -33,7 +43,18 @@ class _Survey(NamedTuple):
 
 
 class ParquetBlocks:
-    def __init__(self, paths: Sequence[Path], columns: Sequence[str] | None, remote: "Remote | None" = None) -> None:
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        columns: Sequence[str] | None,
+        remote: "Remote | None" = None,
+        budget: OpenBudget | None = None,
+    ) -> None:
+        self._budget = budget or OpenBudget()
+        self._pages: dict[
+            str, tuple[int, int]
+        ] = {}  # For a column of large values: its largest chunk, and that one's page.
+        self._reader_bytes = self._decoding_bytes = self._batch_bytes = 0
         self.counts: list[int] = []
         self.sizes: list[int] = []
         self.cursor_bytes = 0
@@ -54,11 +75,19 @@ class ParquetBlocks:
                             sampled = survey.sampled.get(number, sampled)
                             self._add(path, number, group, survey.leaves, sampled)
         self.schema = common.schema
+        usual = self._reader_bytes <= 1.5 * self.cursor_bytes
+        self.readers = ReaderMemory(
+            self._decoding_bytes,
+            self._reader_bytes,
+            0 if usual else self._reader_bytes,
+            batch_overhead(self.schema),
+            max(1, self._batch_bytes),
+        )
 
     def _survey(self, path: Path) -> _Survey:
         with reading(path, "its footer"):
             self._check(path)
-            footer = read_footer(path)
+            footer = read_footer(path, self._budget)
         with reading(path, "its footer"), _opened(path, footer.metadata) as file:
             schema, metadata, sampled = file.schema_arrow, file.metadata, dict[int, int]()
             groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
@@ -70,6 +99,8 @@ class ParquetBlocks:
                 if group.num_rows and group.num_columns <= max(leaves, default=-1):
                     raise ValueError(f"row group {number} lacks columns")
                 if group.num_rows and not sampled and any(_hides_its_size(group.column(leaf)) for leaf in leaves):
+                    pages = sum(_usual_pages(group.column(leaf)) + _READ_COLUMN_BYTES for leaf in leaves)
+                    self._budget.need(pages, f"Sampling {len(leaves):,} columns of {path}")
                     spans = [(path, *_span(group.column(leaf))) for leaf in leaves]
                     with self._remote.glancing(spans) if self._remote else contextlib.nullcontext():
                         sample = next(file.reader.iter_batches(64, [number], leaves, use_threads=False))
@@ -84,7 +115,7 @@ class ParquetBlocks:
     def _add(self, path: Path, number: int, group: Any, leaves: list[int], sampled: int) -> None:
         chunks = [group.column(leaf) for leaf in leaves]
         size = max(sum(map(_decoded_size, chunks)), sampled * group.num_rows)
-        pages = sum(min(chunk.total_uncompressed_size + chunk.total_compressed_size, _PAGE_BYTES) for chunk in chunks)
+        pages = sum(map(_usual_pages, chunks))
         self._groups.append((path, number, leaves))
         if self._remote:
             self._spans.append(np.array([*self._footers.spans(path, number), *map(_span, chunks)], np.int64))
@@ -92,12 +123,30 @@ class ParquetBlocks:
         self.sizes.append(size)
         self.cursor_bytes = max(self.cursor_bytes, pages + 2 * min(size, max(_BATCH_BYTES, size // group.num_rows)))
 
+        self._batch_bytes = max(_BATCH_BYTES, _COLUMN_BATCH_BYTES * len(leaves))
+        large = [page for chunk in chunks if (page := self._large_page(path, chunk))]
+        objects = _STORED_COLUMN_BYTES * group.num_columns + _READ_COLUMN_BYTES * len(leaves)
+        # A large page is held as it was stored, uncompressed, and once more if it is a dictionary.
+        reader = pages + 3 * sum(large) + objects + 2 * min(size, max(self._batch_bytes, size // group.num_rows))
+        self._reader_bytes = max(self._reader_bytes, reader)
+        self._decoding_bytes = max(self._decoding_bytes, reader + max(large, default=0))
+
+    def _large_page(self, path: Path, chunk: Any) -> int:
+        """Return about how large the chunk's pages are, if they are larger than usual. Few chunks are looked into."""
+        size = chunk.total_uncompressed_size
+        if size < _PAGE_BYTES or size < _LARGE_VALUE_BYTES * chunk.num_values:
+            return 0
+        looked_at, page = self._pages.get(chunk.path_in_schema, (0, 0))
+        if size > 1.25 * looked_at:
+            looked_at, page = self._pages[chunk.path_in_schema] = size, max(page, largest_first_page(path, chunk))
+        return min(size, page * max(size, looked_at) // looked_at) if page > _PAGE_BYTES else 0
+
     def spans(self, block: int) -> list[tuple[Path, int, int]]:
         return [(self._groups[block][0], start, stop) for start, stop in self._spans[block].tolist()]
 
     def read(self, block: int) -> Generator[pa.RecordBatch, None, None]:
         (path, number, leaves), count, given = self._groups[block], self.counts[block], 0
-        rows, names = max(1, _BATCH_BYTES * count // max(1, self.sizes[block])), self.schema.names
+        rows, names = max(1, self._batch_bytes * count // max(1, self.sizes[block])), self.schema.names
         with reading(path, "its footer"):
             self._check(path)
             metadata, place = self._footers.of_group(path, number, count)
@@ -151,6 +200,10 @@ def _span(chunk: Any) -> tuple[int, int]:
     first, dictionary = chunk.data_page_offset, chunk.has_dictionary_page and chunk.dictionary_page_offset
     start = dictionary if 0 < dictionary < first else first
     return start, start + chunk.total_compressed_size
+
+
+def _usual_pages(chunk: Any) -> int:
+    return int(min(chunk.total_uncompressed_size + chunk.total_compressed_size, _PAGE_BYTES))
 
 
 def _decoded_size(chunk: Any) -> int:

@@ -18,7 +18,9 @@ from headrace.host.objects.failures import StorageError
 from headrace.host.objects.mirror import Mirror
 from headrace.host.objects.paths import ObjectPath
 from headrace.host.objects.spans import Span
+from headrace.streams.open_budget import OpenBudget
 from headrace.streams.permutation import Indices
+from headrace.tables.formats.flatbuffers import Table
 from headrace.tables.formats.ipc import IpcBlocks, open_ipc
 from headrace.tables.formats.mapped import Maps
 from headrace.tables.objects.remote import Remote
@@ -30,12 +32,12 @@ _DICTIONARIES, _BATCHES = 2, 3  # The footer's fields.
 _AHEAD = 8 << 20
 
 
-def open_arrow(remote: Remote, columns: Sequence[str] | None) -> ArrowRows | IpcBlocks:
+def open_arrow(remote: Remote, columns: Sequence[str] | None, budget: OpenBudget) -> ArrowRows | IpcBlocks:
     remote.ranges.mirror = mirror = Mirror(remote.paths)
-    maps = _MirrorMaps(mirror)
+    maps, held = _MirrorMaps(mirror), budget.held
     try:
         mirror.fill(_metadata(remote.paths, mirror))
-        if isinstance(rows := open_ipc(remote.paths, columns, maps), ArrowRows):
+        if isinstance(rows := open_ipc(remote.paths, columns, maps, budget), ArrowRows):
             fetching = _FetchingRows(rows, remote.paths, mirror)
             remote.notes.append(remote.copy_note("Arrow is read in place"))
             return fetching
@@ -45,7 +47,8 @@ def open_arrow(remote: Remote, columns: Sequence[str] | None) -> ArrowRows | Ipc
         pass  # With all its bytes, it either opens or gives the true cause.
     mirror.fill(remote.whole(remote.paths))
     remote.notes.append(remote.copy_note("an Arrow stream or compressed file cannot be read by ranges", "all of it"))
-    return open_ipc(remote.paths, columns, maps)
+    budget.held = held
+    return open_ipc(remote.paths, columns, maps, budget)
 
 
 class _MirrorMaps(Maps):
@@ -108,14 +111,5 @@ def _metadata(paths: Sequence[ObjectPath], mirror: Mirror) -> list[Span]:
 
 
 def _blocks(footer: bytes, field: int) -> list[tuple[int, ...]]:
-    """A vector in the footer, which is a FlatBuffer: for each message, its offset and the sizes of its two parts."""
-
-    def number(form: str, at: int) -> int:
-        return int(struct.unpack_from(form, footer, at)[0])
-
-    table = number("<I", 0)
-    fields, slot = table - number("<i", table), 4 + 2 * field
-    if slot >= number("<H", fields) or not (offset := number("<H", fields + slot)):
-        return []
-    vector = table + offset + number("<I", table + offset)
-    return list(struct.iter_unpack("<qi4xq", footer[vector + 4 : vector + 4 + 24 * number("<I", vector)]))
+    """Return, for each message that the footer lists there, its offset and the sizes of its two parts."""
+    return Table.root(footer).structs(field, "<qi4xq")

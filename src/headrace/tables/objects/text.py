@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from headrace.streams.open_budget import OpenBudget
 from headrace.tables.objects.remote import Remote
 from headrace.tables.text import index
 from headrace.tables.text.opening import TextBlocks, open_text
@@ -9,7 +10,7 @@ from headrace.tables.text.opening import TextBlocks, open_text
 _GZIP_RUN = 8 << 20
 
 
-def open_remote_text(remote: Remote, columns: Sequence[str] | None, threads: int) -> TextBlocks:
+def open_remote_text(remote: Remote, columns: Sequence[str] | None, threads: int, budget: OpenBudget) -> TextBlocks:
     if any(path.suffix.lower() == ".gz" for path in remote.paths):
         remote.notes.append(remote.mirror("gzip cannot be read by ranges", _GZIP_RUN))
     unscanned = [] if remote.ranges.mirror else [path for path in remote.paths if not index.load(index.identify(path))]
@@ -19,4 +20,4 @@ def open_remote_text(remote: Remote, columns: Sequence[str] | None, threads: int
             "Later runs on this machine skip the scan."
         )
     with remote.expecting(remote.whole(unscanned)):
-        return open_text(remote.paths, columns, threads)
+        return open_text(remote.paths, columns, threads, budget)

@@ -58,7 +58,9 @@ class Cut(NamedTuple):
 class Cutter:
     """`text` is what has been read and not yet taken. In it, ASCII's characters are single bytes in any encoding."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, allow: Callable[["Cutter", int], None] = lambda cutter, size: None) -> None:
+        """`allow` is told how large the text is about to grow, and may raise."""
+        self._allow = allow
         head = stream.read(256)
         for magic, what in _NOT_TEXT.items():
             if head.startswith(magic):
@@ -83,7 +85,17 @@ class Cutter:
                 f"the record that starts here is longer than {format_size(LONGEST_RECORD)}. "
                 "Look for a quote that is never closed, or split the record.",
             )
+        self._allow(self, len(self.text) + max(len(self.text), PIECE_BYTES))
         self._read(max(len(self.text), PIECE_BYTES))
+
+    def rest_of_line(self) -> int:
+        """Return how many more bytes the line has that `text` ends in. They are dropped, which ends the cutting."""
+        size = 0
+        while size < LONGEST_RECORD and (data := self._stream.read(PIECE_BYTES)):
+            if (end := data.find(b"\n")) >= 0:
+                return size + end
+            size += len(data)
+        return size
 
     def take(self, size: int) -> Cut:
         text, self.text = self.text[:size], self.text[size:]

@@ -12,14 +12,41 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from headrace.errors import InputError
+from headrace.streams.arrow_memory import usual_pool
+from headrace.tables.blocks import ARRAY_BYTES
 from headrace.tables.text import cells
-from headrace.tables.text.cutting import LineError, arrow_input, excerpt, line_ends
+from headrace.tables.text.cutting import PIECE_BYTES, LineError, arrow_input, excerpt, line_ends
 from headrace.tables.text.dialect import DELIMITERS, Dialect
-from headrace.tables.text.index import Index, Piece, Sighting, Survey
+from headrace.tables.text.index import PLACE_BYTES, Index, Piece, Sighting, Survey
 from headrace.units import count
 
 Files = Sequence[tuple[Path, Index]]
 _WORTH_SHOWING = ("text", "styled", "code", "bool", "comma", "comma or thousands", "point or thousands", "long")
+_MANY_COLUMNS = 128
+_CELLS_AT_ONCE = 1 << 16  # Classifying takes about 60 bytes for each.
+_CONVERTER_BYTES = 8_000  # What Arrow's reader takes for each column that it converts.
+_NAME_BYTES = 500  # And for each column of the file, with our own lists of their names.
+
+
+def parser_memory(columns: int, chosen: int) -> int:
+    """Return the bytes that parsing takes for the sake of the columns alone, however few rows there are."""
+    return _CONVERTER_BYTES * min(chosen, _group_size(chosen)) + _NAME_BYTES * columns
+
+
+def survey_memory(size: int, columns: int) -> int:
+    """Return what surveying a piece of `size` bytes takes, beside copies of the text."""
+    cells = min(size, PIECE_BYTES + 2 * columns) // 2
+    return (
+        parser_memory(columns, columns)
+        + (ARRAY_BYTES + PLACE_BYTES) * columns
+        + 16 * cells
+        + 60 * min(cells, _CELLS_AT_ONCE)
+    )
+
+
+def _group_size(columns: int) -> int:
+    """Return how many columns to convert in one pass over the text."""
+    return max(1024, -(-columns // 16))
 
 
 def name_columns(header: Sequence[str]) -> list[str]:
@@ -76,9 +103,15 @@ class Layout:
         return pa.record_batch([got if got.type == to else cells.clean(got, to) for got, to in columns], schema=schema)
 
     def _parse(self, text: bytes, types: dict[str, pa.DataType]) -> list[pa.Array]:
+        reading = csv.ReadOptions(use_threads=False, column_names=self._names)
+        pairs, size = list(types.items()), _group_size(len(types))
+        groups = (dict(pairs[start : start + size]) for start in range(0, len(pairs), size))
+        return [column for group in groups for column in self._parse_group(text, group, reading)]
+
+    def _parse_group(self, text: bytes, types: dict[str, pa.DataType], reading: csv.ReadOptions) -> list[pa.Array]:
         if b"\0" in text:
             # Some versions of Arrow miss a quote or a delimiter after a NUL. No UTF-8 holds the byte that stands in.
-            hidden = self._parse(text.replace(b"\0", b"\xff"), types)
+            hidden = self._parse_group(text.replace(b"\0", b"\xff"), types, reading)
             return [pc.replace_substring(c, b"\xff", b"\0") if c.type == pa.string() else c for c in hidden]
         quote = '"' if self._dialect.quoted else False
         parsing = csv.ParseOptions(delimiter=self._dialect.delimiter, quote_char=quote, newlines_in_values=True)
@@ -91,14 +124,19 @@ class Layout:
             false_values=cells.FALSE,
         )
 
+        # For each column of text, Arrow reserves as much as the whole block, and then gives most of it back.
+        pool = usual_pool() if len(types) > _MANY_COLUMNS and pa.string() in types.values() else None
+
         def in_blocks(size: int) -> pa.Table:
-            reading = csv.ReadOptions(use_threads=False, block_size=size, column_names=self._names)
-            return csv.read_csv(arrow_input(text), reading, parsing, converting)
+            reading.block_size = size
+            return csv.read_csv(arrow_input(text), reading, parsing, converting, pool)
 
         try:
             table = in_blocks(_block_size(text, len(self._names)))
         except pa.ArrowInvalid:  # A row may be longer than a block.
             table = in_blocks(len(text) + 3)
+        if pool:
+            pool.release_unused()
         return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
 
     def _may_have_filler(self, columns: list[pa.Array]) -> bool:
@@ -166,16 +204,19 @@ class Layout:
                 survey.kinds[name,] = {"text": sighting(name, 0)}
             elif "text" not in known:
                 undecided.append(name)
-        if not undecided:
-            return
-        bits = cells.classify([columns[name] for name in undecided])
-        for name, each, any_ in zip(undecided, bits, np.bitwise_or.reduce(bits, axis=1).tolist(), strict=True):
-            known = self._kinds.get((name,), {})
-            survey.kinds[name,] = {
-                kind: sighting(name, int(np.argmax(each & bit > 0))) if kind in _WORTH_SHOWING else Sighting(line)
-                for kind, bit in _kinds_in(any_)
-                if kind not in known
-            }
+        step = max(1, _CELLS_AT_ONCE // survey.rows)
+        for names in (undecided[start : start + step] for start in range(0, len(undecided), step)):
+            starts = range(0, survey.rows, _CELLS_AT_ONCE)
+            bits = np.hstack(
+                [cells.classify([columns[name].slice(at, _CELLS_AT_ONCE) for name in names]) for at in starts]
+            )
+            for name, each, any_ in zip(names, bits, np.bitwise_or.reduce(bits, axis=1).tolist(), strict=True):
+                known = self._kinds.get((name,), {})
+                survey.kinds[name,] = {
+                    kind: sighting(name, int(np.argmax(each & bit > 0))) if kind in _WORTH_SHOWING else Sighting(line)
+                    for kind, bit in _kinds_in(any_)
+                    if kind not in known
+                }
 
 
 def _block_size(text: bytes, columns: int) -> int:

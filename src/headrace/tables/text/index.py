@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from headrace.errors import InputError
 from headrace.host.caches import cache_folder, read_entry, write_entry
+from headrace.streams.open_budget import OpenBudget
 from headrace.tables.text import cutting
 from headrace.tables.text.dialect import Dialect
 from headrace.tables.text.streams import unreadable
@@ -19,6 +20,8 @@ from headrace.tables.text.streams import unreadable
 # Raise it with any change to how files are cut or what is recorded of them.
 _FORMAT = "headrace-text-index 2"
 KEPT_FROM_BYTES = 1 << 20
+PLACE_BYTES, _PIECE_BYTES = 700, 400  # In memory, for each column or key, and for each piece.
+_LOADED_TIMES = 30  # What loading a kept index takes, for each of its bytes.
 
 Place = tuple[str | None, ...]
 """A column's name, then the keys that lead into it. None stands for the items of a list."""
@@ -72,6 +75,11 @@ class Index:
     weights: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def nbytes(self) -> int:
+        """About how much memory it takes."""
+        return PLACE_BYTES * max(len(self.kinds), len(self.header)) + _PIECE_BYTES * len(self.pieces)
+
 
 class Identity(NamedTuple):
     path: str
@@ -91,10 +99,12 @@ def identify(path: Path) -> Identity:
     return Identity(str(path.absolute()), status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def load(identity: Identity) -> Index | None:
+def load(identity: Identity, budget: OpenBudget | None = None) -> Index | None:
     """None where the entry is absent, damaged, or of another version of the file or of the format."""
     if not (entry := _entry(identity)) or (body := read_entry(entry, _origin(identity))) is None:
         return None
+    if budget:
+        budget.need(_LOADED_TIMES * len(body), f"Loading the index of {identity.path}")
     index = json.loads(body)
     index["dialect"] = index["dialect"] and Dialect(**index["dialect"])
     index["pieces"] = [Piece(*piece) for piece in index["pieces"]]

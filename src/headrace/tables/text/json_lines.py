@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from headrace.errors import InputError
 from headrace.tables.text.cutting import LineError, arrow_input, excerpt, last_line_end
-from headrace.tables.text.index import Index, Piece, Place, Sighting, Survey
+from headrace.tables.text.index import PLACE_BYTES, Index, Piece, Place, Sighting, Survey
 
 Files = Sequence[tuple[Path, Index]]
 
@@ -27,6 +27,9 @@ _SAFE_DEPTH = 2000
 _SAMPLED_KEYS = 500
 _MOST_CELLS = 10**7
 _EXACT = 2**53
+KEY_BYTES = 3000  # What Arrow's parser takes for each different key.
+_CELL_BYTES = 24  # And for each key in each object, also where that object lacks it.
+_ITEM_BYTES = 40  # What Python's takes for an item of a list.
 
 _NUMBERS = {"int", "negative", "long", "unsigned", "huge", "float"}
 _UNREADABLE = {
@@ -50,6 +53,42 @@ def check_start(text: bytes) -> None:
         raise LineError(line, "the file holds one JSON array, not an object on each line. Convert it: jq -c '.[]'")
     if start.splitlines()[:1] == [b"{"]:
         raise LineError(line, "an object is spread over several lines, not written on one. Convert the file: jq -c .")
+
+
+def survey_memory(text: bytes, room: int) -> tuple[int, int]:
+    """Return the most that surveying takes beside copies of the text, and the most different keys that it may have.
+
+    Keys are counted only if a quick bound is more than `room`.
+    """
+    codes = np.frombuffer(text, np.uint8)
+    objects, colons, commas = (int(np.count_nonzero(codes == ord(mark))) for mark in "{:,")
+
+    def memory(keys: int) -> tuple[int, int]:
+        cells = min(objects * keys, max(_MOST_CELLS, objects * MOST_KEYS // 5))  # Python takes over from there.
+        return (KEY_BYTES + PLACE_BYTES) * keys + _CELL_BYTES * cells + _ITEM_BYTES * max(0, commas - colons), keys
+
+    if (bound := memory(colons))[0] <= room:
+        return bound
+    # Text may hold any number of braces and commas, so only those outside strings count now.
+    plain = text.replace(b"\\\\", b"__").replace(b'\\"', b"__") if b"\\" in text else text
+    codes = np.frombuffer(plain, np.uint8)
+    quotes = codes == ord('"')
+    outside = ~np.logical_xor.accumulate(quotes)
+    objects, colons, commas = (int(np.count_nonzero((codes == ord(mark)) & outside)) for mark in "{:,")
+    return memory(_count_keys(codes, np.flatnonzero(quotes), np.flatnonzero((codes == ord(":")) & outside)))
+
+
+def _count_keys(codes: NDArray[np.uint8], quotes: NDArray[np.intp], colons: NDArray[np.intp]) -> int:
+    """Return how many different strings stand before the colons, to judge by their lengths and last 32 bytes."""
+    seen = np.empty(0, np.uint64)
+    for start in range(0, len(colons) if len(quotes) > 1 else 0, 1 << 15):
+        after = quotes.searchsorted(colons[start : start + (1 << 15)])
+        first, last = quotes[after - 2], quotes[after - 1]
+        hashes = (last - first).astype(np.uint64)
+        for back in range(1, min(33, int((last - first).max()))):
+            hashes = hashes * np.uint64(1_000_003) + codes[np.maximum(first, last - back)]
+        seen = np.union1d(seen, hashes)
+    return len(seen)
 
 
 def survey(text: bytes, line: int) -> Survey:

@@ -1,6 +1,8 @@
 """Opens JSON Lines and CSV files as blocks of rows."""
 
+import contextlib
 import difflib
+import functools
 import zlib
 from collections.abc import Generator, Sequence
 from pathlib import Path
@@ -8,11 +10,16 @@ from pathlib import Path
 import pyarrow as pa
 
 from headrace.errors import InputError, UsageError
+from headrace.host.process import release_freed_memory
+from headrace.streams.open_budget import NoRoomToOpen, OpenBudget
+from headrace.streams.windows import ReaderMemory
+from headrace.tables.blocks import batch_overhead
 from headrace.tables.text import delimited, json_lines
 from headrace.tables.text.cutting import LineError, to_utf8
 from headrace.tables.text.index import Identity, Index, Piece, forget, identify
 from headrace.tables.text.scanning import Kind, in_order, index_file
 from headrace.tables.text.streams import FEED_BYTES, Gzip, Plain, RestartPoints, Stream
+from headrace.units import count
 
 MOST_RESTART_POINTS = 512
 _MOST_THREADS = 8
@@ -27,15 +34,36 @@ def text_kind(path: Path) -> Kind | None:
     return _KINDS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
-def open_text(paths: Sequence[Path], columns: Sequence[str] | None, threads: int) -> "TextBlocks":
+def open_text(
+    paths: Sequence[Path], columns: Sequence[str] | None, threads: int, budget: OpenBudget | None = None
+) -> "TextBlocks":
     """The files must be of one kind. Each is scanned once, unless its index was kept."""
     kinds = {text_kind(path) for path in paths}
     if len(kinds) != 1 or not (kind := kinds.pop()):
         raise UsageError("Give one or more files that are all JSON Lines, or all CSV and TSV.")
-    threads = min(threads, _MOST_THREADS)
-    across, within = (threads, 1) if len(paths) >= 2 * threads else (1, threads)
-    found = list(in_order(lambda path: index_file(path, kind, within), paths, across))
-    return TextBlocks(kind, paths, found, columns)
+    return TextBlocks(kind, paths, _indexes(paths, kind, min(threads, _MOST_THREADS), budget or OpenBudget()), columns)
+
+
+def _indexes(paths: Sequence[Path], kind: Kind, threads: int, budget: OpenBudget) -> list[tuple[Identity, Index]]:
+    """Return each file's index. When a piece is too large for one thread's share of the budget, fewer threads go on."""
+    found: list[tuple[Identity, Index]] = []
+    while rest := paths[len(found) :]:
+        across, within = (threads, 1) if len(rest) >= 2 * threads else (1, threads)
+        budget.shares = threads + (threads > 1)  # One more piece is cut while those are surveyed.
+        scan = functools.partial(index_file, kind=kind, threads=within, budget=budget)
+        try:
+            with contextlib.closing(in_order(scan, rest, across)) as scanned:
+                for identity, index in scanned:
+                    budget.hold(index.nbytes, f"Indexing {count(len(found) + 1, 'file')} from {paths[0]} on")
+                    found.append((identity, index))
+        except NoRoomToOpen as error:
+            if threads == 1:
+                raise
+            threads = max(1, min(threads - 1, budget.room * budget.shares // error.step_bytes - 1))
+        finally:
+            budget.shares = 1
+            release_freed_memory()
+    return found
 
 
 class TextBlocks:
@@ -76,25 +104,42 @@ class TextBlocks:
             self.cursor_bytes = max(self.cursor_bytes, most + (2 * FEED_BYTES if index.compressed else 0))
         self.counts = [sum(piece.rows for piece in pieces) for _, _, pieces in self._blocks]
 
+        pieces = [piece for index in self._indexes for piece in index.pieces]
+        widest = max((len(index.header) for index in self._indexes), default=0)
+        parser = (
+            delimited.parser_memory(widest, len(self.schema))
+            if kind == "csv"
+            else json_lines.KEY_BYTES * len(self.schema)
+        )
+        # The text is read and copied for Arrow, whose parser makes tokens of it and then columns.
+        decoding = parser + 5 * max((piece.length for piece in pieces), default=0) + 2 * self.cursor_bytes
+        batch_bytes = max(1, max(self.sizes, default=0) // max(1, run))
+        self.readers = ReaderMemory(decoding, self.cursor_bytes, 0, batch_overhead(self.schema), batch_bytes)
+
     def read(self, block: int) -> Generator[pa.RecordBatch, None, None]:
         file, number, pieces = self._blocks[block]
         index = self._indexes[file]
         self._check_size(file)
         restarts = self._restarts.get(file)
         stream = restarts.stream(number) if restarts else Plain(self._path(file))
-        parse = delimited.Layout(index).parse if self._kind == "csv" else json_lines.parse
         for piece in pieces:
             text = self._text(file, stream, piece)
             if restarts and isinstance(stream, Gzip):
                 restarts.offer(number + 1, stream)
             try:
-                batch = parse(text, piece, self.schema) if len(self.schema) else _no_columns(piece.rows)
+                batch = self._parse(index, text, piece)
             except LineError as error:
                 raise error.at(self._path(file)) from error
             del text
             if batch.num_rows != piece.rows:
                 raise self._changed(file, piece.line)
             yield batch
+
+    def _parse(self, index: Index, text: bytes, piece: Piece) -> pa.RecordBatch:
+        if not len(self.schema):
+            return _no_columns(piece.rows)
+        parse = delimited.Layout(index).parse if self._kind == "csv" else json_lines.parse
+        return parse(text, piece, self.schema)
 
     def spans(self, block: int) -> list[tuple[Path, int, int]]:
         file, _, pieces = self._blocks[block]

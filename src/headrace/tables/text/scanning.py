@@ -1,6 +1,7 @@
 """The one pass over a file that makes its index. It holds a few pieces at a time."""
 
 import contextlib
+import functools
 import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -9,18 +10,22 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from headrace.errors import InputError
+from headrace.streams.open_budget import OpenBudget
 from headrace.tables.text import cells, json_lines
-from headrace.tables.text.cutting import WINDOWS, Cut, Cutter, LineError, encoding_of, excerpt, to_utf8
-from headrace.tables.text.delimited import Layout, name_columns
-from headrace.tables.text.dialect import DELIMITERS, Dialect, QuoteError, find_heading
-from headrace.tables.text.index import Identity, Index, Piece, Survey, identify, load, store
+from headrace.tables.text.cutting import PIECE_BYTES, WINDOWS, Cut, Cutter, LineError, encoding_of, excerpt, to_utf8
+from headrace.tables.text.delimited import Layout, name_columns, survey_memory
+from headrace.tables.text.dialect import DELIMITERS, MOST_COLUMNS, Dialect, Heading, QuoteError, find_heading
+from headrace.tables.text.index import PLACE_BYTES, Identity, Index, Piece, Survey, identify, load, store
 from headrace.tables.text.streams import Gzip, Plain, Stream
+from headrace.units import count, format_size
 
 Kind = Literal["jsonl", "csv"]
 T = TypeVar("T")
 R = TypeVar("R")
 
 _CHECKED_AFTER_A_FAULT = 256_000_000
+_TEXT_TIMES = 6  # Cutting and surveying hold so many bytes for each byte of text.
+_HEADING_COLUMN_BYTES = 1500  # Finding the header splits up to nine rows.
 
 
 def in_order(function: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
@@ -49,15 +54,17 @@ def in_order(function: Callable[[T], R], items: Iterable[T], threads: int) -> Ge
             pool.shutdown(cancel_futures=True)
 
 
-def index_file(path: Path, kind: Kind, threads: int) -> tuple[Identity, Index]:
+def index_file(path: Path, kind: Kind, threads: int, budget: OpenBudget) -> tuple[Identity, Index]:
     identity = identify(path)
-    if index := load(identity):
+    if index := load(identity, budget):
         return identity, index
     compressed = Plain(path).read(2) == b"\x1f\x8b"
     if path.suffix.lower() == ".gz" and not compressed:
         raise InputError(f"{path} does not start like a gzip file. Copy it again or, if it is plain text, rename it.")
     usual = Dialect("," if ".csv" in map(str.lower, path.suffixes[-2:]) else "\t") if kind == "csv" else None
-    scan = _Scan(path, Index(identity.size, compressed), threads if compressed or identity.size > 1 << 21 else 1)
+    scan = _Scan(
+        path, Index(identity.size, compressed), threads if compressed or identity.size > 1 << 21 else 1, budget
+    )
     try:
         index = scan.run(usual)
     except LineError as error:
@@ -72,7 +79,8 @@ def index_file(path: Path, kind: Kind, threads: int) -> tuple[Identity, Index]:
 
 
 class _Scan:
-    def __init__(self, path: Path, index: Index, threads: int) -> None:
+    def __init__(self, path: Path, index: Index, threads: int, budget: OpenBudget) -> None:
+        self._budget = budget
         self._path = path
         self._index = index
         self._threads = threads
@@ -82,7 +90,7 @@ class _Scan:
 
     def run(self, usual: Dialect | None) -> Index:
         index = self._index
-        cutter = Cutter(self.stream)
+        cutter = Cutter(self.stream, self._allow_growth)
         index.encoding = cutter.encoding
         if usual:
             try:
@@ -93,7 +101,7 @@ class _Scan:
                 return self._without_quoting(error)
         else:
             json_lines.check_start(cutter.text)
-            self._survey(cutter, json_lines.boundary, json_lines.survey)
+            self._survey(cutter, json_lines.boundary, self._survey_json)
             index.names = list(index.weights)
         if index.encoding not in (None, "utf-8"):
             index.notes.append(f"the text is read as {index.encoding}")
@@ -102,7 +110,7 @@ class _Scan:
 
     def _without_quoting(self, error: QuoteError) -> Index:
         """Many programs write TSV with no quoting at all."""
-        again = _Scan(self._path, Index(self._index.size, self._index.compressed), self._threads)
+        again = _Scan(self._path, Index(self._index.size, self._index.compressed), self._threads, self._budget)
         try:
             index = again.run(Dialect("\t", quoted=False))
         except LineError as other:
@@ -112,7 +120,7 @@ class _Scan:
 
     def _delimited(self, cutter: Cutter, usual: Dialect) -> None:
         index = self._index
-        while not (heading := find_heading(cutter.text, cutter.ended, usual)):
+        while not (heading := self._heading(cutter, usual)):
             if cutter.ended:
                 return
             cutter.grow()
@@ -131,7 +139,7 @@ class _Scan:
             index.notes.append(f"values are separated by {DELIMITERS.get(dialect.delimiter, repr(dialect.delimiter))}")
         if dialect.padded:
             index.notes.append("spaces round values are dropped, which makes the file slower to read")
-        self._survey(cutter, dialect.boundary, Layout(index).survey)
+        self._survey(cutter, dialect.boundary, functools.partial(self._survey_csv, Layout(index)))
         for place, (written, name) in enumerate(zip(index.header, name_columns(index.header), strict=True), 1):
             if written or index.kinds.get((name,), {}).keys() - {"empty", "padded"}:
                 index.names.append(name)
@@ -144,6 +152,38 @@ class _Scan:
                 f"every column holds text, so nothing shows that line {header.line} is a header. It is read as one, "
                 f"with the names {excerpt(', '.join(index.names))}. If it is a row, put a header above it"
             )
+
+    def _heading(self, cutter: Cutter, usual: Dialect) -> Heading | None:
+        first = cutter.text.partition(b"\n")[0].partition(b"\r")[0]
+        columns = min(1 + max(first.count(mark.encode()) for mark in DELIMITERS), MOST_COLUMNS)
+        if columns * _HEADING_COLUMN_BYTES > self._budget.room:
+            self._need(
+                _TEXT_TIMES * len(cutter.text) + survey_memory(len(cutter.text), columns) + PLACE_BYTES * columns,
+                f"{columns:,} columns",
+            )
+        return find_heading(cutter.text, cutter.ended, usual)
+
+    def _survey_csv(self, layout: Layout, text: bytes, line: int) -> Survey:
+        columns = len(self._index.header)
+        self._need(_TEXT_TIMES * len(text) + survey_memory(len(text), columns), count(columns, "column"))
+        return layout.survey(text, line)
+
+    def _survey_json(self, text: bytes, line: int) -> Survey:
+        room = self._budget.room - self._index.nbytes - _TEXT_TIMES * len(text)
+        size, keys = json_lines.survey_memory(text, room)
+        self._need(
+            _TEXT_TIMES * len(text) + size, f"{count(keys, 'key')} in {format_size(len(text))} from line {line:,} on"
+        )
+        return json_lines.survey(text, line)
+
+    def _need(self, size: int, of: str) -> None:
+        self._budget.need(size + self._index.nbytes, f"Scanning {self._path}, which has {of},")
+
+    def _allow_growth(self, cutter: Cutter, size: int) -> None:
+        if _TEXT_TIMES * size > self._budget.room:
+            length = len(cutter.text) + cutter.rest_of_line()
+            size = max(size, 2 * length + PIECE_BYTES)  # The text doubles until it holds the record.
+            self._need(_TEXT_TIMES * size, f"a record of {format_size(length)} or more at line {cutter.line:,}")
 
     def _survey(
         self, cutter: Cutter, boundary: Callable[[bytes, int, bool], int], survey: Callable[[bytes, int], Survey]
