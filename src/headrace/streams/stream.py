@@ -25,9 +25,10 @@ from headrace.streams.buckets import Buckets
 from headrace.streams.collate import Collate
 from headrace.streams.feeds import NodeFeed, SourceFeed
 from headrace.streams.mixing import Mixing, mixed_length
+from headrace.streams.open_budget import open_sources
 from headrace.streams.ordering import Ordering, Shard
 from headrace.streams.portions import Node
-from headrace.streams.recipe import Batch, Mixture, Pack, Recipe, Request, RowTypes, Shape, Source, Step
+from headrace.streams.recipe import Batch, Mixture, Pack, Reader, Recipe, Request, RowTypes, Shape, Source, Step
 from headrace.streams.regroup import Grouping, GroupingInPlace, Packing
 from headrace.streams.staged import Staged
 from headrace.streams.window_room import window_memory
@@ -58,6 +59,7 @@ class Stream:
         self.budget = self._allowance.memory
         self.code = footprint().mapped + _CODE if options.whole_process else 0
         self.relay = Relay()
+        open_sources(recipe, options)
         self._held, self._lean, builtin = 0, lean_if_tight(self.budget), False
         for source, _ in recipe.sources():
             opened = source.open(options.cpus or self._allowance.cpus, self.budget - self._held)
@@ -175,7 +177,8 @@ class Stream:
                 self.relay.notes.note(note)
             if not source.layout and recipe.ordering.shuffle and recipe.ordering.shuffle.window:
                 self.relay.notes.note(f"{source!r} is read at random and shuffled in full, so window= has no effect.")
-            node = Staged(feed, seed, self._window_memory(source, recipe.ordering), traced=self._shape.written)
+            windows = self._window_memory(source, recipe.ordering, feed.reader)
+            node = Staged(feed, seed, windows, traced=self._shape.written)
             self._runs.append(node)
             node.stages += [dataclasses.replace(stage, grouped=True) for stage in maps]
             if batch:
@@ -223,7 +226,7 @@ class Stream:
     def _room(self) -> int:
         return self.budget - self.before - self._held - sum(run.fixed_memory for run in self._runs)
 
-    def _window_memory(self, source: Source, ordering: Ordering) -> int:
+    def _window_memory(self, source: Source, ordering: Ordering, reader: Reader) -> int:
         room = self._room() - _SPARE - self._writing
         if not source.layout:
             return 0
@@ -231,7 +234,8 @@ class Stream:
         with contextlib.suppress(UsageError):
             place = ordering.place()
         ordering = dataclasses.replace(ordering, shard=ordering.shard and Shard(*place, ordering.shard.equal))
-        return window_memory(source, ordering, self.budget, room, self._ask_for, self.relay.notes)
+        notes, functions = self.relay.notes, self.recipe.runs_functions()
+        return window_memory(source, ordering, self.budget, room, self._ask_for, notes, reader, functions=functions)
 
     def _share_out(self, *, written: bool) -> int:
         """Returns the share of the run that writes."""
@@ -274,7 +278,9 @@ def listed(recipe: Recipe, options: Options) -> Listed:
         )
     allowance, (rank, world) = Allowance.of(dataclasses.replace(options, cpus=None), Trace()), recipe.ordering.place()
     lean = lean_if_tight(allowance.memory)  # Already now, since opening may make a cache.
-    before, opened = footprint().private, source.open(allowance.cpus, allowance.memory)
+    before = footprint().private
+    open_sources(recipe, options)
+    opened = source.open(allowance.cpus, allowance.memory)
     release_freed_memory()
     held = max(opened.held, footprint().private - before)
     # Every item is written, whatever the shard's mode, and the outputs do not depend on an order.
