@@ -74,11 +74,13 @@ def test_a_file_counts_however_it_is_opened(function):
     assert "data.bin" in log.changed()
 
 
-def test_a_file_that_was_looked_for_in_vain_counts_once_it_exists():
-    def function():
-        with pytest.raises(FileNotFoundError):
-            Path(name()).read_text()
+def open_in_vain():
+    with pytest.raises(FileNotFoundError):
+        Path(name()).read_text()
 
+
+@pytest.mark.parametrize("function", [open_in_vain, lambda: Path(name()).exists(), lambda: os.path.isfile(name())])
+def test_a_file_that_was_looked_for_in_vain_counts_once_it_exists(function):
     log = log_of(function)
     assert log.changed() is None
     Path("data.bin").write_text("1")
@@ -197,4 +199,5 @@ def test_only_the_users_code_on_the_recording_thread_is_watched():
 
 def test_hooked_functions_still_pickle():
     log_of(lambda: None)
-    assert pickle.loads(pickle.dumps(os.fspath))(Path("a")) == "a"
+    for function in (os.fspath, os.path.join, os.path.exists, Path.exists):
+        assert pickle.loads(pickle.dumps(function)) is function

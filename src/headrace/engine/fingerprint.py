@@ -8,7 +8,6 @@ A value is described as pickle would store it, or else by `unpicklable.py`, or e
 import collections
 import contextlib
 import copyreg
-import dataclasses
 import enum
 import functools
 import hashlib
@@ -16,7 +15,6 @@ import importlib
 import inspect
 import json
 import os
-import re
 import sys
 import types
 import zlib
@@ -26,7 +24,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.engine import packages, reads, unpicklable
+from headrace.engine import classes, packages, reads, unpicklable
 from headrace.engine.code import (
     closure_of,
     globals_used,
@@ -47,8 +45,6 @@ from headrace.host.storage import File
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 _SCALARS = (bool, int, float, complex, str, PurePath, range, slice, np.dtype)
 _CONTAINERS = (list, tuple, set, frozenset, dict)
-# Where libraries such as pydantic, attrs and msgspec keep what a class's body declares.
-_DECLARATIONS = re.compile(r"__(?!dataclass|protocol)\w+_(fields|attrs|defaults)__")
 
 
 class _Found(NamedTuple):
@@ -302,7 +298,7 @@ class _Walk:
         if isinstance(attributes, dict) and _is_foreign(kind.__module__) and all(name[0] == "_" for name in attributes):
             attributes = self._ports() and attributes  # A library's own notes, such as a state dict's `_metadata`.
         default = value.default_factory if isinstance(value, collections.defaultdict) else None
-        state = [default, attributes or None, kind if _has_users_methods(kind) else None]
+        state = [default, attributes or None, kind if classes.has_users_methods(kind) else None]
         if hasattr(kind, "_fields") and self._ports():
             state.append(kind._fields)
         return members if all(each is None for each in state) else [members, self._of(state)]
@@ -334,14 +330,9 @@ class _Walk:
         if not is_made and (is_library_module(module) or (_is_foreign(kind.__module__) and self._ports())):
             self.modules.add(kind.__module__)
             return kind.__qualname__
-        members = {
-            name: member
-            for name, member in vars(kind).items()
-            if not name.startswith(("__", "_abc")) or name in ("__init__", "__call__") or _is_users(member)
-        }
-        members |= {name: member for name, member in vars(kind).items() if _DECLARATIONS.fullmatch(name)}
-        if (declared := _declared(kind)) is not None and self._ports():
-            members = {name: member for name, member in members.items() if not _is_generated(kind, name, member)}
+        members = classes.members_of(kind)
+        if (declared := classes.declared_by(kind)) is not None and self._ports():
+            members = {name: each for name, each in members.items() if not classes.is_generated(kind, name, each)}
             members["<declared>"] = declared
         if not is_library_module(sys.modules.get(type(kind).__module__)) and self._ports():
             members["<metaclass>"] = type(kind)
@@ -445,49 +436,7 @@ def _adds_to_base(value: Any) -> bool:
     kind: Any = type(value)
     if is_library_module(sys.modules.get(kind.__module__)):
         return False
-    return _has_users_methods(kind) or (not isinstance(value, enum.Enum) and bool(_attribute(value, "__dict__")))
-
-
-@functools.lru_cache(maxsize=256)
-def _has_users_methods(kind: type) -> bool:
-    return any(_is_users(member) for base in kind.__mro__ for member in vars(base).values())
-
-
-def _is_users(member: Any) -> bool:
-    """Return whether a method was written by the user, unlike those that dataclasses, enums and named tuples add."""
-    function: Any = member.fget if isinstance(member, property) else member
-    with contextlib.suppress(Exception):
-        function = inspect.unwrap(function)
-    if not isinstance(function, types.FunctionType) or function.__name__.startswith("__annotate"):
-        return False
-    code = function.__code__
-    is_generated = code.co_filename == "<string>" and code.co_qualname.startswith(("__create_fn__", "<lambda>"))
-    return not is_generated and not is_library(code.co_filename)
-
-
-def _declared(kind: type) -> Any:
-    """Return the fields or the members from which Python has generated parts of a class, or None if it has not."""
-    if issubclass(kind, enum.Enum):
-        members = kind.__members__.items()
-        return {name: (each.value, {k: v for k, v in vars(each).items() if k[0] != "_"}) for name, each in members}
-    if dataclasses.is_dataclass(kind):
-        fields = [
-            (f.name, f.init, f.kw_only, f.compare, f.default, f.default_factory) for f in dataclasses.fields(kind)
-        ]
-        return [[each for each in field if each is not dataclasses.MISSING] for field in fields]
-    if issubclass(kind, tuple) and "_fields" in vars(kind):
-        return vars(kind)["_fields"], vars(kind).get("_field_defaults")
-    return None
-
-
-def _is_generated(kind: type, name: str, member: Any) -> bool:
-    if _is_users(member):
-        return False
-    if issubclass(kind, enum.Enum):
-        return name in kind.__members__ or name[0] == name[-1] == "_"
-    if issubclass(kind, tuple):
-        return name.startswith("_") or name in vars(kind).get("_fields", ())
-    return name == "__init__" and getattr(member, "__code__", _is_generated.__code__).co_qualname.startswith("__create")
+    return classes.has_users_methods(kind) or (not isinstance(value, enum.Enum) and bool(_attribute(value, "__dict__")))
 
 
 def _definition_of(stage: Any) -> tuple[str, list[types.CodeType]]:

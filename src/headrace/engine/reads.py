@@ -19,7 +19,7 @@ import threading
 import types
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any, Literal, NamedTuple
 
 from headrace.engine.code import is_library, is_standard
@@ -68,6 +68,7 @@ class Recorder:
     def __init__(self) -> None:
         self._reads: Reads = {}
         self._handed_over: Reads = {}  # The status, at that moment, of each file that was handed over.
+        self._missed: set[str] = set()
         self._scratch: list[str] = []
         self._copying = (0, 0)  # The frame and the instruction that last went through all variables.
         self._is_recording = False
@@ -90,12 +91,12 @@ class Recorder:
         if not (self._reads or self._handed_over):
             return {}
         reads, handed_over, scratch = self._reads.copy(), self._handed_over, tuple(self._scratch)
-        self._reads, self._handed_over, self._scratch = {}, {}, []
+        missed, self._reads, self._handed_over, self._missed, self._scratch = self._missed, {}, {}, set(), []
         for path, before in list(handed_over.items()):
             if reads.get(key := f"file:{path}", WRITTEN) == WRITTEN:
                 if (now := status_of(path)) != before:
                     reads[key] = WRITTEN
-                elif now not in (MISSING, WRITTEN) and not now.endswith(" 0"):  # No library reads an empty file.
+                elif path in missed or (now not in (MISSING, WRITTEN) and not now.endswith(" 0")):  # Not if empty.
                     reads.setdefault(key, now)
                 elif now == WRITTEN and is_data_folder(path):
                     reads[f"tree:{path}"] = ""
@@ -132,6 +133,12 @@ class Recorder:
     def _name(self, path: Any) -> None:
         if not os.fsdecode(path).endswith(".py"):  # `Path(__file__)` only leads to the files beside it.
             self._hand_over(path)
+
+    def _miss(self, path: Any) -> None:
+        """Note a file that was looked for in vain. If it exists by the end of the job, the job has made it."""
+        if not isinstance(path, int) and may_be_data(path := os.fsdecode(path)) and status_of(path) == MISSING:
+            self._handed_over.setdefault(path, MISSING)
+            self._missed.add(path)
 
     def _connect(self, database: Any) -> None:
         self._hand_over(os.fsdecode(database).removeprefix("file:").partition("?")[0])
@@ -328,11 +335,20 @@ def _install_hooks() -> None:
                 _note(Recorder._name, path)
         return fspath(path)
 
-    def noting_joined(*parts: Any) -> Any:
-        path = join(*parts)
+    def noting_joined(a: Any, *parts: Any) -> Any:
+        path = join(a, *parts)
         if watching() and _author_of(sys._getframe(1).f_code.co_filename) == "user":
             _note(Recorder._name, path)
         return path
+
+    def noting_absence(exists: Callable[..., bool]) -> Callable[..., bool]:
+        def noted(path: Any, **keywords: Any) -> bool:
+            found = exists(path, **keywords)
+            if not found and watching() and _author_of(sys._getframe(1).f_code.co_filename) == "user":
+                _note(Recorder._miss, path)
+            return found
+
+        return noted
 
     def watching_thread(self: Any) -> None:
         if recorder := watching():
@@ -353,11 +369,16 @@ def _install_hooks() -> None:
         (PurePath, "__str__", noting_text),
         (os, "fspath", noting_name),
         (os.path, "join", noting_joined),
+        (os.path, "exists", noting_absence(os.path.exists)),
+        (os.path, "isfile", noting_absence(os.path.isfile)),
+        (Path, "exists", noting_absence(Path.exists)),
+        (Path, "is_file", noting_absence(Path.is_file)),
         (threading.Thread, "start", watching_thread),
         (ThreadPoolExecutor, "submit", watching_task),
     ):
         setattr(owner, name, functools.wraps(getattr(owner, name))(hook))
-    noting_name.__module__ = "os"  # Where pickle finds it.
+        if isinstance(owner, types.ModuleType):
+            hook.__module__ = owner.__name__  # Where pickle finds it.
     sys.addaudithook(audit)
 
 
