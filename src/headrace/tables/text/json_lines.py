@@ -58,16 +58,19 @@ def check_start(text: bytes) -> None:
 def survey_memory(text: bytes, room: int) -> tuple[int, int]:
     """Return the most that surveying takes beside copies of the text, and the most different keys that it may have.
 
-    Keys are counted only if a quick bound is more than `room`.
+    The quicker bounds are tried first, and the keys are counted only if those are more than `room`.
     """
-    codes = np.frombuffer(text, np.uint8)
-    objects, colons, commas = (int(np.count_nonzero(codes == ord(mark))) for mark in "{:,")
 
-    def memory(keys: int) -> tuple[int, int]:
+    def memory(objects: int, keys: int, items: int) -> tuple[int, int]:
         cells = min(objects * keys, max(_MOST_CELLS, objects * MOST_KEYS // 5))  # Python takes over from there.
-        return (KEY_BYTES + PLACE_BYTES) * keys + _CELL_BYTES * cells + _ITEM_BYTES * max(0, commas - colons), keys
+        return (KEY_BYTES + PLACE_BYTES) * keys + _CELL_BYTES * cells + _ITEM_BYTES * max(0, items), keys
 
-    if (bound := memory(colons))[0] <= room:
+    codes = np.frombuffer(text, np.uint8)
+    objects = int(np.count_nonzero(codes == ord("{")))
+    if (bound := memory(objects, len(text) // 6, len(text) // 2))[0] <= room:
+        return bound
+    colons, commas = (int(np.count_nonzero(codes == ord(mark))) for mark in ":,")
+    if (bound := memory(objects, colons, commas))[0] <= room:
         return bound
     # Text may hold any number of braces and commas, so only those outside strings count now.
     plain = text.replace(b"\\\\", b"__").replace(b'\\"', b"__") if b"\\" in text else text
@@ -75,7 +78,8 @@ def survey_memory(text: bytes, room: int) -> tuple[int, int]:
     quotes = codes == ord('"')
     outside = ~np.logical_xor.accumulate(quotes)
     objects, colons, commas = (int(np.count_nonzero((codes == ord(mark)) & outside)) for mark in "{:,")
-    return memory(_count_keys(codes, np.flatnonzero(quotes), np.flatnonzero((codes == ord(":")) & outside)))
+    keys = _count_keys(codes, np.flatnonzero(quotes), np.flatnonzero((codes == ord(":")) & outside))
+    return memory(objects, keys, commas - colons)
 
 
 def _count_keys(codes: NDArray[np.uint8], quotes: NDArray[np.intp], colons: NDArray[np.intp]) -> int:
