@@ -20,6 +20,7 @@ class Ingredient(NamedTuple):
     value: str
     store: Callable[[str, int], object] = lambda name, setting: None  # Puts the setting where the script finds it.
     is_identified: bool = True
+    has_state: bool = False  # It changes from item to item, so half of a job cannot be kept.
 
 
 def _file(pattern, content="@"):
@@ -84,6 +85,7 @@ INGREDIENTS = {
     "memoryview": Ingredient("$ = memoryview(bytes([@]))", "$[0]"),
     "generator": Ingredient("$ = (n for n in [@] * 1000)", "next($)", is_identified=False),
     "filled cache": Ingredient("$ = {}", "$.setdefault('n', @)"),
+    "items seen": Ingredient("$ = []", "$.append(0) or len($) - number - 1 + @", has_state=True),
     "module's function": Ingredient("import $", "$.get()", _file("$.py", _FUNCTION)),
     "module by getattr": Ingredient("import $", "getattr($, 'GET'.lower())()", _file("$.py", _FUNCTION)),
     "installed class": Ingredient("from $ import Get as $", "$()()", _file("site-packages/$.py", _CLASS)),

@@ -4,6 +4,7 @@ The rerun must refuse or give what a fresh run gives. With no change, it may nei
 """
 
 import contextlib
+import importlib
 import json
 import os
 import random
@@ -67,12 +68,18 @@ _SOURCES = {  # The pipeline, and how its function gets an item's number and tex
     "numbered files": ("hr.items(range({count}))", "item, Path(f'in/{item:03}.txt').read_text()"),
     "records": ("hr.records('rows.jsonl', cache='memory')", "item['number'], item['text']"),
 }
+_IMPORTED_ONCE = (  # Or else each fork would.
+    *(f"headrace.{name}" for name in ("api.files", "api.each", "api.records", "filesets.job", "tables.writing")),
+    *("tqdm", "importlib.metadata", "pyarrow.json", "pyarrow.compute", "pyarrow.dataset", "pandas"),
+)
 _HARMLESS = ("nothing", "a comment", "an unrelated file", "an unrelated variable", "a line in the log")
 
 
 class Reruns:
     def __init__(self, root):
         self._folder, self.tally = root / "job", Counter()
+        for module in _IMPORTED_ONCE:
+            importlib.import_module(module)
 
     def case(self, seed, say):
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -98,13 +105,14 @@ class Reruns:
             assert change not in _HARMLESS or unidentified, "That is a false alarm."
             assert job.stored() == kept, "It was refused after it had begun."
             assert job.run("overwrite", job_id=4).get("finished"), "It cannot be overwritten."
-        elif change in _HARMLESS and not unidentified:
+        elif change in _HARMLESS and not unidentified and not job.must_start_over():
             job.check_nothing_was_redone(kept, again["reused"])
         assert job.results(job.output) == job.expected(), "Its results are not those of the present job."
         if change not in _HARMLESS:
             assert job.run(job_id=5, output=f"fresh-{job.output}").get("finished")
             assert job.results(f"fresh-{job.output}") == job.results(job.output), "A fresh run gives other results."
         outcome = "were refused" if refused else "went on" if change in _HARMLESS else "were done again"
+        outcome += ", for a value that cannot be identified" * (refused and unidentified)
         self.tally.update(
             [
                 f"with {'no change' if change in _HARMLESS else 'a change'} {outcome}",
@@ -168,6 +176,9 @@ class _RandomJob:
         else:
             assert (ending := in_fork(script)).returned, str(ending)
         return json.loads(Path("ending.json").read_text())
+
+    def must_start_over(self):
+        return self.is_interrupted and any(INGREDIENTS[kind].has_state for kind in self.settings)
 
     def calls(self):
         return [int(line) for line in Path("calls.log").read_text().split()]
