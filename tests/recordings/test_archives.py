@@ -73,3 +73,12 @@ def test_changed_samples_get_no_meta_and_an_archive_that_lost_its_own_is_not_fin
     (tmp_path / "raw.meta").unlink()
     with pytest.raises(hr.OutputError, match=r"raw\.meta is missing"):
         hr.recording(raw[0]).write(tmp_path / "raw.cbin")
+
+
+def test_an_archive_inside_its_runs_folder_counts_only_once_the_raw_file_has_gone(raw):
+    path, rows = raw
+    for done in (2, 0):
+        assert hr.recording(path.parent).write(path.parent / "kept" / f"{path.stem}.cbin", **QUIET).done == done
+    for file in (path, path.with_suffix(".meta")):
+        file.unlink()
+    np.testing.assert_array_equal(hr.recording(path.parent).read(), rows[:, :-1])
