@@ -113,6 +113,12 @@ def test_times_that_are_set_in_spikeinterface_replace_the_files(run):
     assert_times(hr.recording(spre.rectify(timed).frame_slice(10, None)).times(0, SAMPLES - 10), dropped[10:])
 
 
+def test_a_phase_shift_by_other_delays_than_the_files_is_warned_of(rows, tmp_path):
+    spikeglx(tmp_path, rows, catGTCmdline0="CatGT -dir=D:/data -run=run -ap")  # It has undone the delays already.
+    with pytest.warns(hr.HeadraceWarning, match="ADC delays for 6 of the channels .* are not those"):
+        hr.recording(spre.phase_shift(theirs(tmp_path)))
+
+
 def test_a_chain_that_the_sync_channel_cannot_follow_says_so(run, tmp_path):
     chain = spre.resample(theirs(run).select_segments(0), 20_000)
     assert "The sync channels cannot follow" in str(hr.recording(chain).write(tmp_path / "x.bin", **QUIET))

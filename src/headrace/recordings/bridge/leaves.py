@@ -17,6 +17,9 @@ from headrace.recordings.readers.outputs import find_output
 from headrace.recordings.sidecar import ZARR_TRACES, cbin_index
 from headrace.recordings.source import ArraySource, FileSource, Relabelled, Source, Table
 
+OTHER_DELAYS = "SpikeInterface's ADC delays"
+_SAME_DELAY_SAMPLES = 0.075  # Less than one of the 13 steps in a sample of Neuropixels 1.0.
+
 
 def _columns(
     table: Table, wanted: Any, facts: Facts, metadata: list[Path], notes: list[str], own: FileSource | None = None
@@ -83,7 +86,21 @@ def _neo(segment: Any, recording: Any, facts: Facts) -> Built:
     notes = _changed_settings(reader, segment.segment_index, str(stream["name"]))
     meta = path.with_suffix(".meta")
     own = _own(path) if meta.is_file() or path.name == openephys.DATA else None
+    notes += _other_delays(recording, own) if own else []
     return _columns(table, slice(None) if wanted is None else wanted, facts, [meta], notes, own)
+
+
+def _other_delays(recording: Any, own: FileSource) -> list[str]:
+    """Return a note where SpikeInterface's ADC delays are not the file's, as after a Channel Map or CatGT."""
+    theirs, ours = recording.get_property("inter_sample_shift"), own.facts.sample_shifts
+    if theirs is None or ours is None or theirs.shape != ours.shape:
+        return []
+    if not (differing := np.count_nonzero(np.abs(theirs - ours) > _SAME_DELAY_SAMPLES)):
+        return []
+    return [
+        f"{OTHER_DELAYS} for {differing} of the channels of {own.name} are not those that its metadata gives. "
+        "For a phase shift with the right ones, give the file itself to hr.recording."
+    ]
 
 
 def _changed_settings(reader: Any, segment: int, stream: str) -> list[str]:
