@@ -50,7 +50,7 @@ class ReadLog:
     def add(self, reads: Reads) -> Reads:
         """Take in a `Read` event's or a `CodeIdentity`'s reads, and return the entries that must now be stored."""
         with self._lock:
-            new = {}
+            new: Reads = {}
             for key, observed in reads.items():
                 if tree := self._tree_around(key):  # It covers what is read there, unless the code also writes there.
                     if observed == WRITTEN and not os.path.isdir(key.removeprefix("file:")):

@@ -363,7 +363,7 @@ def _install_hooks() -> None:
     get_variable, list_variables = type(os.environ).__getitem__, type(os.environ).keys
     path_text, fspath, join = PurePath.__str__, os.fspath, os.path.join
     start_thread, submit = threading.Thread.start, ThreadPoolExecutor.submit
-    for owner, name, hook in (
+    hooks: list[tuple[Any, str, Any]] = [
         (type(os.environ), "__getitem__", noting_variable),
         (type(os.environ), "keys", noting_copy),
         (PurePath, "__str__", noting_text),
@@ -375,7 +375,8 @@ def _install_hooks() -> None:
         (Path, "is_file", noting_absence(Path.is_file)),
         (threading.Thread, "start", watching_thread),
         (ThreadPoolExecutor, "submit", watching_task),
-    ):
+    ]
+    for owner, name, hook in hooks:
         setattr(owner, name, functools.wraps(getattr(owner, name))(hook))
         if isinstance(owner, types.ModuleType):
             hook.__module__ = owner.__name__  # Where pickle finds it.
