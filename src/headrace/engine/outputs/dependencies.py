@@ -108,24 +108,30 @@ class Dependencies:
             if not self._is_output(_path_of(key)) and (why := changed_since({key: seen}, stored_at())):
                 if not any(not is_object(path) and os.path.abspath(path) == _path_of(key) for path in self.inputs):
                     return why
-        log = ReadLog(is_output=self._is_output)
-        log.load(unchecked := {key: entry for key, entry in entries.items() if self._holding.get(key) != entry})
-        if not (sentence := log.changed()):
-            self._holding |= unchecked
-        return sentence
+        return self._changed(entries)
+
+    def refuse_if_changed(self, work: Path, entries: Mapping[str, str]) -> None:
+        if why := self._changed(entries):
+            raise _out_of_date(work, why)
 
     def refuse_if_outdated(
         self, work: Path, fingerprint: Fingerprint, entries: Mapping[str, str], stored_at: Clock
     ) -> None:
         if why := self.outdated(fingerprint, entries, stored_at):
-            hint = " For later runs to pass over such a change, also give it a version=." * (not why.startswith(_INPUT))
-            raise OutputError(f"{work} is out of date. {why} Pass {OVERWRITE} to write it again.{hint}")
+            raise _out_of_date(work, why)
 
     def refuse_if_unidentified(self, work: Path, done: Iterable[int], part: Part | None) -> None:
         """Raise if this run would pass over tasks of its own. The parts of a first write meet only each other's."""
         name = next((name for code in self._job.code for name in code.unidentified), None)
         if name and (not part or any(map(numbers_in(part, self._job.tasks or 1).__contains__, done))):
             raise OutputError(f"{work} is from an earlier run. {note_on_unidentified(name)}")
+
+    def _changed(self, entries: Mapping[str, str]) -> str | None:
+        log = ReadLog(is_output=self._is_output)
+        log.load(unchecked := {key: entry for key, entry in entries.items() if self._holding.get(key) != entry})
+        if not (sentence := log.changed()):
+            self._holding |= unchecked
+        return sentence
 
     def _newer_input(self, seconds: float) -> Path | None:
         """Return an input that has been written, replaced or moved since a time."""
@@ -146,6 +152,11 @@ class Dependencies:
         with self._lock:
             if reads and (new := self._log.add(reads)):
                 self._unstored.append(new)
+
+
+def _out_of_date(work: Path, why: str) -> OutputError:
+    hint = " For later runs to pass over such a change, also give it a version=." * (not why.startswith(_INPUT))
+    return OutputError(f"{work} is out of date. {why} Pass {OVERWRITE} to write it again.{hint}")
 
 
 def _path_of(key: str) -> str:

@@ -8,6 +8,7 @@ import contextlib
 import errno
 import functools
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from headrace.engine.options import Options
 from headrace.engine.outputs.dependencies import Dependencies, refuse_to_share, starting_over
 from headrace.engine.outputs.journal import Job, Journal, Progress
 from headrace.engine.outputs.objects import ObjectStaging
-from headrace.engine.outputs.ownership import Busy, Claim, Patience
+from headrace.engine.outputs.ownership import Busy, Claim, Patience, living_owners
 from headrace.engine.outputs.place import OVERWRITE, finished_there, is_own_path, refuse_inputs
 from headrace.engine.outputs.sink import Counts, Sink, Stored, Worthless
 from headrace.engine.outputs.staging import Staging
@@ -298,7 +299,11 @@ class Output:
         if progress.done:
             self._refuse_to_resume(progress)
         elif not self._is_current():
-            return False
+            if not living_owners(self._staging.folder, time.time()):
+                return False
+            # A file that has changed may be one that a living part writes, as its first task will record.
+            others = {key: entry for key, entry in progress.reads.items() if key.startswith("variable:")}
+            self.dependencies.refuse_if_changed(self._staging.folder, others)
         if progress.stateful:
             raise refuse_to_share(progress.stateful)
         return not progress.done or self.sink.holds(self._staging.files, progress.done)
