@@ -119,7 +119,7 @@ def run_each(
             survey = Survey(places, ledger, code, options, trace)
             survey.take(indices)
         publisher = Publisher(places, ledger, survey.reads, options)
-        publisher.check, publisher.resumes = claim.check, bool(survey.reused)
+        publisher.check, publisher.leaves_gaps = claim.check, survey.leaves_gaps
         if survey.todo:
             job = _Job(places, survey.todo, stages, Stage("save", save, version=version), seed, held)
             total, speed = survey.reused + len(survey.todo), lambda rate: f"{rate:,.{1 if rate >= 1 else 3}f} items/s"

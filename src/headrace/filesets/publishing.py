@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.engine.options import Options
-from headrace.engine.outputs.dependencies import refuse_to_share, words_on_state
+from headrace.engine.outputs.dependencies import refuse_to_resume, refuse_to_share, words_on_state
 from headrace.engine.outputs.inputs import paths_in
 from headrace.engine.plan import Chunk, Failure, Task
 from headrace.engine.reads import MISSING, WRITTEN, Read
@@ -47,7 +47,7 @@ class _Pending:
 class Publisher:
     def __init__(self, places: Places, ledger: Ledger, reads: ItemReads, options: Options) -> None:
         self.done = self.failed = 0
-        self.resumes = False  # Whether the run passes over finished items.
+        self.leaves_gaps = False  # Whether the items that it passes over may have changed a function's state.
         self.stateful = False
         self.progress = Trace()  # Of items, where the run's own trace is of tasks.
         self.problem: OutputError | None = None
@@ -93,8 +93,8 @@ class Publisher:
             self._ledger.append([{"stateful": words}], sync=True)
         if self._options.is_shared:
             raise refuse_to_share(words)
-        if self.resumes:
-            raise OutputError(f"{self._places.template.text} cannot be resumed, because {words}. Run the job again.")
+        if self.leaves_gaps:
+            raise refuse_to_resume(self._places.template.text, words)
 
     def publish(self, batch: Sequence[Staged]) -> list[None]:
         """A batch shares the waits for the disk: one for its data, one for the journal, and one for its names."""

@@ -60,10 +60,16 @@ class Survey:
         self._needed: set[Log] = set()  # The logs that still say something.
         self._carried: set[Log] = set()  # Those whose shared reads this run's log has taken over.
         self._stateful, self._moved_up = "", False
+        self._gaps, self._reused_from = False, set[Log]()
         self._lines: IO[bytes]  # For the journal.
         self._has_news = False  # Whether any of those is about an item.
         self._namesakes = Namesakes(places.template)
         self.reads = ItemReads(places.is_output, self._keep)
+
+    @property
+    def leaves_gaps(self) -> bool:
+        """Whether the finished items may have changed a state unseen. See `is_steady_start`."""
+        return bool(self.reused) and (self._gaps or self.reused == len(self._reused_from))
 
     def take(self, indices: Sequence[int]) -> None:
         with tempfile.SpooledTemporaryFile(_HELD_BYTES, dir=str(self._ledger.staging)) as self._lines:
@@ -196,6 +202,8 @@ class Survey:
         if name := self._code.unidentified or unidentified_in(stamp):
             raise OutputError(f"{places.template.text} has outputs from an earlier run. {note_on_unidentified(name)}")
         self.reused += 1
+        self._gaps |= bool(self.todo) or not log.watched
+        self._reused_from.add(log)
         self._stateful = self._stateful or log.stateful
         self._moved_up |= record.number != places.number(look.number)
         folder = places.folder_of([look.path] if look.path else [])

@@ -26,6 +26,7 @@ from headrace.host.objects.paths import locate, resolved
 from headrace.host.objects.urls import is_object, text_of
 from headrace.host.process import release_freed_memory
 from headrace.host.storage import file_system
+from headrace.streams.open_budget import open_sources
 from headrace.streams.recipe import Batch, Recipe, Shape
 from headrace.streams.sections import Grid
 from headrace.streams.stream import Stream, warn_of_skipped
@@ -98,11 +99,14 @@ class _Writer:
         pack = last_pack(recipe)
         self.sink = RecordSink(target, shard_bytes, pack.length if pack else None, self._in_parallel)
         encoders.prepare(self.sink.encoder)
-        self._needs = functools.partial(encoders.join_memory, self.sink.encoder, remote=is_object(target))
-        shape = Shape("arrow", ragged=True, written=True)
-        self.stream = Stream(
-            _in_batches(recipe, tasks), options, shape, writing=lambda: self._needs(_known_size(recipe))
+        open_sources(recipe, options)
+        size = min(_known_size(recipe), self.sink.shard_bytes or math.inf)
+        columns = max(len(source.row_types.columns) for source, _ in recipe.sources()) if size else 0
+        self._needs = functools.partial(
+            encoders.join_memory, self.sink.encoder, remote=is_object(target), columns=columns
         )
+        shape = Shape("arrow", ragged=True, written=True)
+        self.stream = Stream(_in_batches(recipe, tasks), options, shape, writing=lambda: self._needs(size))
         self._trace = self.stream.relay.branch(["fragments", "write"], counted=True, consumed=False, fed=True)
         self.stream.relay.switch(trace)
 

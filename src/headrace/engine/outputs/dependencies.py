@@ -59,12 +59,6 @@ class Dependencies:
     def see_reads(self, event: Read) -> None:
         self._add(event.reads)
 
-    def see_state(self, event: CarriesState, *, shared: bool) -> None:
-        """Note a stage that carries state. That is an error where machines share the work."""
-        self.stateful = self.stateful or words_on_state(event)
-        if shared:
-            raise refuse_to_share(self.stateful)
-
     def inherit(self, entries: Mapping[str, str]) -> None:
         """Take over the reads of an earlier run whose results are kept."""
         with self._lock:
@@ -177,6 +171,18 @@ def note_on_no_resuming(unidentified: str) -> str:
 
 def words_on_state(event: CarriesState) -> str:
     return f"stage {event.name} carries {event.variable} from item to item"
+
+
+def is_steady_start(done: Collection[int]) -> bool:
+    """Return whether a run may pass over these tasks even if a function then proves to carry state.
+
+    They must be the first ones. Two or more of those have shown that the state did not change before their end.
+    """
+    return not done or (len(done) > 1 and min(done) == 0 and max(done) == len(done) - 1)
+
+
+def refuse_to_resume(output: object, stateful: str) -> OutputError:
+    return OutputError(f"{output} cannot be resumed, because {stateful}. Run the job again, and it starts afresh.")
 
 
 def starting_over(stateful: str) -> str:

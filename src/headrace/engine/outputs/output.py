@@ -15,7 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from headrace.engine.options import Options
-from headrace.engine.outputs.dependencies import Dependencies, refuse_to_share, starting_over
+from headrace.engine.outputs.dependencies import (
+    Dependencies,
+    is_steady_start,
+    refuse_to_resume,
+    refuse_to_share,
+    starting_over,
+    words_on_state,
+)
 from headrace.engine.outputs.journal import Job, Journal, Progress
 from headrace.engine.outputs.objects import ObjectStaging
 from headrace.engine.outputs.ownership import Busy, Claim, Patience, living_owners
@@ -52,7 +59,8 @@ class Output:
         self._kept: dict[str, Any] = {}
         self._journalled = job.fingerprint  # The journal's name for this job, which may be its former one.
         self._finished_at = functools.partial(modified_at, self.path)
-        self._reopening = self._resumed_unwatched = False
+        self._reopening = self._is_open = False
+        self._leaves_gaps = False  # Whether the tasks that it passes over may have changed a function's state.
         self.dependencies = Dependencies(job, functools.partial(is_own_path, sink, path_resolver()))
         if job.code or options.share:
             trace.listen(Read, self.dependencies.see_reads)
@@ -123,8 +131,8 @@ class Output:
             self._journal.open(self._journalled, durable=options.durable, parts=parts)
             if not options.share:
                 self.dependencies.begin(outputs_are_ours=lambda: bool(self.sink.stored()), trace=self._trace)
-            if reads := self.dependencies.take():
-                self._journal.record({}, reads=reads)
+            if (reads := self.dependencies.take()) or self.dependencies.stateful:
+                self._journal.record({}, reads=reads, stateful=self.dependencies.stateful)
             for name, value in self._kept.items():
                 self._journal.keep_fitted(name, value)
             staging.make_files()
@@ -133,6 +141,8 @@ class Output:
                 for folder in (staging.files, staging.folder, self.path.parent):
                     sync_path(folder)
             then()
+            self._is_open = True
+            self._leaves_gaps |= not is_steady_start([self.numbers.get(key, -1) for key in self.done])
             if self.claim and self.claim.owner.brief:
                 self.claim.narrow(options.part or WHOLE)
 
@@ -164,8 +174,8 @@ class Output:
             if tasks:
                 if self._options.durable:
                     self.sink.flush()
-                numbers, rests_on = [self.numbers[key] for key in tasks if key in self.numbers], self.dependencies
-                self._journal.record(tasks, numbers, reads=rests_on.take(), stateful=rests_on.stateful)
+                numbers = [self.numbers[key] for key in tasks if key in self.numbers]
+                self._journal.record(tasks, numbers, reads=self.dependencies.take())
                 self.done.update(tasks)
 
     def finish(self) -> None:
@@ -358,11 +368,14 @@ class Output:
         return not self.dependencies.outdated(self._journalled, reads, self._journal.began_at)
 
     def _see_state(self, event: CarriesState) -> None:
-        self.dependencies.see_state(event, shared=self._options.is_shared)
-        if self._resumed_unwatched:  # The tasks that were passed over may have changed that state too.
-            with self._recording:
-                self._journal.record({}, stateful=self.dependencies.stateful)
-            raise OutputError(f"{self.path} cannot be resumed: {self.dependencies.stateful}. Run the job again.")
+        words = self.dependencies.stateful = self.dependencies.stateful or words_on_state(event)
+        if self._is_open:
+            with self._recording, self._explaining():
+                self._journal.record({}, stateful=words)
+        if self._options.is_shared:
+            raise refuse_to_share(words)
+        if self._leaves_gaps:
+            raise refuse_to_resume(self.path, words)
 
     def _refuse_if_read(self) -> None:
         if read := min(self.dependencies.outputs_read, default=None):
@@ -417,6 +430,8 @@ class Output:
                 )
             self._journalled = earlier.fingerprint
             if progress.done and progress.stateful:
+                if self._options.is_shared:
+                    raise refuse_to_share(progress.stateful)
                 self._trace.warn(starting_over(progress.stateful))
                 progress.done.clear()
             elif progress.done:
@@ -427,7 +442,7 @@ class Output:
                 )
             if progress.done and self.sink.holds(staging.files, progress.done):
                 self.done, self._unsynced = progress.done, progress.unsynced
-                self._resumed_unwatched = progress.unwatched
+                self._leaves_gaps = progress.unwatched
                 return
             if progress.done:
                 self._trace.warn(f"Files are missing from {staging.folder}, so the job starts again.")
