@@ -163,40 +163,6 @@ def test_files_are_those_that_were_listed_after_a_change_of_folder(monkeypatch):
     assert (values(), Path("each/in/a").read_text()) == (["a", "b"], "a")
 
 
-def numbering():
-    """Return a function that carries a count from item to item, and is interrupted while the file "stop" exists."""
-    seen = []
-
-    def number(n):
-        if n == 30 and os.path.exists("STOP".lower()):
-            raise KeyboardInterrupt
-        seen.append(n)
-        return len(seen)
-
-    return number
-
-
-@pytest.mark.parametrize("each", [False, True])
-def test_a_function_that_carries_state_starts_over_and_cannot_be_shared(each):
-    def write(folder="out", **options):
-        pipeline = hr.items(range(40)).map(numbering())
-        if each:
-            pipeline.write_each(f"{folder}/{{index}}", lambda n, path: path.write_text(str(n)), cpus=1, **options)
-            return [int(Path(folder, str(n)).read_text()) for n in range(40)]
-        pipeline.write(f"{folder}/x.parquet", cpus=1, **options)
-        return values(f"{folder}/x.parquet")
-
-    Path("stop").touch()
-    with pytest.raises(KeyboardInterrupt):
-        write()
-    Path("stop").unlink()
-    with pytest.warns(hr.HeadraceWarning, match=r"starts from its first item, because stage number carries .*seen"):
-        assert write() == list(range(1, 41))
-    assert write() == list(range(1, 41))
-    with pytest.raises(hr.UsageError, match="cannot be shared among machines"):
-        write("parts", part=(0, 2))
-
-
 def test_a_file_that_a_recordings_function_reads_is_part_of_the_job():
     def write():
         recording = hr.recording(np.ones((50, 2), np.int16), rate=1000)

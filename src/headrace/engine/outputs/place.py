@@ -90,7 +90,7 @@ def _occupied(path: Path) -> bool:
 def _mark(path: Path) -> object:
     """Return what all the names of one file have in common."""
     if is_object(path):
-        return path
+        return path.resolve()
     try:
         status = path.stat()
     except (OSError, ValueError):
