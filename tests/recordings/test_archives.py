@@ -5,10 +5,10 @@ import shutil
 import numpy as np
 import pytest
 import spikeglx as ibl
-from spikeinterface.extractors import read_cbin_ibl
+from spikeinterface.extractors import read_cbin_ibl, read_spikeglx
 
 import headrace as hr
-from tests.recordings.made import spikeglx_from
+from tests.recordings.made import noise, spikeglx, spikeglx_from
 
 QUIET = {"progress": False, "durable": False}
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
@@ -49,6 +49,17 @@ def test_a_slice_of_an_archive_is_an_archive_with_its_own_length_and_first_sampl
     before, after = (ibl.read_meta_data(each.with_suffix(".meta")) for each in (path, part))
     assert (after["firstSample"], after["fileSizeBytes"]) == (before["firstSample"] + 500, 8400 * 385 * 2)
     assert round(after["fileTimeSecs"] * after["imSampRate"]) == 8400
+
+
+def test_a_join_with_its_gap_filled_and_a_file_from_spikeinterface_are_archives(tmp_path):
+    rows = noise(300, 5)
+    for trigger in range(2):
+        spikeglx(tmp_path / "raw", rows, f"run_g0_t{trigger}.imec0.ap", firstSample=1000 + 400 * trigger)
+    bridged = hr.recording(read_spikeglx(tmp_path / "raw", stream_id="imec0.ap"), segment=1)
+    filled = hr.recording(tmp_path / "raw", gaps="zero")
+    for name, job, expected in (("a", bridged, rows), ("b", filled, np.concatenate([rows, 0 * rows[:100], rows]))):
+        job.write(path := tmp_path / f"{name}.imec0.ap.cbin", **QUIET)
+        np.testing.assert_array_equal(read_cbin_ibl(cbin_file_path=path, load_sync_channel=True).get_traces(), expected)
 
 
 def test_an_archive_beside_its_raw_file_shares_its_meta_and_never_replaces_another(raw, tmp_path):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from headrace.recordings.facts import INT16, Facts
+from headrace.recordings.filling import Filled
 from headrace.recordings.source import Concatenation, Relabelled, Source
 from headrace.recordings.steps import Slicing
 
@@ -32,7 +33,7 @@ def _keeps_rows(source: Source) -> bool:
         return source.spikeglx_meta is not None
     if (steps := getattr(source, "steps", None)) is not None:
         return all(isinstance(step, Slicing) for step in steps)
-    return isinstance(source, (Concatenation, Relabelled))
+    return isinstance(source, (Concatenation, Filled, Relabelled))
 
 
 def _resized(content: bytes, size: int, facts: Facts) -> bytes:
