@@ -52,7 +52,7 @@ def changes_in(words: Sequence[NDArray[Any]], first: int) -> NDArray[np.int64]:
 
 
 def _low_bits(values: NDArray[Any]) -> NDArray[np.int64]:
-    return np.nan_to_num(values, posinf=0, neginf=0).astype(np.int64) & 0xFFFF
+    return np.asarray(np.nan_to_num(values, posinf=0, neginf=0), np.int64) & 0xFFFF
 
 
 def runs_of(flags: NDArray[np.bool_]) -> NDArray[np.int64]:
