@@ -251,6 +251,15 @@ def test_a_sorters_results_in_an_output_and_the_working_folder_are_never_replace
             job.write(path)
 
 
+@pytest.mark.parametrize(("name", "own"), [("out", "events.npy"), ("out.zarr", "events")])
+def test_a_users_own_events_in_an_output_are_never_replaced(tmp_path, name, own):
+    job = hr.recording(noise(10, 2), rate=RATE)
+    job.write(tmp_path / name)
+    (tmp_path / name / own).write_text("precious")
+    with pytest.raises(hr.OutputError, match="other files, such as events"):
+        job.write(tmp_path / name, overwrite=True)
+
+
 def test_a_short_output_needs_no_room_for_long_margins(raw, out):
     assert hr.recording(raw).highpass(0.5).slice(100, 200).write(out, memory="60MB").done == 1
 

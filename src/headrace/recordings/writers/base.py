@@ -12,7 +12,17 @@ from numpy.typing import NDArray
 from headrace.engine.outputs.sink import Stored
 from headrace.host.objects.paths import pinned
 from headrace.recordings.events import FoundEvents
-from headrace.recordings.sidecar import ZARR_TRACES, Encoding, Layout, Provenance, Sidecar, find_damage, read_sidecar
+from headrace.recordings.sidecar import (
+    FOLDER_EVENTS,
+    ZARR_EVENTS,
+    ZARR_TRACES,
+    Encoding,
+    Layout,
+    Provenance,
+    Sidecar,
+    find_damage,
+    read_sidecar,
+)
 from headrace.recordings.source import Rows, rows_room
 from headrace.recordings.workspace import Workspace
 
@@ -21,7 +31,7 @@ if TYPE_CHECKING:
 
 _PARTS = re.compile(
     r"(headrace|binary|si_folder|probe|kilosort_probe|probegroup|provenance|annotations|zarr)\.json"
-    r"|(traces|times)_cached_seg\d+\.(raw|npy)|(traces|times|sync)_seg\d+|sync\.npy|events(\.npy)?|properties|channel_ids|t_starts"
+    r"|(traces|times)_cached_seg\d+\.(raw|npy)|(traces|times|sync)_seg\d+|sync\.npy|properties|channel_ids|t_starts"
     r"|\.z(group|attrs|metadata)|provenance\.pkl|\.DS_Store"
 )
 
@@ -92,10 +102,14 @@ class RecordingSink:
         return sidecar and sidecar.stored._replace(damage=find_damage(self.layout(pinned(self.path)), sidecar))
 
     def strangers(self) -> list[str]:
-        """Anything that neither we nor SpikeInterface put in a recording's folder, such as a sorter's results."""
+        """Return what neither we nor SpikeInterface put in a recording's folder, such as a sorter's results."""
         names = sorted(path.name for path in pinned(self.path).iterdir())
         recognised = {"headrace.json", "si_folder.json", ZARR_TRACES}.intersection(names)
-        return [name for name in names if not (recognised and _PARTS.fullmatch(name))]
+        others = [name for name in names if not (recognised and _PARTS.fullmatch(name))]
+        events = ZARR_EVENTS if ZARR_TRACES in names else FOLDER_EVENTS  # A user's own may well have that name.
+        if events in others and (sidecar := self.sidecar()) and sidecar.provenance.events is not None:
+            others.remove(events)
+        return others
 
 
 def contiguous(part: NDArray[Any], rows: int, space: Workspace) -> NDArray[Any]:
