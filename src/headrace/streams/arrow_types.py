@@ -136,7 +136,13 @@ def _has_shape(array: pa.Array, tensor: pa.FixedShapeTensorType) -> bool:
 
 
 def _lists(values: Sequence[Any], stored: pa.DataType, infer: Infer) -> pa.Array:
-    items = as_stored(_flat(values), stored.value_type, infer)
+    first = next((item for value in filter(None, values) for item in value if item is not None), None)
+    if type(first) in (int, float) and not _types.is_nested(
+        stored.value_type
+    ):  # Tokens, which are worth a quicker way.
+        items = _in_stored_layout(_narrowed(infer(values).flatten(), plain_type(stored.value_type)), stored.value_type)
+    else:
+        items = as_stored(_flat(values), stored.value_type, infer)
     lists = pa.ListArray.from_arrays(_offsets(values), items, mask=_nulls(values))
     return _in_stored_layout(lists, stored) if items.type == stored.value_type else lists
 

@@ -23,9 +23,9 @@ def window_memory(
     room: int,
     ask_for: Callable[[int], str],
     trace: Trace,
-    reader: Reader | None = None,
+    reader: Reader,
     *,
-    functions: bool = False,
+    functions: bool,
 ) -> int:
     """Return the bytes to set aside for the source's windows, and tell the reader how to keep to them.
 
@@ -34,7 +34,7 @@ def window_memory(
     """
     layout = source.layout
     assert layout
-    task = 3 * (reader.stage.memory or 0) // 2 if reader else 0  # With the batch that the loop still holds.
+    task = 3 * (reader.stage.memory or 0) // 2  # With the batch that the loop still holds.
     memory, what, other_window = layout.memory_in_order(), "that", ""
     if ordering.shuffle:
         window, order = ordering.window(layout), ordering.order(source.length, layout, 0, ordering.place(), ())
@@ -50,7 +50,7 @@ def window_memory(
     needed, spilling = memory.in_memory, max(memory.least, memory.on_disk + task)
     # A function of large rows, such as images, makes large batches.
     shared = functions and layout.record_bytes >= _LARGE_RECORD_BYTES and needed - memory.on_disk > _LARGE_WINDOWS_BYTES
-    if reader and ordering.shuffle and (needed + task > room or (shared and needed > room / 2)) and _can_spill(memory):
+    if ordering.shuffle and (needed + task > room or (shared and needed > room / 2)) and _can_spill(memory):
         if spilling <= room:
             needed, reader.spill_folder = memory.on_disk, str(scratch_folder())
             trace.note(
@@ -68,8 +68,7 @@ def window_memory(
         )
     decoding = max(1, layout.readers.decoding)
     others = min((room - needed - task) // 3 // decoding, cpu_limit().amount - 1, len(layout.counts) - 1)
-    if reader:
-        reader.decoders = 1 + max(0, others)
+    reader.decoders = 1 + max(0, others)
     return needed + max(0, others) * decoding
 
 

@@ -12,18 +12,16 @@ from headrace.errors import InputError
 from headrace.streams.arrow import record_batch, typed_rows
 from headrace.streams.arrow_types import plain_type
 from headrace.streams.collate import columns_of
-from headrace.streams.recipe import RowTypes, StoredColumn
+from headrace.streams.recipe import RowTypes
 from headrace.tables.retyping import types_within, with_wide_dictionaries
 
 
-def table_of(
-    values: list[Any], *, batched: bool, schema: pa.Schema | None, types: RowTypes | None = None
-) -> pa.Table | None:
+def table_of(values: list[Any], *, batched: bool, schema: pa.Schema | None, types: RowTypes) -> pa.Table | None:
     """Return the values as a table, or None for no rows.
 
     `schema` is the source's, where rows reach the output unchanged. `types` has the stored columns in any case.
     """
-    types = RowTypes(schema, types.columns if types else {each.name: StoredColumn(each) for each in schema or ()})
+    types = RowTypes(schema, types.columns)
     if batched or (values and _is_table(values[0])):
         made = (_of_batch(each, types) if batched or _is_table(each) else _of_rows([each], types) for each in values)
         tables = [table for table in made if table.num_rows]
