@@ -97,6 +97,7 @@ READERS = {
     "text": lambda: (hr.items(["out/0.npy"]), str),
     "link": lambda: (hr.items([("x", Path("link"))]), str),
     "data set": lambda: (hr.items(Names()), str),
+    "mapped": lambda: (hr.items(np.load("out/0.npy", mmap_mode="r")), str),
     "records": lambda: (hr.records("out/0.npy"), str),
     "own": lambda: (hr.items(range(2)), lambda n: np.load(f"out/{n}.npy")),
     "a later item's": lambda: (hr.items(range(40)), lambda n: np.load(f"out/{n - 39}.npy") if n == 39 else n),

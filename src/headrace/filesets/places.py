@@ -8,6 +8,7 @@ import stat
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from headrace.engine.fingerprint import CodeIdentity
 from headrace.engine.items import is_plain
 from headrace.engine.outputs.inputs import paths_among, paths_in, tree_of
 from headrace.errors import OutputError, UsageError
@@ -115,7 +116,7 @@ class Places:
             raise self.guard.refusal(name)
         if ours:
             return
-        if path in self._held:
+        if path in self._held or path in self._files_of_data_set:
             raise self.guard.refusal(name)
         if is_folder(path):
             if os.listdir(path):
@@ -139,6 +140,12 @@ class Places:
     @functools.cached_property
     def _recorded(self) -> NameSet:
         return NameSet(name for record in self.history.values() for name in record.outputs)
+
+    @functools.cached_property
+    def _files_of_data_set(self) -> set[str]:
+        """The files that a lazy data set names or has open. Finding them may take long, so it is seldom asked for."""
+        is_lazy = not self.lists_inputs and not self._files
+        return set(map(os.path.realpath, CodeIdentity(self.sequence).files)) if is_lazy else set()
 
     def _names_its_output(self, index: int, record: Record) -> bool:
         """Return whether the item, such as a pair of a source and a target, named this output before there was one."""

@@ -13,7 +13,8 @@ from headrace.engine.fingerprint import CodeIdentity, digest, note_on_missing_so
 from headrace.engine.outputs.dependencies import with_version
 from headrace.engine.outputs.inputs import paths_among, sample_of, tree_of
 from headrace.engine.outputs.journal import Job
-from headrace.engine.outputs.place import is_own_path
+from headrace.engine.outputs.place import is_own_path, refuse_inputs
+from headrace.engine.outputs.staging import Staging
 from headrace.engine.plan import Stage
 from headrace.engine.trace import Trace
 from headrace.errors import InputError
@@ -104,6 +105,8 @@ class WriteIdentity:
         if hasattr(rows := source.rows(), "as_released"):  # The list of `hr.files`, which may be moved with its folder.
             return digest(rows.texts), CodeIdentity(rows.as_released()).former_digest
         code = CodeIdentity(rows)
+        if source.fallible:  # A data set holds no path but those of its data.
+            refuse_inputs(self._sink, Staging(self._sink.path).folder, code.files, whole_folders=False)
         if not self._has_version and (source.fallible or code.unidentified):
             self._code.append(code)
         return code.digest, code.former_digest
