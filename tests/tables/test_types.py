@@ -91,7 +91,7 @@ def test_a_map_that_changes_nothing_changes_no_file(tmp_path, table, suffix):
     records.write(tmp_path / f"plain{suffix}")
     plain = stored(tmp_path / f"plain{suffix}")
     for number, steps in enumerate([records.map(dict), records.batch(4).map(dict), records.map(dict).batch(4)]):
-        steps.write(path := tmp_path / f"{number}{suffix}", tasks=3)
+        steps.write(path := tmp_path / f"{number}{suffix}", tasks=11)
         assert stored(path).schema == plain.schema
         assert stored(path).to_pylist() == plain.to_pylist()
 
@@ -142,6 +142,23 @@ def test_a_value_that_outgrows_its_stored_type_is_never_changed(tmp_path, name, 
     assert stored(tmp_path / "x.arrow")[name].to_pylist() == [*table[name].to_pylist()[:7], late]
     last = list(changed.batch(1))[-1][name]
     assert (last.tolist() if hasattr(last, "tolist") else last) == [late]
+
+
+@pytest.mark.parametrize("name", ["uint8", "list int8", "struct", "category", "tensor"])
+def test_a_function_may_change_a_columns_type_after_rows_that_it_left_empty(tmp_path, name):
+    values = {"list int8": [[], [None], ["text"]], "struct": [None, {"x": None}, {"x": "text"}]}.get(
+        name, [None, None, b"a"]
+    )
+    table = every_type(3).select([name]).append_column("n", [range(3)])
+    hr.records(table).map(lambda row: {name: values[row["n"]]}).write(tmp_path / "x.parquet")
+    assert pq.read_table(tmp_path / "x.parquet")[name].to_pylist() == values
+
+
+def test_a_mask_on_an_array_is_written_as_nulls(tmp_path):
+    hr.records(every_type(2), ["uint8"]).batch(2).map(lambda b: {"uint8": np.ma.masked_equal(b["uint8"], 1)}).write(
+        tmp_path / "x.arrow"
+    )
+    assert stored(tmp_path / "x.arrow")["uint8"].to_pylist() == [0, None]
 
 
 def test_ordered_categories_keep_their_order_through_a_function(tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import InputError
-from headrace.streams.arrow_types import as_stored, with_categories
+from headrace.streams.arrow_types import as_stored, filled_type, with_categories
 from headrace.streams.containers import map_leaves
 from headrace.streams.recipe import RowTypes, StoredColumn
 
@@ -37,7 +37,27 @@ def typed_rows(rows: Sequence[Mapping[Any, Any]], types: RowTypes) -> pa.RecordB
         values = [row[field.name] for row in rows]
         encoded = isinstance(field.type, (pa.BaseExtensionType, pa.DictionaryType))
         columns[field.name] = values if encoded else pa.array(values, field.type)
-    return record_batch(columns, types)
+    batch = record_batch(columns, types)
+    return with_filled_nulls(batch, filled_schema(batch.schema, types))
+
+
+def filled_schema(schema: pa.Schema, types: RowTypes) -> pa.Schema:
+    """Return the schema with stored types for whatever held only nulls and empty lists."""
+    stored = {name: column.field.type for name, column in types.columns.items()}
+    fields = (each.with_type(filled_type(each.type, stored.get(each.name, each.type))) for each in schema)
+    return pa.schema(fields, schema.metadata)
+
+
+def with_filled_nulls(rows: Any, schema: pa.Schema) -> Any:
+    """Return a table or a record batch in the schema that `filled_schema` gave for it."""
+    if rows.schema == schema:
+        return rows
+
+    def filled(column: Any, kind: pa.DataType) -> Any:
+        return pa.nulls(len(column), kind) if pa.types.is_null(column.type) else pa.array(column.to_pylist(), kind)
+
+    pairs = zip(rows.columns, schema.types, strict=True)
+    return type(rows).from_arrays([each if each.type == to else filled(each, to) for each, to in pairs], schema=schema)
 
 
 def _array(name: Any, values: Any, stored: StoredColumn | None) -> pa.Array:
@@ -118,7 +138,7 @@ def _host(value: Any) -> Any:
         in_numpy = not value.is_floating_point() or value.dtype in (torch.float16, torch.float64)
         dense = value.detach().to_dense()
         return (dense if in_numpy else dense.float()).numpy(force=True)
-    if _is_array(value) and hasattr(value, "__dlpack__"):  # JAX's, for one.
+    if _is_array(value) and hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):  # JAX's, for one.
         value = np.asarray(value)
     narrow = isinstance(value, (np.ndarray, np.generic)) and value.dtype.type.__module__ == "ml_dtypes"
     return value.astype(np.float32) if narrow and "float" in value.dtype.name else value

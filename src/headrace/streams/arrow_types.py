@@ -14,16 +14,22 @@ import numpy as np
 import pyarrow as pa
 
 _types = pa.types
+_INFERABLE = tuple(
+    pa.from_numpy_dtype(np.dtype(code)) for code in ("i1", "u1", "i2", "u2", "i4", "u4", "i8", "f4", "f8")
+)
 Infer = Callable[[Any], pa.Array]
 
 
 def as_stored(values: Any, stored: pa.DataType, infer: Infer) -> pa.Array:
-    """Return the values as an array of the stored type. Any part that does not fit it has the type from `infer`."""
+    """Return the values as an array of the stored type. Any part that does not fit it has the type from `infer`.
+
+    A part that holds only nulls has the null type, since other rows may yet show that the function changed its type.
+    """
     if isinstance(values, np.ndarray) and values.dtype != object:
         return _in_stored_layout(infer(values), stored)
     first = next((value for value in values if value is not None), None)
     if first is None:
-        return pa.nulls(len(values), stored)
+        return pa.nulls(len(values))
     if hasattr(first, "dtype"):
         return _in_stored_layout(infer(values), stored)
     if isinstance(stored, pa.BaseExtensionType) and _types.is_nested(stored.storage_type):
@@ -41,6 +47,24 @@ def as_stored(values: Any, stored: pa.DataType, infer: Infer) -> pa.Array:
     if _is_list(stored) and classes and classes <= {list, tuple}:
         return _lists(values, stored, infer)
     return _narrowed(infer(values), stored)
+
+
+def filled_type(kind: pa.DataType, stored: pa.DataType) -> pa.DataType:
+    """Return `kind` with the stored type in each place where it has the null type."""
+    storage = getattr(stored, "storage_type", stored)
+    if _types.is_null(kind):
+        return stored
+    if _types.is_struct(kind) and _types.is_struct(storage):
+        known = {field.name: field.type for field in storage}
+        return pa.struct([each.with_type(filled_type(each.type, known.get(each.name, each.type))) for each in kind])
+    if _types.is_map(kind) and _types.is_map(storage):
+        return pa.map_(kind.key_type, filled_type(kind.item_type, storage.item_type))
+    if not (_types.is_list(kind) and _is_list(storage)):
+        return kind
+    if (items := filled_type(kind.value_type, storage.value_type)) == kind.value_type:
+        return kind
+    any_length = storage is stored and not _types.is_fixed_size_list(stored)
+    return stored if items == storage.value_type and any_length else pa.list_(items)
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
@@ -137,10 +161,8 @@ def _has_shape(array: pa.Array, tensor: pa.FixedShapeTensorType) -> bool:
 
 def _lists(values: Sequence[Any], stored: pa.DataType, infer: Infer) -> pa.Array:
     first = next((item for value in filter(None, values) for item in value if item is not None), None)
-    if type(first) in (int, float) and not _types.is_nested(
-        stored.value_type
-    ):  # Tokens, which are worth a quicker way.
-        items = _in_stored_layout(_narrowed(infer(values).flatten(), plain_type(stored.value_type)), stored.value_type)
+    if type(first) in (int, float) and stored.value_type in _INFERABLE:  # Tokens, which are worth a quicker way.
+        items = _narrowed(infer(values).flatten(), stored.value_type)
     else:
         items = as_stored(_flat(values), stored.value_type, infer)
     lists = pa.ListArray.from_arrays(_offsets(values), items, mask=_nulls(values))
@@ -148,7 +170,8 @@ def _lists(values: Sequence[Any], stored: pa.DataType, infer: Infer) -> pa.Array
 
 
 def _maps(values: Sequence[Any], stored: pa.MapType, infer: Infer) -> pa.Array:
-    pairs = _flat(values)
+    if not (pairs := _flat(values)):
+        return pa.array(values, stored)
     keys = as_stored([key for key, _ in pairs], stored.key_type, infer)
     items = as_stored([item for _, item in pairs], stored.item_type, infer)
     return pa.MapArray.from_arrays(_offsets(values), keys, items, mask=_nulls(values))

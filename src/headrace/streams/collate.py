@@ -52,7 +52,7 @@ class Collate:
         return self._column(None, list(rows))
 
     def _record_batch(self, rows: Sequence[Any], columns: dict[Any, list[Any]]) -> Any:
-        from headrace.streams.arrow import record_batch, typed_rows
+        from headrace.streams.arrow import filled_schema, record_batch, typed_rows, with_filled_nulls
 
         typed = columns
         if (schema := self.types.schema) is not None:
@@ -65,7 +65,9 @@ class Collate:
         padded = {name: each for name, each in padded.items() if not isinstance(each, list)}
         # A padded column is plain lists, as it is with no function.
         types = RowTypes(None, {name: each for name, each in self.types.columns.items() if name not in padded})
-        return record_batch(typed | padded, types)
+        batch = record_batch(typed | padded, types)
+        # In a file, that waits until all the rows have been seen.
+        return batch if self.shape.written else with_filled_nulls(batch, filled_schema(batch.schema, types))
 
     def _column(self, name: Any, values: list[Any]) -> Any:
         stored = self.types.columns.get(name)

@@ -67,7 +67,7 @@ class _File(NamedTuple):
             return None
 
     @property
-    def count(self) -> int:
+    def known_batches(self) -> int:
         """How many batches it is known to have. A stream does not say."""
         return int(pa.ipc.open_file(self.buffer).num_record_batches) if self.indexed else 0
 
@@ -141,7 +141,7 @@ def open_ipc(
             with reading(path, "its schema or its footer"):
                 schema = (pa.ipc.open_file if file.indexed else pa.ipc.open_stream)(buffer).schema
                 schema.names  # noqa: B018  # A name that is not UTF-8 shows only now.
-                known = file.count
+                known = file.known_batches
             what = f"Opening {path}, of {len(schema):,} columns,"
             # A batch lives until the next has been decoded.
             budget.need(3 * batch_overhead(schema) + min(2, known or 2) * file.largest_decoded(), what)
