@@ -7,7 +7,7 @@ output that was finished are read back from its files.
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 
 import pyarrow as pa
 
@@ -143,7 +143,7 @@ class Retries:
                     self._kept[task] = skipped[task]
         output.checkpoint()
 
-    def _pieces(self, sidecar: Sidecar) -> Iterator[pa.Table]:
+    def _pieces(self, sidecar: Sidecar) -> Generator[pa.Table, None, None]:
         """Yield the finished output's rows as its fragments held them."""
         assert sidecar.layout
         schema, paths = sidecar.layout.schema, tuple(map(self._sink.path.with_name, sidecar.shards))
