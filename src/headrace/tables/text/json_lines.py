@@ -28,7 +28,7 @@ _SAMPLED_KEYS = 500
 _MOST_CELLS = 10**7
 _EXACT = 2**53
 KEY_BYTES = 3000  # What Arrow's parser takes for each different key.
-_CELL_BYTES = 24  # And for each key in each object, also where that object lacks it.
+_CELL_BYTES = 18  # And for each key in each object, also where that object lacks it.
 _ITEM_BYTES = 40  # What Python's takes for an item of a list.
 
 _NUMBERS = {"int", "negative", "long", "unsigned", "huge", "float"}
@@ -62,7 +62,7 @@ def survey_memory(text: bytes, room: int) -> tuple[int, int]:
     """
 
     def memory(objects: int, keys: int, items: int) -> tuple[int, int]:
-        cells = min(objects * keys, max(_MOST_CELLS, objects * MOST_KEYS // 5))  # Python takes over from there.
+        cells = int(objects * min(keys, _most_keys(objects)))
         return (KEY_BYTES + PLACE_BYTES) * keys + _CELL_BYTES * cells + _ITEM_BYTES * max(0, items), keys
 
     codes = np.frombuffer(text, np.uint8)
@@ -79,7 +79,14 @@ def survey_memory(text: bytes, room: int) -> tuple[int, int]:
     outside = ~np.logical_xor.accumulate(quotes)
     objects, colons, commas = (int(np.count_nonzero((codes == ord(mark)) & outside)) for mark in "{:,")
     keys = _count_keys(codes, np.flatnonzero(quotes), np.flatnonzero((codes == ord(":")) & outside))
+    if keys > 2 * _most_keys(objects):  # Python surveys it, and makes no columns.
+        return 2 * PLACE_BYTES * keys + _ITEM_BYTES * commas, keys
     return memory(objects, keys, commas - colons)
+
+
+def _most_keys(objects: int) -> float:
+    """Return how many different keys Arrow is given, among so many objects."""
+    return max(_MOST_CELLS / max(objects, 1), MOST_KEYS / 5)
 
 
 def _count_keys(codes: NDArray[np.uint8], quotes: NDArray[np.intp], colons: NDArray[np.intp]) -> int:
@@ -145,7 +152,7 @@ def _keys_sprawl(text: bytes) -> bool:
     """Arrow makes a column of every key, so objects that serve as maps would take objects times keys of memory."""
     codes = np.frombuffer(text, np.uint8)
     objects, colons = int(np.count_nonzero(codes == ord("{"))), np.flatnonzero(codes == ord(":"))
-    most = max(_MOST_CELLS / max(objects, 1), MOST_KEYS / 5)
+    most = _most_keys(objects)
     if len(colons) <= most:
         return False
 
