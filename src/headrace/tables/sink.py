@@ -1,5 +1,6 @@
 """The sink for records. Tasks write fragments, and `commit` joins them into the files that were asked for."""
 
+import functools
 import re
 import threading
 from collections.abc import Callable, Collection, Sequence
@@ -9,6 +10,8 @@ from headrace.engine.outputs.sink import Counts, Stored, Worthless
 from headrace.errors import UsageError
 from headrace.host import fresh
 from headrace.host.storage import replace_file, replacing, sync_path
+from headrace.streams.arrow import filled_schema, with_filled_nulls
+from headrace.streams.recipe import RowTypes
 from headrace.tables.encoders import encoder_for
 from headrace.tables.fragments import Fragment
 from headrace.tables.joining import Joined
@@ -42,6 +45,7 @@ class RecordSink:
 
     size = (0, 0)  # Not known before the functions have run.
     fragments = 0  # How many there are to join.
+    types = RowTypes()  # For columns that held only nulls.
     sidecar: Sidecar | None = None  # As it was last read or written.
 
     def __init__(
@@ -114,10 +118,13 @@ class RecordSink:
         shards = (joined.cut(joined.rows, self.shard_bytes) if self.shard_bytes else None) or [joined.rows]
         self._made, present = [self._shard_name(number) for number in range(len(shards))], {*fresh.names(self._folder)}
 
+        schema = filled_schema(joined.schema, self.types)
+
         def join(number: int) -> None:
             if self._made[number] not in present:  # Or else an earlier attempt finished it.
                 with replacing(self._folder / self._made[number], durable=self._durable) as temporary:
-                    self.encoder(temporary, joined.schema, joined.groups(shards[number]))
+                    groups = map(functools.partial(with_filled_nulls, schema=schema), joined.groups(shards[number]))
+                    self.encoder(temporary, schema, groups)
 
         self._in_parallel(join, len(shards), joined.size)
         files = {path.name: path.stat().st_size for path in fresh.beside(self._folder / _FRAGMENTS, self._made)}

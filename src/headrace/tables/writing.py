@@ -100,6 +100,7 @@ class _Writer:
         self.sink = RecordSink(target, shard_bytes, pack.length if pack else None, self._in_parallel)
         encoders.prepare(self.sink.encoder)
         open_sources(recipe, options)
+        self.sink.types = recipe.row_types(len(recipe.steps))
         size = min(_known_size(recipe), self.sink.shard_bytes or math.inf)
         columns = max(len(source.row_types.columns) for source, _ in recipe.sources()) if size else 0
         self._needs = functools.partial(
