@@ -82,6 +82,11 @@ def test_the_first_ranks_state_resumes_every_rank_after_any_step(scene):
         assert rests == [whole[step:] for step in range(1, len(KEPT) // 3 + 1)]
 
 
+def test_each_rank_draws_its_own_random_numbers_again_after_a_resume(scene):
+    for rest, resumed in scene("resumed_draws"):
+        assert resumed == rest != []
+
+
 def test_ranks_that_break_together_begin_the_next_epoch_together(scene):
     first, second = zip(*scene("all_break"), strict=True)
     assert_shared_out(second, KEPT)

@@ -98,6 +98,18 @@ def test_torchs_data_sets_are_recognised_by_their_tensors_and_indices():
     assert_refused(source([[1, 2], [3, 4]], [0, 2, 3]), state)
 
 
+def test_draws_from_a_global_generator_are_the_same_after_a_resume_under_another_seed():
+    pipeline = hr.items(range(30)).shuffle(1).map(lambda _: np.random.rand()).batch(4, collate=list)
+    np.random.seed(1)
+    with pipeline.loader() as loader, pipeline.loader() as resumed:
+        next(batches := iter(loader))
+        state, rest = json.loads(json.dumps(loader.state_dict())), [list(batches), list(loader)]
+        np.random.seed(2)
+        resumed.load_state_dict(state)
+        assert resumed.state_dict() == state
+        assert [list(resumed), list(resumed)] == rest
+
+
 def test_damage_to_a_states_details_is_noticed():
     state = state_of(hr.items(range(9)))
     with pytest.raises(hr.UsageError, match="changed or damaged"):

@@ -65,8 +65,10 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         self._end_pass("another loop over the loader began")
         if self._circumstances != _circumstances():
+            seeds = self._stream.draw_seeds()
             self._close_stream()
             self._open_stream()
+            self._stream.set_draw_seeds(seeds)
         place = self._place()
         if not self._resumes:
             place = Place(place.epoch + 1)

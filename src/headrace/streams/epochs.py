@@ -30,7 +30,7 @@ def rest_of_epoch(stream: Stream, place: Place, steps: int | None) -> Generator[
         reserve.skip(skip)
         if member:
             name = _name_of_loop(stream, place.epoch)
-            yield from EqualSteps(reserve, member, name, place.steps, stream.relay.notes).steps()
+            yield from EqualSteps(reserve, member, name, place.steps, stream).steps()
             return
         if reserve.count:
             yield _alone(*reserve.take(reserve.count))

@@ -18,12 +18,12 @@ import json
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
-from headrace.engine.trace import Trace
 from headrace.engine.workers.sizes import size_of
 from headrace.errors import InputError
 from headrace.streams.ordering import Membership
 from headrace.streams.portions import Cursor, Mark, Portion, Portions, State
 from headrace.streams.side_group import PATIENCE_SECONDS, Messages, RankLeft, SideGroup
+from headrace.streams.stream import Stream
 
 _MOST_STEPS, _MOST_BYTES = 64, 16 << 20  # That a rank holds in reserve, so that one message covers many steps.
 _MOST_GROUPS = 8  # For one loop, so that a network that fails each of them is given up on.
@@ -79,8 +79,9 @@ class Reserve:
 class EqualSteps:
     """One loop of one rank, in step with the same loop of the others."""
 
-    def __init__(self, reserve: Reserve, member: Membership, name: str, step: int, trace: Trace) -> None:
-        self._reserve, self._member, self._name, self._step, self._trace = reserve, member, name, step, trace
+    def __init__(self, reserve: Reserve, member: Membership, name: str, step: int, stream: Stream) -> None:
+        self._reserve, self._member, self._name, self._step = reserve, member, name, step
+        self._trace, self._seeds = stream.relay.notes, stream.draw_seeds
         self._first_step = step
         self._groups = 0  # That this loop has been in.
 
@@ -131,7 +132,7 @@ class EqualSteps:
         reserve, depth = self._reserve, 1
         while True:
             reserve.fill(depth)
-            state = json.dumps(reserve.mark(), separators=(",", ":")).encode()
+            state = json.dumps([reserve.mark(), self._seeds()], separators=(",", ":")).encode()
             messages = group.gather(2 * reserve.count + reserve.ended, state)
             counts, ended = (messages.numbers // 2).tolist(), (messages.numbers % 2).tolist()
             if agreed := min(counts):
@@ -199,6 +200,7 @@ def _after_agreed(messages: Messages, rank: int, after: Callable[[int], State], 
 
 def _cursor(messages: Messages, rank: int, at: State, taken: Callable[[int], int]) -> Cursor:
     """Return this rank's exact place. Each other's is the one that it last told, and how many it has taken since."""
-    peers = [[json.loads(messages.text(peer)), taken(peer)] for peer in range(len(messages.numbers))]
-    peers[rank] = [at, 0]
+    told = (json.loads(messages.text(peer)) for peer in range(len(messages.numbers)))
+    peers = [[state, taken(peer), seeds] for peer, (state, seeds) in enumerate(told)]
+    peers[rank][:2] = at, 0
     return Cursor(at, 0, peers)

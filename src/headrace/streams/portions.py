@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from headrace.errors import HeadraceError
 
 State = Any  # Plain JSON types. None is the start of an epoch.
+Seeds = list[list[int] | None] | None  # For the global generators, of each run of a stream.
 Mark = Callable[[], State]  # Holds keys and counts, never values.
 
 
@@ -23,7 +24,7 @@ class Cursor(NamedTuple):
 
     at: State = None
     skip: int = 0
-    peers: list[list[Any]] | None = None  # The `at` and the `skip` of every rank, where they keep in step.
+    peers: list[list[Any]] | None = None  # Every rank's `at`, `skip` and seeds, where they keep in step.
 
 
 Portions = Generator[Portion, None, None]

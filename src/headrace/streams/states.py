@@ -17,7 +17,7 @@ _SHAPE = {
     "epoch": COUNT,
     "steps": COUNT,
     "check": str,
-    "details?": {"contents": [{str: str}], "skip": COUNT, "peers": ([list], None), "check": str},
+    "details?": {"contents": [{str: str}], "skip": COUNT, "peers": ([list], None), "seeds?": list, "check": str},
 }
 _CHECKED = ("fingerprint", "ranks", "epoch", "at", "steps", "finished")
 FORMAT = Format("headrace-loader-state", 1, _SHAPE, "Load another, or use set_epoch.")
@@ -40,13 +40,24 @@ def stored(stream: Stream, place: Place) -> dict[str, Any]:
     values = (dict(stream.fingerprint), _ranks(stream), place.epoch, at, place.steps, place.finished)
     fields = dict(zip(_CHECKED, values, strict=True))
     details = {"contents": [dict(each) for each in stream.contents], "skip": skip, "peers": peers}
+    if seeds := stream.draw_seeds():
+        details["seeds"] = seeds
     check = digest(fields)
     return FORMAT.stamped({**fields, "check": check, "details": {**details, "check": digest([check, details])}})
 
 
 def restored(stream: Stream, document: Any) -> Place:
-    """Return this rank's place, from its own state or from another rank's."""
+    """Return this rank's place, from its own state or from another rank's, and have the stream draw as it did."""
     details = _opened(document)
+    place, seeds = _place_in(stream, document, details), details.get("seeds")
+    if (peers := details.get("peers")) and (shards := stream.training_shards()):
+        rank, world = shards[0].rank_and_world()
+        seeds = peers[rank][2] if len(peers) == world else seeds  # A script may seed each rank differently.
+    stream.set_draw_seeds(seeds)
+    return place
+
+
+def _place_in(stream: Stream, document: Any, details: dict[str, Any]) -> Place:
     cursor = Cursor(document.get("at"), details.get("skip", 0), details.get("peers"))
     place = Place(document["epoch"], cursor, document["steps"], document["finished"])
     way_out = f"or leave the state out and start afresh with set_epoch({place.epoch + 1})."
@@ -112,7 +123,7 @@ def _place_of_peer(stream: Stream, place: Place, rank: int, our_rank: int) -> Pl
     if rank // world != our_rank // world:  # Another of a DataLoader's workers saved it.
         return None
     if peers := place.cursor.peers:
-        at, skip = peers[our_rank % world]
+        at, skip, _ = peers[our_rank % world]
         return Place(place.epoch, Cursor(at, skip, peers), place.steps)
     stream.relay.notes.note(
         "The state is another rank's, so the steps that it had taken are read again and passed over."

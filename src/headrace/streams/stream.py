@@ -27,7 +27,7 @@ from headrace.streams.feeds import NodeFeed, SourceFeed
 from headrace.streams.mixing import Mixing, mixed_length
 from headrace.streams.open_budget import open_sources
 from headrace.streams.ordering import Ordering, Shard
-from headrace.streams.portions import Node
+from headrace.streams.portions import Node, Seeds
 from headrace.streams.recipe import Batch, Mixture, Pack, Reader, Recipe, Request, RowTypes, Shape, Source, Step
 from headrace.streams.regroup import Grouping, GroupingInPlace, Packing
 from headrace.streams.staged import Staged
@@ -55,6 +55,7 @@ class Stream:
     ) -> None:
         self.recipe, self._options, self._shape = recipe, options, shape
         self._runs: list[Staged] = []
+        self._given_seeds: set[Staged] = set()
         self._allowance = Allowance.of(dataclasses.replace(options, cpus=None), Trace())
         self.budget = self._allowance.memory
         self.code = footprint().mapped + _CODE if options.whole_process else 0
@@ -121,6 +122,18 @@ class Stream:
         """Return the shards whose ranks are to take equally many steps."""
         shards = (ordering.shard for _, ordering in self.recipe.sources())
         return [shard for shard in shards if shard and shard.equal and shard.rank_and_world()[1] > 1]
+
+    def draw_seeds(self) -> Seeds:
+        """Return the seeds of each run that draws from the global generators, or None where no run does."""
+        seeds = [run.draw_seeds if run.draws or run in self._given_seeds else None for run in self._runs]
+        return seeds if any(seeds) else None
+
+    def set_draw_seeds(self, seeds: Seeds) -> None:
+        """Have later passes draw as they did in the stream whose `draw_seeds` these are."""
+        for run, each in zip(self._runs, seeds or (), strict=False):
+            if each:
+                run.draw_seeds = list(each)
+                self._given_seeds.add(run)
 
     def sample_items(self) -> None:
         """Take the digests of sources that live in memory, before a loop can change their items in place."""

@@ -6,6 +6,7 @@ python scenes.py FOLDER
 import itertools
 import json
 import multiprocessing
+import random
 import socket
 import sys
 import warnings
@@ -93,6 +94,18 @@ def resumed(rank):
     return whole, rests
 
 
+def resumed_draws(rank):
+    """Each rank has a seed of its own, and its generator has moved on by the time that it resumes."""
+    random.seed(rank)
+    pipeline = hr.items(range(90)).shard().filter(lambda _: random.random() < 0.5)
+    values = iter(loader := pipeline.loader())
+    trained(itertools.islice(values, 5))
+    state, rest = from_rank_0(loader.state_dict()), trained(values)
+    random.seed(99)
+    (loader := pipeline.loader()).load_state_dict(state)
+    return rest, trained(loader)
+
+
 def all_break(rank):
     loader = filtered().loader()
     return [trained(itertools.islice(loader, 8)), trained(loader)]
@@ -161,7 +174,19 @@ def rank_0_looks_first(rank):
 
 
 SCENES = (
-    *(filter_, flat_map, pack, skipped, one_rank_has_nothing, stated_ranks, resumed, all_break, one_breaks, one_fails),
+    *(
+        filter_,
+        flat_map,
+        pack,
+        skipped,
+        one_rank_has_nothing,
+        stated_ranks,
+        resumed,
+        resumed_draws,
+        all_break,
+        one_breaks,
+        one_fails,
+    ),
     *(evaluation_on_rank_0, dataloader_workers, spawned_dataloader_worker, rank_0_alone, rank_0_is_late),
     rank_0_looks_first,
 )
