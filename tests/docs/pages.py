@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 
 from tests.support import ROOT
 
-PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.stem: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 
 class Block(NamedTuple):

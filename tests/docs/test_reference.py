@@ -18,6 +18,7 @@ CLASSES = {
     "pipeline": [hr.Pipeline],
     "loader": [hr.Loader],
     "recording": [hr.Recording],
+    "alignment": [hr.Alignment],
     "report": [hr.Report],
     "sender-and-receiver": [hr.Sender, hr.Receiver],
 }
