@@ -177,9 +177,21 @@ class Pipeline:
         """Like `map`, but each value that `fn` gives is an item, and later stages share them out."""
         return self._with("flat_map", fn, cpus, gpus, memory, executor, rng, timeout, name, version)
 
-    def filter(self, fn: Callable[..., Any]) -> "Pipeline":
-        """The items for which `fn(item)` is true."""
-        return self._with("filter", fn)
+    def filter(
+        self,
+        fn: Callable[..., Any],
+        *,
+        cpus: int | None = None,
+        gpus: float = 0,
+        memory: int | str | None = None,
+        executor: Executor = "auto",
+        rng: bool = False,
+        timeout: float | None = None,
+        name: str | None = None,
+        version: str | int | None = None,
+    ) -> "Pipeline":
+        """Keep the items for which `fn(item)` is true. The options are those of `map`."""
+        return self._with("filter", fn, cpus, gpus, memory, executor, rng, timeout, name, version)
 
     def loader(
         self, *, format: Format = "numpy", device: Any = None, steps: int | None = None, **options: Unpack[RunArguments]
@@ -194,6 +206,7 @@ class Pipeline:
         shard_size: int | str | None = None,
         tasks: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        version: str | int | None = None,
         **options: Unpack[WriteArguments],
     ) -> Report:
         """The rows, to `.parquet`, `.arrow` or `.array_record`. Run again, it does only what is left.
@@ -201,6 +214,7 @@ class Pipeline:
         Where the name holds `{shard}`, there is a file for about each `shard_size` (512 MB) before compression.
         `tasks` is how many runs of records the work is cut into, for machines to share and a rerun to skip. The
         path may be a URL, such as "s3://bucket/x.parquet", and `storage_options` go to fsspec.
+        `version` stands for all the code, and for what it reads, when the write is run again.
         """
         from headrace.tables.writing import write
 
@@ -208,19 +222,23 @@ class Pipeline:
         if isinstance(path, (str, os.PathLike)) and is_url(path):
             path = locate(path, storage_options)
         size, checked = None if shard_size is None else parse_size(shard_size, "shard_size"), write_options(options)
-        return write(
-            self._recipe, path, size, checked, None if tasks is None else whole_number(tasks, "tasks", least=1)
-        )
+        tasks = None if tasks is None else whole_number(tasks, "tasks", least=1)
+        return write(self._recipe, path, size, checked, tasks, version=version)
 
     def write_each(
-        self, template: str | os.PathLike[str], save: Callable[..., Any], **options: Unpack[WriteArguments]
+        self,
+        template: str | os.PathLike[str],
+        save: Callable[..., Any],
+        *,
+        version: str | int | None = None,
+        **options: Unpack[WriteArguments],
     ) -> Report:
         """`save(value, path)` writes one output for each item, atomically. Run again, it does only what is left."""
         from headrace.api.each import write_each
         from headrace.streams.stream import listed
 
         checked = write_options(options)
-        return write_each(listed(self._recipe, checked), template, save, checked)
+        return write_each(listed(self._recipe, checked), template, save, checked, version=version)
 
     def __iter__(self) -> Iterator[Any]:
         if self._loops and any(ordering.shuffle for _, ordering in self._recipe.sources()):

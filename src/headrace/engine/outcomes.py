@@ -9,11 +9,11 @@ from headrace.engine.budget import Budget
 from headrace.engine.gpus.slots import GpuSlots
 from headrace.engine.plan import Chunk, Work
 from headrace.engine.scheduler import INLINE, Job, Scheduler
+from headrace.engine.sizes import size_of_all
 from headrace.engine.staffing import Staffing
 from headrace.engine.trace import JobEnded
 from headrace.engine.tuner import Tuner
 from headrace.engine.workers.base import Outcome
-from headrace.engine.workers.sizes import size_of_all
 
 
 class Outcomes:

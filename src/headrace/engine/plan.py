@@ -95,6 +95,7 @@ class Stage:
     isolated: bool = False
     eager: bool = False  # "auto" starts in threads, since it is expected to release the GIL.
     takes_key: bool = False  # The function gets the value's key, and then the value.
+    lends_values: bool = False  # It gives objects that the user keeps, so the first function after it gets copies.
     recorded: bool = False  # The files and variables that it reads are part of a job's identity.
 
 
@@ -108,6 +109,7 @@ class Work:
     fixed_grid: bool = False  # Tasks have one size, their data is all in `task_memory`, and it must fit the budget.
     fixed_memory: int = 0  # What the run holds besides its tasks.
     seed: tuple[int, ...] = ()
+    draw_seeds: Sequence[int] = ()  # For the global generators. By default they come from those generators' states.
     repeats: bool = False  # The run may make further passes, and the user's code runs between them.
     # For a plan that grows while it runs: about how many positions are yet to be added. See `Run.wake`.
     coming: Callable[[], int] = lambda: 0

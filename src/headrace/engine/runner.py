@@ -30,11 +30,14 @@ from headrace.engine.reads import Read
 from headrace.engine.scheduler import Job, Next, Piece, Scheduler
 from headrace.engine.sharing import Collect
 from headrace.engine.staffing import Staffing
-from headrace.engine.trace import Began, Consumed, JobEnded, TaskEnded, Trace
+from headrace.engine.trace import Began, Consumed, GpuHeld, JobEnded, TaskEnded, Trace
 from headrace.engine.tuner import Tuner
 from headrace.engine.watcher import InFlight, Watcher
+from headrace.engine.workers import native
+from headrace.engine.workers.ambient import draw_seeds
 from headrace.engine.workers.base import Limits, Outcome, Recalled, Unplaceable, Worker, describe
 from headrace.engine.workers.pools import Pool, Slot
+from headrace.engine.workers.stepwise import one_by_one
 from headrace.errors import StageError
 
 PATIENCE = 2.0  # Seconds that a closing run waits for items that threads are in the middle of.
@@ -73,6 +76,8 @@ class Run:
         self._cores = Cores()
         self._tuner = Tuner(work.stages, allowance.cpus, len(self._gpus.devices))
         self._staffing = Staffing(work, scheduler, budget, self._tuner, self._gpus, trace, self, skip=self._skip)
+        self._guards = self._staffing.guards
+        self.draw_seeds = work.draw_seeds or (draw_seeds() if self._guards.of else ())
         self._outcomes = Outcomes(work, scheduler, budget, self._tuner, self._staffing, self._gpus)
         self._watcher = Watcher(work, self._pieces, scheduler, budget, self._staffing, threading.Condition(self._lock))
         self._watching = threading.Thread(target=self._watch, name="headrace-watch", daemon=True)
@@ -128,6 +133,11 @@ class Run:
         """Between passes: a stage whose workers would give other results than its function now does."""
         with self._lock:
             return self._staffing.outdated()
+
+    @property
+    def draws(self) -> bool:
+        """Whether any stage draws from a global generator."""
+        return any(guard.draws for guard in self._guards.of.values())
 
     def complete(self) -> None:
         """Runs it to its end, for what `collect` or its stages do."""
@@ -223,16 +233,30 @@ class Run:
             lambda: self._gpus.give_back(job),
         )
         try:
-            seconds = 4 * self._staffing.placements[job.stages.start].task_seconds
-            limits = Limits(seconds, self._budget.piece_bytes, self._work.seed)
             with offering(loan), self._kept_to(job.demand.cores, worker):
-                outcome = worker.run(job.stages, piece.chunk, limits)
+                outcome = self._run_job(job, piece, worker)
         except BaseException as error:
             outcome = error
         with self._lock:
             then()
             piece.worker = None
             self._guarded(lambda: self._job_ended(job, piece, outcome))
+
+    def _run_job(self, job: Job, piece: InFlight, worker: Worker) -> Outcome:
+        assert piece.terms
+        tuners, care = self._tuner.stages[job.stages.start : job.stages.stop], piece.terms.care
+        seconds = 4 * max(tuner.task_seconds(self._staffing.placements[job.stages.start]) for tuner in tuners)
+        limits = Limits(seconds, self._budget.piece_bytes, self._work.seed, care, self.draw_seeds)
+        if worker is not self._staffing.inline or not care:
+            return worker.run(job.stages, piece.chunk, limits)
+        if len(piece.chunk.keys) > 1 and any(each.alone for each in care.values()):
+            return one_by_one(self._staffing.inline, job.stages, piece.chunk, limits, skip=self._skip)
+        if all(tuner.settled or tuner.cheap for tuner in tuners):
+            return worker.run(job.stages, piece.chunk, limits)
+        helpers = native.helpers_cpu_seconds()
+        outcome = worker.run(job.stages, piece.chunk, limits)
+        outcome.helped = native.helpers_cpu_seconds() - helpers
+        return outcome
 
     def _kept_to(self, cores: int, worker: Worker) -> contextlib.AbstractContextManager[None]:
         return worker.kept_to(functools.partial(self._cores.lease, cores)) if cores else contextlib.nullcontext()
@@ -261,40 +285,63 @@ class Run:
             self._for_caller.notify()
 
     def _job_ended(self, job: Job, piece: InFlight, outcome: Outcome | BaseException) -> None:
-        scheduler, outcomes, borrowed = self._scheduler, self._outcomes, self._gpus.job_ended(job)
-        if isinstance(outcome, BaseException) or outcomes.needs_callers_thread(job, outcome):
+        assert piece.terms
+        scheduler, borrowed = self._scheduler, self._gpus.job_ended(job)
+        if isinstance(outcome, BaseException) or self._outcomes.needs_callers_thread(job, outcome):
             self._budget.forget(job.piece)
             scheduler.finish(job, [Next(job.stages.start)])
             self._take_problem(outcome if isinstance(outcome, BaseException) else None)
             return
-        if outcome.reads:
-            self._trace.emit(Read(outcome.reads, piece.chunk.keys))
-        if outcome.source_ended or (outcome.chunk.failures and not self._skip):
-            self._admitting = False
+        changed = self._measure(job, piece, outcome, borrowed)
+        if piece.terms.speculative:
+            piece.parked = outcome
+            scheduler.park(job)
+        else:
+            self._judge(job, piece, outcome)
+        while parked := scheduler.next_parked():
+            piece = self._pieces[parked.piece]
+            assert piece.parked
+            self._judge(parked, piece, piece.parked)
+        if self._guards.disagree_with_tuner() or changed:
+            self._restaff()
+        while self._collect and (done := scheduler.take()):
+            task, chunk = self._pieces[done].task, self._pieces[done].chunk
+            self._record_failures(done, chunk)
+            self._collect(task, self._release(done))
+
+    def _measure(self, job: Job, piece: InFlight, outcome: Outcome, borrowed: GpuHeld | None) -> bool:
+        """Report a job and learn from it. Return whether the workers should be counted again."""
         tried = outcome.timings[0].values / len(piece.chunk.keys) if outcome.timings else 1
         turnaround = time.perf_counter() - piece.handed_out
-        event = JobEnded(job.stages.start, outcome.timings, piece.positions * tried, turnaround, outcome.queued)
         self._watcher.longest_job = max(self._watcher.longest_job, turnaround)
+        turnaround -= sum(look.seconds for look in outcome.looks.values())  # Longer jobs will make up for those.
+        positions = piece.positions * tried
+        event = JobEnded(job.stages.start, outcome.timings, positions, turnaround, outcome.queued, outcome.helped)
         self._trace.emit(event)
         if borrowed:
             self._trace.emit(borrowed)
         length = self._work.plan.length
         # With no end in sight, a run is expected to go on for as long as it already has.
         left = self._released if length is None else length + self._work.coming() - self._released
-        changed = outcomes.adapt(job, event, outcome, left, borrowed=bool(borrowed))
+        return self._outcomes.adapt(job, event, outcome, left, borrowed=bool(borrowed))
 
+    def _judge(self, job: Job, piece: InFlight, outcome: Outcome) -> None:
+        """Pass a job's results on, or have it run again if they are not what a plain loop would have given."""
+        assert piece.terms
+        scheduler, outcomes, piece.parked = self._scheduler, self._outcomes, None
+        if not self._guards.accept(job.stages, piece.terms, outcome, piece.chunk.values):
+            scheduler.finish(job, [Next(job.stages.start)])
+            return
+        if outcome.reads:
+            self._trace.emit(Read(outcome.reads, piece.chunk.keys))
+        if outcome.source_ended or (outcome.chunk.failures and not self._skip):
+            self._admitting = False
         parts = outcomes.parts_left_by(job, outcome)
         sizes = outcomes.sizes_of(parts, outcome)
         del self._pieces[job.piece]
         children = scheduler.finish(job, [Next(stage, size) for (stage, _), size in zip(parts, sizes, strict=True)])
         for child, (_, chunk) in zip(children, parts, strict=True):
             self._pieces[child] = InFlight(piece.task, chunk, piece.positions / len(parts))
-        if changed:
-            self._restaff()
-        while self._collect and (done := scheduler.take()):
-            task, chunk = self._pieces[done].task, self._pieces[done].chunk
-            self._record_failures(done, chunk)
-            self._collect(task, self._release(done))
 
     def _take_problem(self, problem: BaseException | None) -> None:
         if isinstance(problem, Unplaceable):
@@ -332,9 +379,9 @@ class Run:
         scheduler, plan = self._scheduler, self._work.plan
         self._gpus.lend()
         self._start_jobs()  # What is under way has the first claim on memory.
-        while self._admitting and scheduler.in_flight < scheduler.window and (left := self._left()) > 0:
+        while self._admitting and scheduler.has_place and (left := self._left()) > 0:
             span = 1
-            if not self._work.fixed_grid and not self._first_task:
+            if not self._work.fixed_grid and not self._first_task and not self._guards.in_lockstep:
                 span = max(1, int(min(self._tuner.span(self._staffing.placements, left), self._budget.most_values())))
             task = plan.task(self._position, span)
             if self._is_done(task):
@@ -352,8 +399,9 @@ class Run:
             self._staffing.hand(job)
 
     def _hand_out(self, job: Job) -> None:
-        local = self._staffing.placements[job.stages[0]].executor in ("inline", "thread")
-        if local and not all(self._work.stages[stage].builtin for stage in job.stages):
+        executor = self._staffing.placements[job.stages[0]].executor
+        self._pieces[job.piece].terms = self._guards.terms(job.stages, executor)
+        if executor in ("inline", "thread") and not all(self._work.stages[stage].builtin for stage in job.stages):
             self._budget.watch(job.piece)
         self._pieces[job.piece].handed_out = time.perf_counter()
         self._watcher.wake()

@@ -7,6 +7,9 @@ short, leaves several pieces whose paths extend its own, so sorting by task and 
 
 A task's reservation covers its first unreleased piece. Any other piece pays for itself before it starts.
 
+A job whose result may depend on all earlier items is parked when it ends: it frees its worker, keeps its memory, and
+is finished only once every earlier piece has passed its stages.
+
 A GPU is held in one of two ways. Its own process is handed jobs, up to twice what fits it, so that the next one's
 data has arrived when the last one ends; that process runs only as many at once as do fit. Or it is lent, whole, to a
 job that is running elsewhere, once it has no jobs.
@@ -14,6 +17,7 @@ job that is running elsewhere, once it has no jobs.
 
 import bisect
 import heapq
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -23,6 +27,8 @@ from typing import NamedTuple
 INLINE = "inline"  # The pool of the thread that consumes the results.
 GPU = "gpu"  # The pool of the processes that own the devices.
 ROUNDING = 1e-6  # Fractions of a CPU or GPU do not add up exactly.
+
+_MOST_PARKED = 1000
 
 Piece = tuple[int, ...]  # The task's number, then the piece's index at each fan-out.
 
@@ -37,6 +43,7 @@ class Demand:
     cores: int = 0  # How many it is kept to, if any.
     ahead: bool = field(default=False, compare=False)  # Whether it may queue on a device that is in use.
     fans_out: bool = field(default=False, compare=False)  # Ends a job, so that its pieces can spread.
+    in_order: bool = field(default=False, compare=False)  # It takes a piece only when all earlier ones have passed it.
     apart: Hashable = None  # Stages that differ in this never fuse.
 
 
@@ -81,6 +88,7 @@ class Scheduler:
         self._asking: dict[Piece, Job] = {}
         self.memory_held = 0
         self.running: dict[Piece, Job] = {}
+        self._parked: dict[Piece, Job] = {}
         self._busy: Counter[Hashable] = Counter()
         self._ordered = ordered
         self._admitted = 0
@@ -93,9 +101,14 @@ class Scheduler:
     def in_flight(self) -> int:
         return len(self._tasks)
 
+    @property
+    def has_place(self) -> bool:
+        """Whether the window has room for a task. Unless results are ordered, one slow item stops no other."""
+        return len(self._tasks) < self.window + (0 if self._ordered else min(len(self._parked), _MOST_PARKED))
+
     def has_room(self, peak: int) -> bool:
         # A task larger than the whole budget runs alone, because waiting would never help it.
-        return not self._tasks or (len(self._tasks) < self.window and self.memory_held + peak <= self.memory)
+        return not self._tasks or (self.has_place and self.memory_held + peak <= self.memory)
 
     def admit(self, peak: int) -> Piece:
         # In plan order, each with its whole peak reserved: the oldest task can then always finish.
@@ -154,11 +167,19 @@ class Scheduler:
     def probing(self) -> list[Job]:
         return [job for job in self.running.values() if any(stage in self.unknown for stage in job.stages)]
 
+    def park(self, job: Job) -> None:
+        self._stop(job)
+        self._parked[job.piece] = job
+
+    def next_parked(self) -> Job | None:
+        """Return a parked job whose stages every earlier piece has passed."""
+        firsts = {job.stages.start: job for _, job in sorted(self._parked.items(), reverse=True)}
+        return next((job for job in firsts.values() if self._is_first(job.piece, job.stages[-1])), None)
+
     def finish(self, job: Job, leaves: Sequence[Next]) -> list[Piece]:
         piece, task = job.piece, self._tasks[job.piece[0]]
-        del self.running[piece]
-        self.return_gpu(job)  # Its holder may have been killed.
-        self._hold(job, -1)
+        if not self._parked.pop(piece, None):
+            self._stop(job)
         held, (first, *others) = sum(each.holds for each in leaves), leaves
         # What really exists is charged whether it fits or not. A result needs no more than itself.
         finished = not others and first.stage == len(self._ready) and (piece in self._paid or len(task.pieces) == 1)
@@ -193,6 +214,18 @@ class Scheduler:
             task.reserved = max(paid, task.reserved)
         return not task.pieces
 
+    def _stop(self, job: Job) -> None:
+        del self.running[job.piece]
+        self.return_gpu(job)  # Its holder may have been killed.
+        self._hold(job, -1)
+
+    def _is_first(self, piece: Piece, stage: int) -> bool:
+        """Return whether every earlier piece has passed that stage."""
+        if any(ready and ready[0] < piece for ready in self._ready[: stage + 1]):
+            return False
+        jobs = itertools.chain(self.running.values(), self._parked.values())
+        return not any(job.piece < piece and job.stages.start <= stage for job in jobs)
+
     def _oldest(self) -> Piece:
         return next(iter(self._tasks.values())).pieces[0] if self._tasks else ()
 
@@ -200,14 +233,16 @@ class Scheduler:
         return self.cpus_held < ROUNDING or self.cpus_held + amount <= self.cpus + ROUNDING
 
     def _device_for(self, demand: Demand) -> int | None:
-        device = min(self.owned, key=self.gpus_held.__getitem__, default=None)
+        owned = [device for device in self.owned if not device] if demand.in_order else self.owned
+        device = min(owned, key=self.gpus_held.__getitem__, default=None)
         fits = device is not None and self.gpus_held[device] + demand.gpus <= 1 + demand.ahead + ROUNDING
         return device if fits else None
 
     def _is_held_back(self, stage: int) -> bool:
-        if not self.unknown and not self.backlog:
-            return False
         stages = self._fused(stage)
+        last = max((each for each in stages if self.demands[each].in_order), default=None)
+        if last is not None and not self._is_first(self._ready[stage][0], last):
+            return True
         if any(each in self.unknown for each in stages) and len(self.probing()) >= self.probes:
             return True
         full = stages.stop in self.backlog and len(self._ready[stages.stop]) >= self.backlog[stages.stop]

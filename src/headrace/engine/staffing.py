@@ -4,21 +4,22 @@ import functools
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from headrace.engine.budget import Budget
 from headrace.engine.gpus.slots import GpuSlots
 from headrace.engine.plan import Work
 from headrace.engine.scheduler import GPU, INLINE, ROUNDING, Demand, Job, Scheduler
+from headrace.engine.state.guards import Guards
 from headrace.engine.trace import Placed, Throttled, Trace
 from headrace.engine.tuner import Placement, Tuner, gpu_demand
 from headrace.engine.workers.ambient import Ambient
-from headrace.engine.workers.base import LocalWorker, Unplaceable, Unshareable, Worker
+from headrace.engine.workers.base import LocalWorker, Unplaceable, Worker
 from headrace.engine.workers.pools import Employer, Pool
 from headrace.host import children
 from headrace.host.gpus import VISIBLE
-from headrace.host.limits import allowed_cpus
+from headrace.host.limits import allowed_cpus, process_limit
 from headrace.host.process import recycle_freed_memory
 from headrace.units import format_size
 
@@ -49,6 +50,7 @@ class Staffing:
         self.placements: list[Placement] = []
         self.widths = [1] * len(work.stages)
         self.inline = LocalWorker(dict(enumerate(work.stages)), skip=skip)
+        self.guards = Guards(work, tuner, trace, self.inline.watches)
         self.has_inline = True
         self.recalled = False  # Whether a job has had to be stopped while its stage was being measured.
         self._work, self._scheduler, self._budget, self._tuner = work, scheduler, budget, tuner
@@ -64,8 +66,11 @@ class Staffing:
             trace.note("This system has no CPU affinity, so cpus= caps only native thread pools.")
 
     def update(self, length: int | None, *, first_task: bool) -> None:
-        for index, tuner in enumerate(self._tuner.stages):
+        self.guards.instruct(self._budget.total, self._trace.note)
+        for index in range(len(self._tuner.stages)):
             self._check_portable(index)
+        self.guards.instruct(self._budget.total, self._trace.note)  # A stage may have just fallen back on threads.
+        for index, tuner in enumerate(self._tuner.stages):
             pool = self.pools.get(self._pool_key(index, tuner.awaited)) if tuner.awaited else None
             if pool and pool.usable:
                 tuner.move_to_processes()
@@ -73,8 +78,13 @@ class Staffing:
         keys = [self._pool_key(index, placement) for index, placement in enumerate(self.placements)]
         members: defaultdict[Hashable, list[tuple[int, Placement]]] = defaultdict(list)
         for index, tuner in enumerate(self._tuner.stages):
-            if keys[index] != INLINE:
+            guard = self.guards.of.get(index)
+            if keys[index] != INLINE and not (guard and (guard.needs_instance or self._runs_inline(index))):
                 self.inline.forget(index)
+                if guard:
+                    guard.forget_instance()
+            if guard and guard.copy_bytes:
+                self._budget.instances[index] = guard.copy_bytes
             for placement in filter(None, (self.placements[index], tuner.awaited)):
                 if placement.executor in ("thread", "process"):
                     members[self._pool_key(index, placement)].append((index, placement))
@@ -99,7 +109,11 @@ class Staffing:
         if self._coarse:
             scheduler.backlog = {index: width + 1 for index, width in enumerate(widths) if index}
         room = scheduler.memory // (2 * max(1, 3 * workers) * self._budget.copies)
-        self._budget.piece_bytes = max(1, min(max(each.task_bytes for each in self.placements), room))
+        pairs = zip(self._tuner.stages, self.placements, strict=True)
+        most = max(each.task_bytes * tuner.task_seconds(each) / each.task_seconds for tuner, each in pairs)
+        self._budget.piece_bytes = max(1, min(int(most), room))
+        if self.guards.in_lockstep:
+            scheduler.window = 1
         self._allow_for_the_unmeasured(first_task=first_task)
         for index, (stage, placement) in enumerate(zip(self._work.stages, self.placements, strict=True)):
             placed = Placed(index, placement.executor, widths[index], placement.reason, stage.cpus, stage.gpus)
@@ -121,15 +135,19 @@ class Staffing:
         """Keeps a stage out of processes from now on."""
         tuner = self._tuner.stages[problem.stage]
         if not tuner.barred:
-            (tuner.bind_to_caller if isinstance(problem, Unshareable) else tuner.bar)(problem.why)
+            tuner.bar(problem.why)
             if not tuner.cheap:
-                say = self._trace.warn if tuner.stage.executor == "process" else self._trace.note
-                say(f"Stage {tuner.stage.name} stays in this process, because {problem.why}.")
+                self._trace.note(f"Stage {tuner.stage.name} stays in this process, because {problem.why}.")
 
     def outdated(self) -> str | None:
-        """The name of a stage that has changed since it was copied for worker processes."""
+        """Return the name of a stage whose workers have other settings or state than the caller now has."""
+        current = self._ambient.is_current()
         for index, tuner in enumerate(self._tuner.stages):
-            if self._budget.shipped[index] and not tuner.barred and self._shipment.is_outdated(index):
+            guard = self.guards.of.get(index)
+            if guard and (guard.needs_new_workers() or not current):
+                return tuner.stage.name
+            in_process = tuner.awaited or self.placements[index].executor in ("process", "gpu")
+            if self._budget.shipped[index] and not tuner.barred and in_process and self._shipment.is_outdated(index):
                 return tuner.stage.name
         return None
 
@@ -160,9 +178,16 @@ class Staffing:
     def _check_portable(self, index: int) -> None:
         """Before any worker starts for a stage: whether it can be pickled, and what its copies will take."""
         tuner, budget = self._tuner.stages[index], self._budget
-        if budget.shipped[index] or not (tuner.awaited or tuner.placement.executor in ("process", "gpu")):
+        guard, placement = self.guards.of.get(index), self._tuner.placements()[index]
+        if not (tuner.awaited or placement.executor in ("process", "gpu")):
             return
+        generation = guard.generation if guard else 0
+        if self._shipment.generations.get(index) == generation:
+            return
+        self._shipment.generations[index] = generation
         try:
+            if guard and (why := guard.why_not_processes()):
+                raise Unplaceable(index, why)
             budget.shipped[index] = self._shipment.parcel(index).size
             each = budget.worker([index], process=True) + budget.peak(1)
             # An isolated stage keeps its process, unless the copy of its function is what does not fit.
@@ -197,6 +222,8 @@ class Staffing:
                 self.pools[key] = Pool(
                     self._work.stages[stages[0]].name, make, self._employer, self._ambient, slow_start=process
                 )
+            if process and (more := wanted[key] - len(self.pools[key].slots)) > 0:
+                wanted[key] = self._within_process_limit(len(self.pools[key].slots), more)
             started = self.pools[key].usable if process else 0
             if started > 1 and started * budget.resident(stages) > budget.total:
                 budget.report_grown_workers(stages, started)
@@ -228,6 +255,17 @@ class Staffing:
         for key, pool in self.pools.items():
             if pool.stages != self._on_gpus:
                 pool.resize(widths.get(key, 0))
+
+    def _within_process_limit(self, workers: int, more: int) -> int:
+        """Return how many processes a pool of `workers` may have when it wants `more`. It always gets one."""
+        starting = sum(len(pool.starting) for pool in self.pools.values())
+        limit = process_limit(more, starting, self._budget.total)
+        if limit.amount < more and not starting:
+            self._trace.note(f"There are fewer worker processes than the CPUs allow, because of {limit.source}.")
+        return max(1, workers + limit.amount)
+
+    def _runs_inline(self, stage: int) -> bool:
+        return any(job.demand.pool == INLINE and stage in job.stages for job in self._scheduler.running.values())
 
     def _within_device_memory(self, workers: int) -> int:
         most = self._gpus.most_contexts or workers
@@ -262,7 +300,9 @@ class Staffing:
 
     def _demand(self, index: int, key: Hashable) -> Demand:
         stage, cpus = self._work.stages[index], self.placements[index].cpus
-        alone = len(self._gpus.devices) == 1
+        alone, guard = len(self._gpus.devices) == 1, self.guards.of.get(index)
+        # A job that is dropped runs again from its input, which a built-in stage may be unable to make twice.
+        droppable = guard and guard.is_speculative and self.placements[index].executor == "thread"
         return Demand(
             key,
             cpus,
@@ -270,7 +310,9 @@ class Staffing:
             self._cores(index),
             ahead=not cpus and (alone or self._tuner.stages[index].seconds_each < _QUICK),
             fans_out=stage.kind == "flat_map",
-            apart=index if stage.timeout else None,  # It goes item by item, which its neighbours need not.
+            in_order=bool(guard and (guard.held or (key == INLINE and guard.may_change))),
+            # A timed stage goes item by item, which its neighbours need not.
+            apart=index if stage.timeout else "droppable" if droppable else None,
         )
 
     def _cores(self, index: int) -> int:
@@ -290,13 +332,19 @@ class Staffing:
         if placement.executor == "gpu":
             return GPU
         if placement.executor == "process":
-            return ("process", self._threads(index))  # Native libraries fix their thread counts as they load.
+            guard = self.guards.of.get(index)
+            own = index if guard and guard.stays_away and guard.may_change else None  # It may need just one worker.
+            return ("process", self._threads(index), own)  # Native libraries fix their thread counts as they load.
         return ("thread", placement.cpus, placement.workers) if placement.cpus else ("storage", index)
 
     def _make_thread(self) -> Worker:
         if not self._work.fixed_grid:
             recycle_freed_memory(min(self._budget.channel, 16 << 20))
-        return LocalWorker(dict(enumerate(self._work.stages)), skip=self._skip)
+        return LocalWorker(dict(enumerate(self._work.stages)), skip=self._skip, copy_of=self._copy_of)
+
+    def _copy_of(self, index: int) -> Callable[..., Any]:
+        guard = self.guards.of.get(index)
+        return guard.for_thread() if guard else self._work.stages[index].function
 
     def _make_process(self, threads: int) -> Worker:
         from headrace.engine.workers.child import Terms

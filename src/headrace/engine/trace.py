@@ -49,6 +49,7 @@ class JobEnded(NamedTuple):
     positions: float  # The share of the plan that it carried.
     turnaround: float  # From being handed out to being handed back.
     queued: float  # How much of that its worker spent waiting for a CPU.
+    helped: float = 0.0  # The CPU time of native libraries' own threads, where that was measured.
 
 
 class TaskEnded(NamedTuple):

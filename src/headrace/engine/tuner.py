@@ -8,6 +8,7 @@ Places are compared by how many CPUs' worth of the function they keep running, w
 not depend on which items happened to come by.
 
 Two kinds of stage never move: one with `gpus` is in its device's process, and an `isolated` one in worker processes.
+But a stage that carries state is held to one worker, and one whose state cannot be copied skips the threads.
 """
 
 import math
@@ -52,6 +53,7 @@ class _Window:
     jobs: int = 0
     values: int = 0
     cpu: float = 0.0
+    helped: float = 0.0  # The CPU time of native libraries' own threads meanwhile.
     running: float = 0.0  # Inside the function, less any wait for a CPU.
     turnaround: float = 0.0  # With the hand-over both ways, and likewise.
 
@@ -62,15 +64,23 @@ class _Window:
 
 class StageTuner:
     def __init__(self, stage: Stage, cpus: int, gpus: int = 0) -> None:
-        self.stage, self._cpus = stage, cpus
+        self.stage, self._cpus, self._gpus = stage, cpus, gpus
         self.borrowers = 0  # Workers beyond its CPUs' worth, which wait in `hr.gpu()` or hold the device.
         self._load = 1.0  # For an isolated stage: the share of a CPU that a job is counted for.
-        self.cheap = self.settled = False
         self.barred: str | None = None  # Why it cannot run in a process.
-        self.awaited: Placement | None = None  # Where it moves when a process is ready.
+        self.unshareable = None if stage.shareable else "threads cannot safely share it"  # Nor on threads.
+        self.held: str | None = None  # Why it takes its items in order, on one worker.
+        self.follows = True  # Whether it may, if it is cheap, run wherever its input is.
+        self.least_task_seconds = 0.0  # Each job ends with a look at the function's state, which may be large.
         self.seconds = 0.0  # For one position of the plan.
         self.seconds_each = 0.0  # For one value.
-        self._window, self._warm = _Window(), False
+        self._begin()
+
+    def _begin(self) -> None:
+        stage, gpus = self.stage, self._gpus
+        self.cheap = self.settled = False
+        self.awaited: Placement | None = None  # Where it moves when a process is ready.
+        self._window, self._warm = _Window(), bool(self.seconds)
         self._share, self._best, self._doubts = 1.0, 0.0, 0
         self._holds_gil = ""  # The evidence.
         self._before = self.placement = Placement("inline", 1, 0, "there was too little work to judge by")
@@ -84,6 +94,8 @@ class StageTuner:
             self._settle(self._full(stage.executor, "built in" if stage.builtin else "you chose it"))
         elif stage.timeout:
             self._settle(self._full("process", "only a process can be stopped at a timeout"))
+        elif stage.isolated and self.barred:
+            self._settle_here(self.barred)
         elif stage.isolated:
             self._settle(self._full("process", "a crash then costs only its item"))
         elif stage.eager and self._width("thread") > 1:
@@ -98,13 +110,37 @@ class StageTuner:
             )
         if self.stage.timeout:
             raise UsageError(f"Stage {self.stage.name} has a timeout, which needs a process, but {why}.")
+        if self.stage.executor == "process":
+            raise UsageError(
+                f'Stage {self.stage.name} has executor="process", but {why}. Leave out executor=, or make the stage a '
+                "class that opens files and connections in its constructor, and pass plain data in and out."
+            )
         self.barred, self.awaited = why, None
-        if not self.cheap:
-            self._settle(self._full("thread" if self.stage.shareable else "inline", why))
+        if not (self.cheap or self.held):
+            self._settle_here(why)
 
     def bind_to_caller(self, why: str) -> None:
-        self.barred, self.awaited, self.cheap = why, None, False
+        self.barred = self.unshareable = why
+        self.awaited, self.cheap = None, False
         self._settle(self._full("inline", why))
+
+    def keep_off_threads(self, why: str) -> None:
+        self.unshareable = why
+        if self.placement.executor == "thread":
+            self.placement, self.settled, self._window = self._full("inline", why), bool(self.barred), _Window()
+
+    def hold(self, why: str | None) -> None:
+        """Keep it to one worker, which is the caller if it can be. With no reason, place it anew."""
+        self.held = why
+        self._begin()
+        if why and self.placement.executor == "gpu":
+            self._settle(replace(self.placement, reason=why))
+        elif why:
+            self._settle(replace(self._full("process" if self.stage.timeout else "inline", why), workers=1))
+
+    def task_seconds(self, placement: Placement) -> float:
+        """Return how long a job should last in that place."""
+        return max(placement.task_seconds, 0 if placement.executor == "inline" else self.least_task_seconds)
 
     def move_to_processes(self) -> None:
         assert self.awaited
@@ -113,7 +149,7 @@ class StageTuner:
 
     def borrows(self, gpus: int, left: float) -> bool:
         """Its jobs use `hr.gpu()`. Waiting for a slot says nothing of the GIL, so it is not judged by that."""
-        if self.borrowers or self.stage.builtin:
+        if self.borrowers or self.stage.builtin or self.held:
             return False
         self.borrowers, self.cheap, self._share, self._load = 2 * gpus, False, 1.0, 1.0
         executor, reason = self.placement.executor, self.placement.reason
@@ -121,7 +157,7 @@ class StageTuner:
             self._settle(self._full(executor, reason))
         else:
             reason = "while one worker has the GPU, the others use the CPUs"
-            self._settle(self._full("thread" if self.stage.shareable else "inline", reason))
+            self._settle_here(reason)
             self._await_processes(reason, left)
         return True
 
@@ -145,6 +181,7 @@ class StageTuner:
         window.jobs += 1
         window.values += timing.values
         window.cpu += timing.cpu
+        window.helped += job.helped * part
         window.running += max(timing.seconds - job.queued * part, timing.cpu)
         window.turnaround += max((job.turnaround - job.queued) * part, timing.cpu)
         executor = self.placement.executor
@@ -174,14 +211,19 @@ class StageTuner:
             return
         if was_cheap:  # It was measured beside its neighbour. The next window is its own.
             return
-        self._share = self._best = window.share
+        # A library such as `tokenizers` leaves the calling thread idle while its own compute.
+        helped = window.share < 0.5 and window.helped > max(window.cpu, 0.2 * window.running)
+        self._share = self._best = 1.0 if helped else window.share
         if self._waits:
             self._best = 1 / each
         if self._width("thread") == 1:
             self.placement = replace(self.placement, reason="there is no second CPU for it")
-        elif not self.stage.shareable:
-            self.placement = replace(self.placement, reason="the work left would end before processes had started")
-            self._await_processes("threads cannot safely share it", left)
+        elif self.unshareable:
+            reason = self.barred or "the work left would end before processes had started"
+            self.placement = replace(self.placement, reason=reason)
+            self._await_processes(self.unshareable, left)
+        elif helped:
+            self._settle(self._full("thread", "it computes on its library's own threads"))
         elif self._waits:
             self._move("thread", 8, "it mostly waits")
         else:
@@ -258,6 +300,9 @@ class StageTuner:
         full = self._full(executor, reason)
         self._before, self.placement = self.placement, replace(full, workers=min(workers, full.workers))
 
+    def _settle_here(self, reason: str) -> None:
+        self._settle(self._full("inline" if self.unshareable else "thread", reason))
+
     def _settle(self, placement: Placement) -> None:
         self.placement, self.settled = placement, True
 
@@ -304,7 +349,8 @@ class Tuner:
         placements: list[Placement] = []
         for tuner in self.stages:
             previous = placements[-1] if placements else None
-            if tuner.cheap and previous and previous.executor in ("thread", "process") and not tuner.barred:
+            places = ("process",) if tuner.unshareable else ("thread", "process")
+            if tuner.cheap and tuner.follows and previous and previous.executor in places and not tuner.barred:
                 placements.append(replace(previous, reason="it is cheap, so it runs where its input is"))
             else:
                 placements.append(tuner.placement)
@@ -316,7 +362,7 @@ class Tuner:
         # Our threads at both ends of isolated stages pay for each task, and share one GIL.
         least = _TASK_SECONDS["process"] if any(tuner.stage.isolated for tuner in self.stages) else 0
         for tuner, placement in zip(self.stages, placements, strict=True):
-            limits.append(max(least, placement.task_seconds) / max(tuner.seconds, 1e-9))
+            limits.append(max(least, tuner.task_seconds(placement)) / max(tuner.seconds, 1e-9))
             if placement.workers > 1:
                 limits.append(left / (2 * placement.workers))  # The last tasks are small, so that all end together.
         return max(1, int(min(limits)))

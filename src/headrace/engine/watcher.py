@@ -10,8 +10,9 @@ from headrace.engine.budget import Budget
 from headrace.engine.plan import Chunk, Task, Work
 from headrace.engine.scheduler import Piece, Scheduler
 from headrace.engine.staffing import Staffing
+from headrace.engine.state.guards import JobTerms
 from headrace.engine.symptoms import Watched, pinning_reports, stall_report
-from headrace.engine.workers.base import Worker
+from headrace.engine.workers.base import Outcome, Worker
 
 if TYPE_CHECKING:
     from headrace.engine.workers.processes import ProcessWorker
@@ -27,6 +28,8 @@ class InFlight:
     handed_out: float = 0.0
     worker: Worker | None = None
     thread: int = 0
+    terms: JobTerms | None = None
+    parked: Outcome | None = None  # A result that waits for those of earlier items.
 
 
 class Watcher:

@@ -224,7 +224,9 @@ def _all_stages(
         return name if all(stage.name != name for stage in stages) else unused(f"{name}'")
 
     if is_plain(sequence):
-        first = [ours("items", lambda key, index: publisher.stamp(key, sequence[index]), takes_key=True)]
+        first = [
+            ours("items", lambda key, index: publisher.stamp(key, sequence[index]), takes_key=True, lends_values=True)
+        ]
     else:
         first = [source_stage(sequence), ours(unused("stamp"), publisher.stamp, takes_key=True)]
     # It stays with a value that the user has kept in this process, which may be unable to leave.

@@ -18,7 +18,7 @@ import json
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
-from headrace.engine.workers.sizes import size_of
+from headrace.engine.sizes import size_of
 from headrace.errors import InputError
 from headrace.streams.ordering import Membership
 from headrace.streams.portions import Cursor, Mark, Portion, Portions, State

@@ -177,7 +177,9 @@ class NodeFeed:
     def __init__(self, node: Node, name: str) -> None:
         self._node, self.close, self.wind_down = node, node.close, node.wind_down
         self._pull: Callable[[int], Any] | None = None
-        self.stage = Stage(name, self._next, "keyed", memory=0, executor="inline", builtin=True)
+        self.stage = Stage(
+            name, self._next, "keyed", memory=0, executor="inline", builtin=True, lends_values=name == "mix"
+        )
 
     def _next(self, position: int) -> Any:
         assert self._pull

@@ -61,7 +61,8 @@ class Items:
                 and batch.bucket_by is None
             ):
                 return _Collating(Stage("items", sequence.__getitem__, memory=0, executor="thread", builtin=True))
-            return Reader(Stage("items", functools.partial(pick, sequence), memory=0, executor="inline", builtin=True))
+            read = functools.partial(pick, sequence)
+            return Reader(Stage("items", read, memory=0, executor="inline", builtin=True, lends_values=True))
         if request.shape and batch.bucket_by is None:
             # In one stage, so that a worker process sends back one batch and not its many rows.
             read = functools.partial(_collated, sequence, batch.collate or Collate(batch.pad, request.shape))

@@ -24,7 +24,14 @@ class Staged:
         """With `traced`, the state after a piece also has the feed's after the value that it is from."""
         self.feed, self.fixed_memory, self._seed, self._traced = feed, fixed_memory, seed, traced
         self.stages: list[Stage] = [feed.stage]
+        self.draw_seeds: list[int] | None = None  # For the global generators, from the first pass on.
+        self._drew = False
         self._run: Run | None = None
+
+    @property
+    def draws(self) -> bool:
+        """Whether any of its stages draws from a global generator."""
+        return self._drew or bool(self._run and self._run.draws)
 
     def portions(self, epoch: int, state: State) -> Portions:
         depth = sum(stage.kind == "flat_map" for stage in self.stages)
@@ -33,7 +40,7 @@ class Staged:
             state, used = state["from"], tuple(state["piece"])
         if self._run and (stage := self._run.outdated()):
             self._stop()
-            self.trace.note(f"Stage {stage} gets new workers whenever a value that it reads changes between epochs.")
+            self.trace.note(f"Stage {stage} gets new workers whenever something that it reads changes between epochs.")
         with self.feed.feeding(epoch, state) as feeding:
             work = Work(
                 feeding.plan,
@@ -41,10 +48,12 @@ class Staged:
                 feeding.begin,
                 fixed_memory=self.fixed_memory,
                 seed=(*self._seed, epoch),
+                draw_seeds=self.draw_seeds or (),
                 repeats=True,
                 name=feeding.name,
             )
             run = self._run = self._run or Run(work, self.options, self.trace)
+            self.draw_seeds = run.draw_seeds = list(self.draw_seeds or run.draw_seeds)
             try:
                 with contextlib.closing(run.results(work)) as results:
                     for task, chunk in results:
@@ -71,7 +80,7 @@ class Staged:
         self.feed.close()
 
     def _stop(self) -> None:
-        run, self._run = self._run, None
+        self._drew, run, self._run = self.draws, self._run, None
         if run:
             run.close(PATIENCE)
 

@@ -3,7 +3,7 @@
     lanes (a thread each: receive, wait, send) --> queue --> seats (a thread each: compute)
 
 A job that needs the whole device always runs on the first seat, which is the main thread, so its class is built once.
-Jobs that share the device need a seat each, and every seat builds its own instances.
+Jobs that share the device need a seat each, and every seat has its own instances and copies.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import os
 import threading
 import traceback
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 from headrace.engine.gpus import cuda
 from headrace.engine.plan import Chunk, Failure, Stage
 from headrace.engine.scheduler import ROUNDING
+from headrace.engine.state.copies import Template
+from headrace.engine.state.snapshot import snapshot_of
 from headrace.engine.trace import Timing
 from headrace.engine.tuner import gpu_demand
 from headrace.engine.workers.base import LocalWorker, Outcome
@@ -50,6 +52,7 @@ class _Device:
         self._stacks, self._skip = stacks, skip
         self._stages: dict[int, Stage] = {}
         self._parcel: Parcel | None = None
+        self._templates: dict[int, Template] = {}
         self._queue: deque[_Request] = deque()
         self._changed = threading.Condition()
         self._held, self._seats, self._over = 0.0, 1, False
@@ -63,21 +66,39 @@ class _Device:
             self._changed.notify_all()
 
     def sit(self, seat: int) -> None:
-        server = _GpuServer(self._stages, _Synchronised(self._stages, skip=self._skip), skip=self._skip)
+        worker = _Synchronised(self._stages, skip=self._skip, copy_of=self._copy_of if seat else None)
+        server = _GpuServer(self._stages, worker, skip=self._skip)
         if self._parcel:
             self._parcel.ambient.apply()
         with self._fatal():
             while request := self._take(seat):
-                request.reply.set_result(server.answer(request.cpus, request.body))
+                reply = server.answer(request.cpus, request.body)
+                if isinstance(request.body, Parcel) and isinstance(reply, Outcome):
+                    self._keep_template(request.body.stage)
+                request.reply.set_result(reply)
                 with self._changed:
                     self._held -= request.share
                     self._changed.notify_all()
-                del request
+                del request, reply
+
+    def _copy_of(self, stage: int) -> Callable[..., Any]:
+        function = self._stages[stage].function
+        return template.copy() if (template := self._templates.get(stage)) else function
+
+    def _keep_template(self, stage: int) -> None:
+        """Pickle a stage that has just been loaded, before any item changes it, for the other seats to copy."""
+        function = self._stages[stage].function
+        if self._stages[stage].gpus < 1 and (snapshot := snapshot_of(function)).may_change:
+            with contextlib.suppress(MessageError):  # It holds something that this process made. Seats share it.
+                self._templates[stage] = Template(function, snapshot)
 
     def _submit(self, cpus: frozenset[int], body: Parcel | Job) -> Reply:
         if isinstance(body, Parcel):
             self._parcel = body._replace(pickled=b"", buffers=())
-        share = gpu_demand(self._stages[body.stages.start]) if isinstance(body, Job) else 1
+        if isinstance(body, Parcel) or any(care.alone for care in body.limits.care.values()):
+            share = 1.0
+        else:
+            share = gpu_demand(self._stages[body.stages.start])
         request = _Request(cpus, body, share, Future())
         with self._changed:
             while self._seats < _seats_for(share):

@@ -10,7 +10,7 @@ from headrace.engine.scheduler import Job, Piece, Scheduler
 from headrace.engine.trace import GpuHeld, Trace
 from headrace.engine.workers.base import Interrupted
 from headrace.errors import UsageError
-from headrace.host.gpus import VISIBLE, Gpu, NoGpu, find_gpus, listed_gpus
+from headrace.host.gpus import VISIBLE, Gpu, NoGpu, find_gpus, listed_gpus, ordinal_of
 from headrace.units import count
 
 _CONTEXT = 600_000_000  # About what a CUDA context with torch's kernels takes of a device's memory.
@@ -76,7 +76,7 @@ class GpuSlots:
                 self._changed.wait(1)  # Windows sees Ctrl-C only between waits.
             use.since = time.perf_counter()
             use.waited += use.since - asked
-            return self.devices.index(self.devices[device])
+            return ordinal_of(self.devices[device], self.devices)
 
     def give_back(self, job: Job) -> None:
         with self._changed:

@@ -192,7 +192,7 @@ class Tally:
     def _add_jobs(self, ends: Sequence[float], jobs: Sequence[events.JobEnded]) -> None:
         """Their sum goes on the timeline from their mean start to their mean end."""
         add, count, first_stage = self._timeline.add, len(jobs), jobs[0].first_stage
-        _, timings, _, turnarounds, queues = zip(*jobs, strict=True)
+        _, timings, _, turnarounds, queues, _ = zip(*jobs, strict=True)
         if first_stage in self._pulled and timings[0]:
             timings = ([self._own_part(first_stage, timings[0][0]), *timings[0][1:]],)
         columns, inside = [], 1e-12

@@ -11,14 +11,43 @@ from typing import Any, NamedTuple, Protocol
 
 from headrace.engine.plan import Chunk, EndOfSource, Failure, Stage
 from headrace.engine.reads import Reads, Recorder
+from headrace.engine.sizes import size_of, size_of_all
+from headrace.engine.state.draws import Keying, Mode
+from headrace.engine.state.snapshot import Digests, Watch
+from headrace.engine.state.values import copies_of, unaliased
 from headrace.engine.trace import Timing
 from headrace.engine.workers import calling, native
-from headrace.engine.workers.sizes import size_of, size_of_all
 from headrace.errors import HeadraceError, StageError
 from headrace.host.children import pinned_thread
 from headrace.host.process import cpu_seconds, footprint, seconds_queued
 
 _LOOK_EVERY = 0.001  # Seconds. No item can fill much memory in less.
+
+
+class Care(NamedTuple):
+    """What a worker does around a user's function in one job. `state/guard.py` decides it."""
+
+    copies_input: bool = False
+    unaliases: bool = False
+    verifies: bool = False  # It looks at the function's state after the job.
+    draws: Mode | None = None
+    generation: int = 0  # A worker whose copy of the function is of another needs a new one.
+    alone: bool = False  # Each item passes the job's later stages before the next begins, and none runs beside it.
+
+
+_NO_CARE = Care()
+
+
+class Look(NamedTuple):
+    """How a function's state differed from the one that its worker was given, before and after a job."""
+
+    before: Digests
+    after: Digests
+    seconds: float
+
+    @classmethod
+    def after_job(cls, watch: Watch) -> "Look":
+        return cls(watch.drift, watch.look(), watch.seconds)
 
 
 class Limits(NamedTuple):
@@ -27,6 +56,8 @@ class Limits(NamedTuple):
     seconds: float
     size: int
     seed: tuple[int, ...] = ()  # Of the pass that the job belongs to. A worker outlives passes, so it comes each time.
+    care: Mapping[int, Care] = {}
+    draw_seeds: Sequence[int] = ()
 
 
 @dataclass
@@ -39,8 +70,9 @@ class Outcome:
     built: dict[int, int] = field(default_factory=dict)  # The bytes that each class stage took, if built just now.
     scratch: int | None = None  # From a process of its own: the most that any job has added to it.
     resident: int = 0  # What that process holds between jobs.
-    settings: dict[str, str] = field(default_factory=dict)  # See `code.settings_used`: as that process has them.
-    drew: Sequence[int] = ()  # Stages that have drawn from that process's copy of a generator of random numbers.
+    looks: dict[int, Look] = field(default_factory=dict)  # For each stage that was to be verified.
+    drew: set[int] = field(default_factory=set)  # The stages that drew from a global generator.
+    helped: float = 0.0  # The CPU time of native libraries' own threads during an inline job.
     reads: Reads = field(default_factory=dict)  # The files and variables that the user's code read.
 
 
@@ -50,10 +82,6 @@ class Unplaceable(Exception):
     def __init__(self, stage: int, why: str) -> None:
         super().__init__(stage, why)
         self.stage, self.why = stage, why
-
-
-class Unshareable(Unplaceable):
-    """Nor on several threads."""
 
 
 class Interrupted(Exception):
@@ -83,7 +111,18 @@ class Worker(Protocol):
 class LocalWorker:
     """Calls the stages in the present thread."""
 
-    def __init__(self, stages: Mapping[int, Stage], *, skip: bool, own_process: bool = False) -> None:
+    def __init__(
+        self,
+        stages: Mapping[int, Stage],
+        *,
+        skip: bool,
+        own_process: bool = False,
+        copy_of: Callable[[int], Callable[..., Any]] | None = None,
+    ) -> None:
+        """`copy_of` gives a thread's own copy of a stage's function."""
+        self.watches: dict[int, Watch] = {}
+        self._copy_of = copy_of
+        self._generations: dict[int, int] = {}
         # In a process of its own the environment caps native threads, and all their time is this worker's.
         self._stages, self._skip, self._cap_threads = stages, skip, not own_process
         self._cpu_clock = cpu_seconds if own_process else time.thread_time
@@ -106,7 +145,19 @@ class LocalWorker:
     def forget(self, stage: int) -> None:
         self._functions.pop(stage, None)
 
+    def watch(self, stage: int) -> Watch:
+        """Return the watch on this worker's own function for a stage. Its baseline is from the first call."""
+        function = self._function(stage)
+        if stage not in self.watches or self.watches[stage].function is not function:
+            self.watches[stage] = Watch(function)
+        return self.watches[stage]
+
     def run(self, stages: range, chunk: Chunk, limits: Limits) -> Outcome:
+        for index in stages if self._copy_of else ():
+            generation = limits.care.get(index, _NO_CARE).generation
+            if self._generations.setdefault(index, generation) != generation:
+                self._generations[index] = generation
+                self.forget(index)
         functions = {index: self._function(index) for index in stages}  # Another thread may `forget` one meanwhile.
         outcome, self._built = Outcome(chunk, built=self._built), {}
         ours = all(self._stages[index].builtin for index in stages)
@@ -114,15 +165,12 @@ class LocalWorker:
         for index in stages:
             if not outcome.chunk.keys:
                 break
-            stage = self._stages[index]
+            stage, care, given = self._stages[index], limits.care.get(index, _NO_CARE), outcome.chunk
             self.busy_with, capping = stage.name, self._cap_threads and not stage.builtin
             with native.capped(max(1, stage.cpus)) if capping else contextlib.nullcontext():
-                started, cpu, given = time.perf_counter(), self._cpu_clock(), outcome.chunk
-                with self._recording(stage):
-                    made = self._call(stage, functions[index], given, limits)
-                self._settle()
-                seconds, cpu = time.perf_counter() - started, self._cpu_clock() - cpu
-            outcome.chunk = _assemble(stage, given, made, skip=self._skip)
+                handed, made, seconds, cpu = self._call_with_care(index, functions[index], care, outcome, limits)
+            outcome.chunk = _assemble(stage, handed, made, skip=self._skip)
+            del handed
             outcome.source_ended |= made.ended
             if made.ended and not made.tried:
                 break
@@ -142,6 +190,30 @@ class LocalWorker:
     def _settle(self) -> None:
         """Waits for whatever the function has left running."""
 
+    def _call_with_care(
+        self, index: int, function: Callable[..., Any], care: Care, outcome: Outcome, limits: Limits
+    ) -> tuple[Chunk, "_Made", float, float]:
+        """Return the values that the function was handed, what it made, and the wall and CPU time that it took."""
+        stage, chunk = self._stages[index], outcome.chunk
+        watch = self.watch(index) if care.verifies else self.watches.get(index)
+        captured = watch.latest.mutable if watch else ()
+        if care.copies_input:
+            chunk = Chunk(chunk.keys, copies_of(chunk.values, captured), chunk.failures)
+        if care.unaliases and stage.kind != "filter":
+            function = unaliased(function, captured, fans_out=stage.kind == "flat_map")
+        scope = f"{','.join(map(str, limits.seed))}:{stage.name}"
+        keying = care.draws and Keying(care.draws, limits.draw_seeds, scope, on_gpu=bool(stage.gpus))
+        with keying.job() if keying else contextlib.nullcontext(), self._recording(stage):
+            started, cpu = time.perf_counter(), self._cpu_clock()
+            made = self._call(stage, function, chunk, limits, keying.reseed if keying else None)
+            self._settle()
+            seconds, cpu = time.perf_counter() - started, self._cpu_clock() - cpu
+        if keying and keying.drew:
+            outcome.drew.add(index)
+        if watch and care.verifies:
+            outcome.looks[index] = Look.after_job(watch)
+        return chunk, made, seconds, cpu
+
     def _recording(self, stage: Stage) -> AbstractContextManager[None]:
         return self._recorder.recording(watch=not stage.builtin) if stage.recorded else contextlib.nullcontext()
 
@@ -154,7 +226,7 @@ class LocalWorker:
         stage = self._stages[index]
         self.busy_with = stage.name
         if not is_class_stage(stage.function):
-            return stage.function
+            return self._copy_of(index) if self._copy_of else stage.function
         before = footprint().private
         try:
             with self._recording(stage):
@@ -164,14 +236,23 @@ class LocalWorker:
         self._built[index] = max(0, footprint().private - before)
         return instance
 
-    def _call(self, stage: Stage, function: Callable[..., Any], chunk: Chunk, limits: Limits) -> "_Made":
+    def _call(
+        self,
+        stage: Stage,
+        function: Callable[..., Any],
+        chunk: Chunk,
+        limits: Limits,
+        reseed: Callable[[str], None] | None,
+    ) -> "_Made":
         made, results = _Made(stage.weighed), list[Any]()
         if stage.kind == "chunk":
-            with contextlib.suppress(Exception):  # One at a time, below, finds the value that is to blame.
-                return made.of(_all_at_once(function, chunk.values), len(chunk.values))
+            # One at a time, below, finds the value that is to blame, and keeps draws apart from the task's size.
+            with contextlib.suppress(Exception):
+                if not reseed:
+                    return made.of(_all_at_once(function, chunk.values), len(chunk.values))
             whole = function
             function = lambda value: _all_at_once(whole, [value])[0]  # noqa: E731
-        function = calling.with_keys(stage, function, chunk.keys, limits.seed)
+        function = calling.with_keys(stage, function, chunk.keys, limits.seed, reseed)
         if stage.kind in ("filter", "flat_map"):
             function = _then(function, bool if stage.kind == "filter" else list)
 

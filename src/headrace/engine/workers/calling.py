@@ -1,4 +1,4 @@
-"""Calls the functions that need their values' keys: those that take one, or a generator, or a batch's members."""
+"""Calls the functions that need their values' keys: those that take one, draw by it, or get a batch's members."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -13,14 +13,20 @@ class _MemberFailed(Exception):
 
 
 def with_keys(
-    stage: Stage, function: Callable[..., Any], keys: Sequence[Any], seed: tuple[int, ...]
+    stage: Stage,
+    function: Callable[..., Any],
+    keys: Sequence[Any],
+    seed: tuple[int, ...],
+    reseed: Callable[[str], None] | None = None,
 ) -> Callable[[Any], Any]:
-    """A function of one value, to be called once for each of `keys` in turn."""
-    if stage.rng is None and not stage.grouped and not stage.takes_key:
+    """Return a function of one value, to be called once for each of `keys` in turn. `reseed` is told each key first."""
+    if stage.rng is None and not stage.grouped and not stage.takes_key and not reseed:
         return function
     upcoming = iter(keys)
 
     def call(key: Any, value: Any) -> Any:
+        if reseed:
+            reseed(_path_of(key))
         if stage.takes_key:
             return function(key, value)
         return function(value) if stage.rng is None else function(value, generator((*seed, stage.rng), key))
@@ -42,9 +48,13 @@ def blame(key: Any, error: BaseException) -> tuple[Any, BaseException]:
 
 
 def generator(seed: tuple[int, ...], key: Any) -> Any:
-    """Users' results rest on this, so it never changes."""
+    """Return the generator for `rng=True`. Users' results rest on this, so it never changes."""
     import numpy as np
 
-    path = "/".join(map(str, key)) if isinstance(key, tuple) else str(key)
-    entropy = hashlib.blake2b(f"{','.join(map(str, seed))}:{path}".encode(errors="backslashreplace"), digest_size=16)
+    text = f"{','.join(map(str, seed))}:{_path_of(key)}"
+    entropy = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=16)
     return np.random.Generator(np.random.PCG64(int.from_bytes(entropy.digest(), "little")))
+
+
+def _path_of(key: Any) -> str:
+    return "/".join(map(str, key)) if isinstance(key, tuple) else str(key)

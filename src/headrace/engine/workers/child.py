@@ -52,7 +52,7 @@ class Child:
     def __init__(self, terms: Terms) -> None:
         if os.name != "posix":
             raise OSError("worker processes need Linux or macOS")
-        self.loaded: set[int] = set()
+        self.loaded: dict[int, int] = {}  # The generation of each stage that it has.
         self.links: list[Link] = []
         self.lost = False  # Whether it has been killed or found dead.
         self._cause: str | None = None

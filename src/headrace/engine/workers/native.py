@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,17 @@ VARIABLES = (
     "RAYON_NUM_THREADS",
     "POLARS_MAX_THREADS",
 )
+
+
+def helpers_cpu_seconds() -> float:
+    """Return the CPU time of this process's threads that Python did not start. Only Linux tells."""
+    if sys.platform != "linux":
+        return 0.0
+    ours = 0.0
+    for thread in threading.enumerate():
+        with contextlib.suppress(OSError):  # It has just ended.
+            ours += time.clock_gettime(~(thread.native_id or 0) << 3 | 6)  # As pthread_getcpuclockid makes it.
+    return time.process_time() - ours
 
 
 class _Pools:

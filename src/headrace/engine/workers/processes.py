@@ -11,7 +11,7 @@ from typing import Any
 from headrace.engine.gpus.borrowing import Borrow, GiveBack, present_loan
 from headrace.engine.plan import Chunk, Failure
 from headrace.engine.trace import Timing
-from headrace.engine.workers.base import Interrupted, Limits, Outcome, Recalled, Unplaceable, Unshareable, describe
+from headrace.engine.workers.base import Interrupted, Limits, Outcome, Recalled, Unplaceable, describe
 from headrace.engine.workers.child import Child, Terms
 from headrace.engine.workers.serving import Fatal, Job
 from headrace.engine.workers.shipment import Parcel, Shipment
@@ -23,10 +23,6 @@ from headrace.transport.forwarding import Forwarded, Refused
 from headrace.units import format_seconds
 
 _ATTEMPTS = 3
-_DRAWS = (
-    "it draws from a generator of random numbers that it has captured, of which each worker process has a copy that "
-    "gives the same numbers. Use map(fn, rng=True), or make a generator for each item"
-)
 
 
 class WorkerDied(HeadraceError):
@@ -122,8 +118,9 @@ class ProcessWorker:
         self._post.vacate()
 
     def _missing(self, stages: Sequence[int]) -> list[int]:
-        child = self._post.child
-        return [stage for stage in stages if not child or child.lost or stage not in child.loaded]
+        child, generations = self._post.child, self._shipment.generations
+        loaded = child.loaded if child and not child.lost else {}
+        return [stage for stage in stages if loaded.get(stage) != generations.get(stage, 0)]
 
     def _timed(self, stages: range) -> bool:
         return any(self._shipment.stages[stage].timeout for stage in stages)
@@ -181,19 +178,11 @@ class ProcessWorker:
                 raise Unplaceable(index, f"its workers cannot start ({describe(error)})") from error
             self._shipment.routes.add(link.receiver for link in post.child.links)
         child = post.child
-        settings = self._ask(parcel, range(index, index + 1)).settings
-        child.loaded.add(index)
-        if difference := self._shipment.difference(index, settings):
-            self._object(Unplaceable(index, difference))
+        self._ask(parcel, range(index, index + 1))
+        child.loaded[index] = parcel.generation
         sender, receiver, _ = child.links[self._lane]
         if reason := sender.fallback_reason or receiver.fallback_reason:
             self._warn(f"Worker processes exchange data over a socket, which is slower than shared memory: {reason}")
-
-    def _object(self, problem: Unplaceable, *, may_move: bool = True) -> None:
-        stage = self._shipment.stages[problem.stage]
-        if may_move and stage.executor == "auto" and not stage.timeout and not stage.gpus:
-            raise problem
-        self._warn(f"Stage {stage.name} may give other results in processes: {problem.why}.")
 
     def _job(self, stages: range, chunk: Chunk, limits: Limits, timeout: float | None = None) -> Outcome:
         self.prepare(stages)
@@ -233,8 +222,6 @@ class ProcessWorker:
             raise reply.error from reply.cause
         assert isinstance(reply, Outcome)
         post.resident = reply.resident
-        for stage in reply.drew:  # An isolated one keeps its process, which is what contains a crash.
-            self._object(Unshareable(stage, _DRAWS), may_move=not self._shipment.stages[stage].isolated)
         return reply
 
     def _reply_to(self, sent: Forwarded, stages: range, child: Child, timeout: float | None) -> Any:

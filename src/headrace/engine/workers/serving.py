@@ -1,19 +1,19 @@
 """Inside a worker process: answers the driver's requests, which load a stage or run a job."""
 
 import contextlib
+import functools
 import socket
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
-from headrace.engine.code import settings_used
 from headrace.engine.plan import Chunk, Failure, Stage
+from headrace.engine.state.draws import seed_afresh
 from headrace.engine.workers.base import Limits, LocalWorker, Outcome, Unplaceable, describe
-from headrace.engine.workers.captured import seed_afresh, states_of
 from headrace.engine.workers.logs import Teller
 from headrace.engine.workers.shipment import Parcel
-from headrace.engine.workers.stepwise import item_by_item
+from headrace.engine.workers.stepwise import one_by_one
 from headrace.engine.workers.stowing import Stower
 from headrace.errors import HeadraceError
 from headrace.host.children import pin
@@ -91,7 +91,6 @@ def unsendable(error: MessageError) -> Unplaceable:
 
 class Server:
     _cpus: frozenset[int] = frozenset()  # What the process was last kept to. A function may have changed it since.
-    _generators: ClassVar[dict[int, tuple[list[Any], list[bytes]]]] = {}  # Each stage's, and their first states.
 
     def __init__(
         self, stages: dict[int, Stage], worker: LocalWorker, *, skip: bool, stower: Stower | None = None
@@ -112,17 +111,16 @@ class Server:
 
     def _load(self, request: Parcel) -> Outcome:
         try:
-            stage, code, generators = request.open()
+            stage = request.open()
         except Exception as error:
             raise Unplaceable(0, f"its function cannot be unpickled in a worker ({describe(error)})") from None
-        self._stages[request.stage], settings = stage, settings_used(*code)
+        self._stages[request.stage] = stage
+        self._worker.forget(request.stage)
         self._worker.prepare([request.stage])
         if Teller.present:
             Teller.present.take_over()
         seed_afresh()
-        if generators:
-            self._generators[request.stage] = generators, states_of(generators)
-        return Outcome(Chunk((), ()), resident=footprint().private, settings=settings)
+        return Outcome(Chunk((), ()), resident=footprint().private)
 
     def _measured(self, job: Job) -> Outcome:
         before = footprint()
@@ -133,8 +131,6 @@ class Server:
         outcome.scratch = self._scratch = max(self._scratch, peak - outcome.resident)
         if self._stower:
             self._stower.learn(job.stages, outcome)
-        watched = ((stage, *self._generators[stage]) for stage in job.stages if stage in self._generators)
-        outcome.drew = [stage for stage, generators, first in watched if states_of(generators) != first]
         outcome.built = {}  # They are part of `resident`.
         for chunk in (outcome.chunk, *(rest for _, rest in outcome.rest)):
             chunk.failures = [Failure(each.item, each.stage, portable(each.error)) for each in chunk.failures]
@@ -143,16 +139,11 @@ class Server:
     def _run(self, job: Job) -> Outcome:
         stower = self._stower if self._stower and self._stower.suits(job.stages, len(job.chunk.keys)) else None
 
-        def run(chunk: Chunk) -> Outcome:
-            outcome = self._worker.run(job.stages, chunk, job.limits)
-            if stower:
-                outcome.chunk.values = [stower.stow(job.stages, value) for value in outcome.chunk.values]
-            return outcome
-
         if stower or (len(job.stages) > 1 and self._stages[job.stages.start].isolated):
             # What is handed back has then not been begun, and nothing half made leaves the worker.
-            return item_by_item(Outcome(job.chunk), job.stages.start, run, job.limits, skip=self._skip)
-        return run(job.chunk)
+            stow = functools.partial(stower.stow, job.stages) if stower else None
+            return one_by_one(self._worker, job.stages, job.chunk, job.limits, skip=self._skip, then=stow)
+        return self._worker.run(job.stages, job.chunk, job.limits)
 
 
 def _reason(error: MessageError) -> str:

@@ -1,17 +1,20 @@
 """A run's stages, each pickled once for all its worker processes."""
 
+import contextlib
+import dataclasses
 import os
 import pickle
 import threading
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from headrace.engine.code import settings_used
 from headrace.engine.plan import Stage
+from headrace.engine.state.copies import fill
+from headrace.engine.state.snapshot import Slot, snapshot_of
 from headrace.engine.workers.ambient import Ambient
 from headrace.engine.workers.base import Unplaceable, describe
-from headrace.engine.workers.captured import Captured
+from headrace.engine.workers.mapped import MappedArrays
 from headrace.engine.workers.routes import Routes
 from headrace.transport.errors import MessageError
 from headrace.transport.pickling import Buffer, encode, sendable
@@ -23,59 +26,66 @@ class Parcel(NamedTuple):
     buffers: Sequence[Any]  # The function's large arrays, which are not copied until they are sent.
     size: int
     ambient: Ambient
+    generation: int = 0
 
-    def open(self) -> tuple[Stage, list[Any], list[Any]]:
-        """With the code and the generators that it has `Captured`."""
-        stage, code, generators = pickle.loads(self.pickled, buffers=self.buffers)
+    def open(self) -> Stage:
+        """Return the stage, and make this process's modules and settings what they were in the script."""
+        loaded: tuple[Stage, list[Slot]] = pickle.loads(self.pickled, buffers=self.buffers)
+        stage, slots = loaded
+        fill(slots)
         self.ambient.apply()
-        return stage, code, generators
+        return stage
 
 
 class Shipment:
     def __init__(self, stages: Sequence[Stage], ambient: Ambient, *, repeats: bool) -> None:
-        self.stages, self._ambient = stages, ambient.portable()
+        self.stages, self._ambient = stages, dataclasses.replace(ambient, context=None)
         self.routes = Routes(stages)
+        self.generations: dict[int, int] = {}  # A parcel of another is made anew.
         self._parcels: dict[int, Parcel] = {}
-        self._settings: dict[int, dict[str, str]] = {}
         self._checksums: dict[int, list[int]] | None = {} if repeats else None
         self._lock = threading.Lock()
 
     def parcel(self, stage: int) -> Parcel:
         with self._lock:
-            if stage not in self._parcels:
-                pickled, buffers, size, self._settings[stage] = self._encoded(stage)
+            generation = self.generations.get(stage, 0)
+            if stage not in self._parcels or self._parcels[stage].generation != generation:
+                pickled, buffers, size = self._encoded(stage)
                 if self._checksums is not None:
                     self._checksums[stage] = _checksums_of(pickled, buffers)
-                self._parcels[stage] = Parcel(stage, pickled, [*map(sendable, buffers)], size, self._ambient)
+                self._parcels[stage] = Parcel(
+                    stage, pickled, [*map(sendable, buffers)], size, self._ambient, generation
+                )
             return self._parcels[stage]
 
     def is_outdated(self, stage: int) -> bool:
-        """Whether it has been pickled, and anything that it reads has changed since."""
+        """Return whether it has been pickled, and anything that it reads has changed since."""
         with self._lock:
             if not self._checksums or stage not in self._checksums:
                 return False
             try:
-                pickled, buffers, _, settings = self._encoded(stage)
+                pickled, buffers, _ = self._encoded(stage)
             except Unplaceable:
                 return True
-            return (_checksums_of(pickled, buffers), settings) != (self._checksums[stage], self._settings[stage])
+            return _checksums_of(pickled, buffers) != self._checksums[stage]
 
-    def difference(self, stage: int, theirs: Mapping[str, str]) -> str | None:
-        """A setting that a worker has otherwise than this process."""
-        for name, ours in self._settings[stage].items():
-            if theirs.get(name) != ours:
-                fresh = theirs.get(name, "unset")
-                return f"it reads {name}, which is {ours[:60]} here and {fresh[:60]} in a fresh process"
-        return None
-
-    def _encoded(self, stage: int) -> tuple[bytes, Sequence[Buffer], int, dict[str, str]]:
-        captured = Captured()
-        try:  # The lists are pickled last, when they are full.
-            pieces, buffers, _, size = encode((self.stages[stage], captured.code, captured.generators), True, captured)
+    def _encoded(self, index: int) -> tuple[bytes, Sequence[Buffer], int]:
+        stage = self.stages[index]
+        slots = [] if stage.builtin else snapshot_of(stage.function).slots
+        if stage.executor == "process" or stage.gpus or stage.timeout:
+            slots = [*filter(_can_travel, slots)]  # It must go, so each worker keeps the ones that its import makes.
+        try:
+            pieces, buffers, _, size = encode((stage, slots), True, MappedArrays())
         except MessageError as error:
             why = f"its function cannot be pickled ({describe(error.__cause__ or error)})"
-            raise Unplaceable(stage, why) from error
-        return b"".join(pieces), buffers, size, settings_used(*captured.code)
+            raise Unplaceable(index, why) from error
+        return b"".join(pieces), buffers, size
+
+
+def _can_travel(slot: Slot) -> bool:
+    with contextlib.suppress(MessageError):
+        return bool(encode(slot, True, MappedArrays()))
+    return False
 
 
 def _checksums_of(pickled: bytes, buffers: Sequence[Buffer]) -> list[int]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace.engine.plan import Chunk, Failure
 from headrace.engine.trace import Timing
-from headrace.engine.workers.base import Limits, Outcome, pass_on
+from headrace.engine.workers.base import Limits, LocalWorker, Look, Outcome, pass_on
 
 
 def item_by_item(whole: Outcome, stage: int, run: Callable[[Chunk], Outcome], limits: Limits, *, skip: bool) -> Outcome:
@@ -22,6 +22,10 @@ def item_by_item(whole: Outcome, stage: int, run: Callable[[Chunk], Outcome], li
         totals = [_sum(*pair) for pair in itertools.zip_longest(totals, part.timings, fillvalue=Timing(0, 0.0, 0.0))]
         whole.queued += part.queued
         whole.source_ended |= part.source_ended
+        whole.drew |= part.drew
+        for index, look in part.looks.items():
+            first = whole.looks.get(index, look._replace(seconds=0.0))
+            whole.looks[index] = Look(first.before, look.after, max(first.seconds, look.seconds))
         whole.reads |= part.reads
         whole.built |= part.built
         whole.resident = max(whole.resident, part.resident)
@@ -33,6 +37,30 @@ def item_by_item(whole: Outcome, stage: int, run: Callable[[Chunk], Outcome], li
     whole.chunk = Chunk(keys, values, failures)
     whole.timings += totals
     pass_on(whole, stage, given, tried, skip=skip)
+    return whole
+
+
+def one_by_one(
+    worker: LocalWorker,
+    stages: range,
+    chunk: Chunk,
+    limits: Limits,
+    *,
+    skip: bool,
+    then: Callable[[Any], Any] | None = None,
+) -> Outcome:
+    """Take each value through all the stages before the next, and look at their state once. `then` gets each result."""
+    unverified = limits._replace(care={index: care._replace(verifies=False) for index, care in limits.care.items()})
+    watches = {index: worker.watch(index) for index in stages if index in limits.care and limits.care[index].verifies}
+
+    def run(one: Chunk) -> Outcome:
+        outcome = worker.run(stages, one, unverified)
+        if then:
+            outcome.chunk.values = [*map(then, outcome.chunk.values)]
+        return outcome
+
+    whole = item_by_item(Outcome(chunk), stages.start, run, limits, skip=skip)
+    whole.looks = {index: Look.after_job(watch) for index, watch in watches.items()}
     return whole
 
 

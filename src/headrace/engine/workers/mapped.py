@@ -1,41 +1,23 @@
-"""What a function has captured that a plain copy would get wrong: mapped files, generators, and code by name."""
+"""Sends an array that is mapped from a file to a worker process by the file's name."""
 
 import mmap
 import os
-import pickle
 import sys
-import types
-from collections.abc import Sequence
 from typing import Any
 
 from headrace.host.mappings import Region, mapped_files
 from headrace.transport.pickling import numpy
 
-_GENERATORS = {
-    "random": ("Random",),
-    "numpy.random": ("Generator", "RandomState", "SeedSequence"),
-    "torch": ("Generator",),
-}
-_MOST_GENERATORS = 32  # Each is looked at after every job.
 
-
-class Captured:
+class MappedArrays:
     """A reducer for `encode`, for one function."""
 
     def __init__(self) -> None:
-        self.generators: list[Any] = []
-        self.code: list[Any] = []  # Every function and class in it, however deep.
-        found = (getattr(sys.modules.get(module), name, None) for module in _GENERATORS for name in _GENERATORS[module])
-        self._kinds = tuple(filter(None, found))
         self._array = getattr(sys.modules.get("numpy"), "ndarray", ())
         self._mapped: dict[bytes, list[Region]] | None = None
 
     def __call__(self, value: Any) -> Any:
-        if isinstance(value, (types.FunctionType, type)):
-            self.code.append(value)
-        elif isinstance(value, self._kinds):
-            self.generators += [value][: _MOST_GENERATORS - len(self.generators)]
-        elif isinstance(value, self._array) and type(value) in (self._array, numpy().memmap):
+        if isinstance(value, self._array) and type(value) in (self._array, numpy().memmap):
             return self._by_name(value)
         return NotImplemented
 
@@ -75,18 +57,3 @@ def _view(whole: Any, kind: type, shape: Any, dtype: Any, offset: int, strides: 
     view = numpy().ndarray(shape, dtype, whole.ravel("K").view("u1"), offset, strides).view(kind)
     view.flags.writeable &= writeable
     return view
-
-
-def states_of(generators: Sequence[Any]) -> list[bytes]:
-    def state(generator: Any) -> Any:
-        return generator.get_state().numpy() if hasattr(generator, "manual_seed") else generator
-
-    return [pickle.dumps(state(generator)) for generator in generators]
-
-
-def seed_afresh() -> None:
-    """The global generators. A module that seeds them as it is imported would give all workers the same numbers."""
-    for module in filter(None, map(sys.modules.get, ("random", "numpy.random"))):
-        module.seed()
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()

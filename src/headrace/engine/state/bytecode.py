@@ -1,0 +1,63 @@
+"""Lists the names that a piece of code uses, from its bytecode."""
+
+import functools
+import itertools
+import types
+from typing import NamedTuple
+
+from headrace.engine.code import instructions
+
+_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
+
+
+class Names(NamedTuple):
+    globals: tuple[str, ...]
+    attributes: frozenset[str]
+    chains: frozenset[tuple[str, ...]]  # Each dotted name, such as ("np", "random", "rand").
+    imports: tuple[tuple[str, int, tuple[str, ...]], ...]  # Each statement's module, level and names.
+    rebound: frozenset[str]  # The globals and closure variables that it assigns.
+    modified: frozenset[tuple[str, ...]]  # The dotted names whose attribute it assigns. () is any other expression.
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: types.CodeType) -> Names:
+    """Return what the code and the functions nested in it refer to."""
+    steps = [step for step in instructions(code) if step.opname != "EXTENDED_ARG"]
+    names, attributes, rebound = set[str](), set[str](), set[str]()
+    chains, modified, imports = set[tuple[str, ...]](), set[tuple[str, ...]](), []
+    chain: tuple[str, ...] = ()
+    for at, step in enumerate(steps):
+        operation, name = step.opname, step.argval
+        if operation in _ATTRIBUTE:
+            attributes.add(name)
+            chain = (*chain, name) if chain else ()
+        elif operation in _GLOBAL or operation == "LOAD_DEREF" or "LOAD_FAST" in operation:
+            chain = (name[-1] if isinstance(name, tuple) else name,)  # Python 3.13 loads two locals at once.
+            names.update(chain if operation in _GLOBAL else ())
+        elif operation != "COPY":  # `a.b += 1` copies `a` before it loads `b`.
+            if operation in ("STORE_ATTR", "DELETE_ATTR"):
+                modified.add(chain)
+            elif operation in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+                names.add(name)
+                rebound.add(name)
+            elif operation == "STORE_DEREF" and name in code.co_freevars:
+                rebound.add(name)
+            elif operation == "IMPORT_FROM":
+                attributes.add(name)
+            elif operation == "IMPORT_NAME":
+                imports.append((name, steps[at - 2].argval, steps[at - 1].argval or ()))
+            chain = ()
+        elif steps[at + 1].opname in _ATTRIBUTE:
+            modified.add(chain)
+        chains.add(chain)
+    if any(step.opname == "SWAP" and after.opname == "STORE_ATTR" for step, after in itertools.pairwise(steps)):
+        modified.discard(())  # Those were augmented assignments, whose owners have been noted at their start.
+    return Names(
+        tuple(sorted(names)),
+        frozenset(attributes),
+        frozenset(chains - {()}),
+        tuple(imports),
+        frozenset(rebound),
+        frozenset(modified),
+    )
