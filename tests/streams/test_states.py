@@ -39,7 +39,32 @@ def assert_resumes(pipeline, state, left):
         assert len(list(loader)) == left
 
 
-@pytest.mark.parametrize(("suffix", "source"), [*((suffix, hr.records) for suffix in WRITERS), ("jsonl", hr.items)])
+class Shards:
+    def __init__(self, paths):
+        self.paths = [str(path) for path in paths]
+
+    def __len__(self):
+        return 10 * len(self.paths)
+
+    def __getitem__(self, index):
+        return index
+
+
+NAMING = {
+    "paths": hr.items,
+    "text": lambda paths: hr.items([str(path) for path in paths]),
+    "array": lambda paths: hr.items(np.array([str(path) for path in paths])),
+    "pairs": lambda paths: hr.items([(str(path), 1) for path in paths]),
+    "dicts": lambda paths: hr.items([{"label": 1, "audio": {"path": path}} for path in paths]),
+    "data set": lambda paths: hr.items(Shards(paths)),
+}
+
+
+@pytest.mark.parametrize(
+    ("suffix", "source"),
+    [*((suffix, hr.records) for suffix in WRITERS), *(("jsonl", source) for source in NAMING.values())],
+    ids=[*WRITERS, *NAMING],
+)
 def test_a_state_outlasts_a_move_and_is_refused_when_a_shard_changed_or_changed_places(tmp_path, suffix, source):
     def shards(folder):
         return [tmp_path / folder / f"{shard:02}.{suffix}" for shard in range(SHARDS)]
@@ -55,6 +80,27 @@ def test_a_state_outlasts_a_move_and_is_refused_when_a_shard_changed_or_changed_
     assert_refused(source([*paths[:3], paths[4], paths[3], *paths[5:]]), state)
     WRITERS[suffix]([*range(1030, 1035), 9999, *range(1036, 1040)], paths[3])
     assert_refused(source(paths), state)
+
+
+def test_a_state_of_listed_files_is_refused_when_one_value_in_a_large_one_changed(tmp_path):
+    (tmp_path / "old").mkdir()
+    for name in "ab":
+        np.save(tmp_path / "old" / name, np.zeros(500_000))
+    states = [state_of(source(tmp_path / "old")) for source in (hr.files, hr.records)]
+    folder = (tmp_path / "old").rename(tmp_path / "new")
+    assert_resumes(hr.files(folder), states[0], 1)
+    np.load(folder / "b.npy", mmap_mode="r+")[123_456] = 1
+    for source, state in zip((hr.files, hr.records), states, strict=True):
+        assert_refused(source(folder), state)
+
+
+def test_files_that_the_job_makes_meanwhile_do_not_make_it_other_data(tmp_path):
+    pairs = [(str(tmp_path / f"{n}.in"), str(tmp_path / f"{n}.out")) for n in range(4)]
+    for n in range(4):
+        (tmp_path / f"{n}.in").write_text(str(n))
+    state = state_of(hr.items(pairs))
+    (tmp_path / "0.out").write_text("made")
+    assert_resumes(hr.items(pairs), state, 3)
 
 
 def test_a_state_is_refused_when_parts_of_a_table_or_a_list_changed_places():

@@ -62,13 +62,17 @@ def _place_in(stream: Stream, document: Any, details: dict[str, Any]) -> Place:
     place = Place(document["epoch"], cursor, document["steps"], document["finished"])
     way_out = f"or leave the state out and start afresh with set_epoch({place.epoch + 1})."
     for name, difference in _DIFFERENCES.items():
-        if document["fingerprint"][name] != stream.fingerprint[name]:
+        if document["fingerprint"][name] != stream.fingerprint[name] and not (
+            name == "data" and _moved(stream, details)
+        ):
             raise UsageError(f"This state is from {difference}. Build the pipeline as it was, {way_out}")
     if details:
         for (source, _), theirs, ours in zip(
             stream.recipe.sources(), details["contents"], stream.contents, strict=True
         ):
-            for name in sorted(name for name in theirs.keys() & ours.keys() if theirs[name] != ours[name]):
+            for name in sorted(
+                name for name in (theirs.keys() & ours.keys()) - {"outline"} if theirs[name] != ours[name]
+            ):
                 raise UsageError(
                     f"This state is from other data: in {source!r}, some of the {name} have changed, or changed "
                     f"places. Restore them and their order, {way_out}"
@@ -92,6 +96,12 @@ def _place_in(stream: Stream, document: Any, details: dict[str, Any]) -> Place:
             f"This state is from rank {rank} of {world}, and this is rank {our_rank} of {our_world}. {why}, {way_out}"
         )
     return place
+
+
+def _moved(stream: Stream, details: dict[str, Any]) -> bool:
+    """Tell whether the sources differ from a state's at most in the folders of the files that their items name."""
+    outlines = [each.get("outline") for each in details.get("contents", ())]
+    return outlines == [each["outline"] for each in stream.contents]
 
 
 def _opened(document: Any) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from headrace.host.process import footprint, release_freed_memory
 from headrace.streams.arrow_memory import lean_if_tight
 from headrace.streams.buckets import Buckets
 from headrace.streams.collate import Collate
+from headrace.streams.contents import NAMED
 from headrace.streams.feeds import NodeFeed, SourceFeed
 from headrace.streams.mixing import Mixing, mixed_length
 from headrace.streams.open_budget import open_sources
@@ -145,7 +146,14 @@ class Stream:
     def contents(self) -> list[dict[str, str]]:
         """The digests of each source that tell a changed or misplaced shard. Taking them reads from every file."""
         self.sample_items()
-        return [_sampled[source][1] | source.contents(files=True) for source, _ in self.recipe.sources()]
+        digests = []
+        for source, _ in self.recipe.sources():
+            stored = source.contents(files=True)
+            # The likeness of items that name files holds their folder, which may change.
+            names_files = any(name.startswith(NAMED) for name in stored)
+            outline = {"outline": digest(source.length if names_files else source.likeness())}
+            digests.append(_sampled[source][1] | stored | outline)
+        return digests
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:

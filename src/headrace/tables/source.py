@@ -140,7 +140,7 @@ class Records:
         if not files:
             return {}
         origin = self._origin
-        return contents.of_files(origin.paths) if isinstance(origin, Found) else contents.of_items(_Rows(self))
+        return contents.of_files(origin.paths) if isinstance(origin, Found) else contents.of_rows(_Rows(self))
 
     def identity(self) -> Any:
         origin = self._origin
