@@ -15,7 +15,7 @@ import headrace as hr
 from headrace.streams.equal_steps import owners_of_step
 from tests.support import started
 
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
 SHARES = [list(range(0, 90, 3)), list(range(10, 90, 15)), list(range(2, 48, 3))]  # What each rank's filter keeps.
 KEPT = set(itertools.chain(*SHARES))
 
@@ -35,7 +35,7 @@ def run(script, folder, launcher=(), **variables):
 @pytest.fixture(scope="module")
 def scene(tmp_path_factory):
     ranks = run("scenes.py", tmp_path_factory.mktemp("scenes"))
-    return lambda name, part="result": [rank[name][part] for rank in ranks]
+    return lambda name, part="result": [rank[name][part] for rank in ranks if name in rank]
 
 
 def assert_shared_out(ranks, values):
@@ -70,11 +70,26 @@ def test_a_rank_with_no_rows_takes_those_of_another(scene):
     assert all("fewer values than its 3 ranks" in said for (said,) in scene("one_rank_has_nothing", "warnings"))
 
 
-def test_stated_ranks_agree_only_where_they_are_the_groups(scene):
+def test_stated_ranks_agree_only_where_they_divide_the_groups(scene):
     ours, others = zip(*scene("stated_ranks"), strict=True)
     assert_shared_out(ours, KEPT)
     assert others == ([2, 4, 6, 8], [1, 3, 5, 7, 9], [2, 4, 6, 8])
-    assert all("not the process group's ranks" in said for (said,) in scene("stated_ranks", "warnings"))
+    assert all("do not divide the process group's ranks" in said for (said,) in scene("stated_ranks", "warnings"))
+
+
+def test_ranks_that_read_the_same_shard_take_the_same_values_in_step_with_the_others(scene):
+    first, with_first, second, with_second = scene("tensor_parallel")
+    assert (first, second) == (with_first, with_second)
+    assert_shared_out([first, second], [*range(0, 40, 2), 5, 15, 25, 35])
+
+
+def test_a_look_at_one_batch_on_one_rank_leaves_it_in_the_others_epoch(scene):
+    seen, looks = zip(*scene("one_rank_looks"), strict=True)
+    epochs, first, second, named_epochs, *named = zip(*seen, strict=True)
+    assert (epochs, named_epochs, named) == ((0, 0, 0), (0, 0, 0), [first, second])
+    for epoch in (first, second):
+        assert_shared_out(epoch, range(30))
+    assert [len(set(each)) for each in looks] == [3, 3, 3]
 
 
 def test_the_first_ranks_state_resumes_every_rank_after_any_step(scene):
@@ -169,12 +184,52 @@ def test_lightning_trains_two_ranks_in_step_and_resumes_them_from_the_first_ones
     if not importlib.util.find_spec("lightning"):
         pytest.skip("it needs lightning")
     ranks = run("lightning_job.py", tmp_path)
+    for rank in ranks:
+        assert rank["reloaded"] == rank["filtered"][0]
     for name, rows in (("plain", range(40)), ("filtered", [*range(0, 40, 2), 5, 15, 25, 35])):
         for epoch in range(4):
             assert_shared_out([list(itertools.chain(*rank[name][0][epoch])) for rank in ranks], rows)
         for whole, after_3, after_5, after_last, after_end in (rank[name] for rank in ranks):
             assert after_3 == [[], whole[1][3:], *whole[2:]]
             assert after_5 == [[], whole[1][5:], *whole[2:]]
-            assert after_last == [[], [], *whole[2:]]
-            # Lightning draws from a loader with no length before it says that this is not the first epoch.
-            assert after_end == [[], [], whole[2 if name == "plain" else 0], whole[3]]
+            assert after_last == after_end == [[], [], *whole[2:]]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("has_length", [False, True])
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 9}], ids=str)
+def test_lightning_validates_with_a_loader_and_resumes_from_its_checkpoints(tmp_path, has_length, limit):
+    lightning = pytest.importorskip("lightning")
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.seen = torch.nn.Linear(1, 1), []
+
+        def training_step(self, batch, _):
+            self.seen.append(batch.tolist())
+            return self.layer.weight.sum()
+
+        def validation_step(self, batch, _):
+            pass
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    def train(checkpoint=None):
+        saver = lightning.pytorch.callbacks.ModelCheckpoint
+        saving = [
+            saver(tmp_path, "{epoch}", save_top_k=-1),
+            saver(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=2),
+        ]
+        trainer = lightning.Trainer(accelerator="cpu", logger=False, callbacks=saving, **limit)
+        trainer.fit(model := Model(), pipeline.loader(), pipeline.loader(), ckpt_path=checkpoint)
+        return model.seen
+
+    rows = hr.items(range(6)).shuffle(0)
+    pipeline = (rows if has_length else rows.filter(lambda _: True)).batch(2)
+    with pipeline.loader() as loader:
+        expected = [batch.tolist() for _ in range(3) for batch in loader]
+    assert train() == expected
+    assert train(tmp_path / "epoch=0.ckpt") == expected[3:]
+    assert train(tmp_path / "step=2.ckpt") == expected[2:]

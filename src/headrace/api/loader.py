@@ -6,6 +6,7 @@ import functools
 import itertools
 import operator
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -40,6 +41,8 @@ class Loader:
     Workers are kept from one epoch to the next. They end at a `break`, at `close`, or with the loader.
     """
 
+    batch_sampler = None  # Lightning reads it from whatever has a `sampler`.
+
     def __init__(self, recipe: Recipe, options: Options, format: Format, device: Any, steps: int | None) -> None:
         one_of(format, "format", ("numpy", "torch", "arrow"))
         if device is not None and format != "torch":
@@ -52,6 +55,7 @@ class Loader:
         self._resumes = True  # Whether the next pass goes on from the place, rather than to the next epoch.
         self._loaded = False  # Whether the place is from `load_state_dict`.
         self._least_epoch = 0  # The one that a trainer has said it is in.
+        self._epoch_is_named = False  # Whether it has said so since a state was last loaded.
         self._read_ahead = False  # Whether that trainer draws each value one step before it trains on it.
         self._pass: _Pass | None = None
         self._recorder = Recorder(Trace())
@@ -69,11 +73,16 @@ class Loader:
             self._close_stream()
             self._open_stream()
             self._stream.set_draw_seeds(seeds)
+        trainers_epoch = launchers.lightning_epoch(sys._getframe().f_back)
+        if trainers_epoch is not None and not self._epoch_is_named:
+            self._least_epoch = trainers_epoch
+        follows_look = self._only_looked()
+        self._undo_look(for_trainer=trainers_epoch is not None)
         place = self._place()
         if not self._resumes:
             place = Place(place.epoch + 1)
         self._settle(place, resumes=True)  # Lightning makes an iterator only to see that it can, and drops it.
-        self._pass = _Pass()
+        self._pass = _Pass(follows_look=follows_look)
         iterators = self._iterators(place, self._pass)
         self._pass.generator = weakref.ref(iterators)
         weakref.finalize(iterators, self._pass.end, None)  # At exit, while the modules that it needs still exist.
@@ -97,7 +106,8 @@ class Loader:
     def epoch(self) -> int:
         """The one under way, or else the one that the next loop will run."""
         place = self._place()
-        return place.epoch + (not self._resumes and not (self._pass and self._pass.is_open()))
+        goes_on = self._resumes or (self._pass and self._pass.is_open()) or self._start_of_look()
+        return place.epoch + (not goes_on)
 
     @property
     def sampler(self) -> "_Sampler":
@@ -111,6 +121,8 @@ class Loader:
             self._resumes = True
             return
         self._end_pass("set_epoch chose another epoch")
+        self._undo_look()
+        place = self._place()
         keep, loaded = epoch == place.epoch and (self._loaded or not place.finished), self._loaded
         self._settle(place if keep else Place(epoch), resumes=True)
         self._loaded = loaded and keep
@@ -127,7 +139,7 @@ class Loader:
         place = states.restored(self._stream, state)
         self._end_pass("a state was loaded")
         self._settle(place, resumes=not place.finished)
-        self._loaded, self._least_epoch = True, 0
+        self._loaded, self._least_epoch, self._epoch_is_named = True, 0, False
 
     def report(self) -> Report:
         """On the epoch that is under way, or else the last one."""
@@ -150,12 +162,37 @@ class Loader:
     def _follow_trainer(self, epoch: int) -> None:
         """Skip ahead to a trainer's epoch when the next loop draws its first value.
 
-        Lightning loads no state from a checkpoint at an epoch's end. And where a loader has no length, it draws one
-        value ahead, which shows in its having drawn the first before it names the epoch.
+        Lightning loads no state from a checkpoint at an epoch's end. Only the first epoch that it names counts, since
+        under `max_steps` it counts that epoch's end twice. Where a loader has no length, Lightning draws one value
+        ahead, which shows in its having drawn the first before it names the epoch.
         """
-        self._least_epoch, current = whole_number(epoch, "epoch"), self._pass
+        if not self._epoch_is_named:
+            self._least_epoch, self._epoch_is_named = whole_number(epoch, "epoch"), True
+        current = self._pass
         if current and current.is_open() and not self._steps and self._stream.recipe.uncounted():
-            self._read_ahead |= self._place().steps == current.first_step + 1
+            self._read_ahead |= self._only_looked()
+
+    def _only_looked(self) -> bool:
+        """Tell whether the last loop has taken exactly one value, as `next(iter(loader))` does."""
+        last = self._pass
+        is_current = last and last.progress and self._place == last.progress.place
+        return bool(last and is_current and self._place().steps == last.start.steps + 1)
+
+    def _start_of_look(self, *, for_trainer: bool = False) -> Place | None:
+        """Return where the last loop began, if it was a look that does not count.
+
+        One rank's look must not put it an epoch ahead of the others. Look after look is a way to train, so those count.
+        """
+        last = self._pass
+        if not last or last.follows_look or not self._only_looked():
+            return None
+        if not (for_trainer or (launchers.process_group() and self._stream.training_shards())):
+            return None
+        return None if operator.length_hint(self) == last.start.steps + 1 else last.start  # It was the epoch's last.
+
+    def _undo_look(self, *, for_trainer: bool = False) -> None:
+        if start := self._start_of_look(for_trainer=for_trainer):
+            self._settle(start, resumes=True)
 
     def _open_stream(self) -> None:
         self._stream, self._circumstances = self._make_stream(), _circumstances()
@@ -173,7 +210,7 @@ class Loader:
         """One for each portion. The loop draws on them with no code of ours between two values."""
         place = place if place.epoch >= self._least_epoch else Place(self._least_epoch)
         self._settle(place, resumes=False)
-        current.first_step = place.steps
+        current.start = place
         trace, skipped, stream = Trace(), list[Failure](), self._stream
         recorder = self._recorder = Recorder(trace)
         trace.listen(Failure, skipped.append)
@@ -263,8 +300,8 @@ class _Pass:
 
     generator: "weakref.ref[Generator[Any, None, None]]"
 
-    def __init__(self) -> None:
-        self.over, self.first_step = False, 0
+    def __init__(self, *, follows_look: bool) -> None:
+        self.over, self.start, self.follows_look = False, Place(), follows_look
         self.progress: _Progress | None = None
         self._because: str | None = None
         self._entered, self._pid = threading.RLock(), os.getpid()

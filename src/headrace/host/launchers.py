@@ -8,6 +8,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any, NamedTuple
 
 from headrace.errors import UsageError
@@ -79,6 +80,20 @@ def dataloader_worker() -> DataLoaderWorker | None:
     if not (data and (worker := data.get_worker_info())):
         return None
     return DataLoaderWorker(worker.id, worker.num_workers, isinstance(worker.dataset, data.IterableDataset))
+
+
+def lightning_epoch(caller: FrameType | None) -> int | None:
+    """Return the epoch of the Lightning trainer whose own code runs in this frame, or None if it is other code.
+
+    Lightning draws from a loader that has no length before it names the epoch, and offers no way to ask.
+    """
+    if caller and caller.f_globals.get("__name__", "").startswith(("lightning.pytorch.", "pytorch_lightning.")):
+        while caller:
+            if caller.f_globals.get("__name__", "").endswith(".trainer.trainer"):
+                with contextlib.suppress(KeyError, AttributeError):  # Its current_epoch lags just after a resume.
+                    return int(caller.f_locals["self"].fit_loop.epoch_progress.current.processed)
+            caller = caller.f_back
+    return None
 
 
 def rank_and_world(environment: Mapping[str, str] = os.environ) -> tuple[int, int]:

@@ -43,9 +43,12 @@ def group_to_agree_in(stream: Stream) -> Membership | None:
     if not (cause := stream.uneven()) or not (shards := stream.training_shards()):
         return None
     member = shards[0].membership()
-    if member and all(shard.rank_and_world() == (member.rank, member.world) for shard in shards):
+    if member and all(shard.world is None for shard in shards):
         return member
-    lack = "these shards are not the process group's ranks" if member else "there is no torch.distributed group"
+    (rank, world), *others = {shard.rank_and_world() for shard in shards}
+    if member and not others and not member.world % world:
+        return Membership(rank, world, member.store, process=member.rank)
+    lack = "these shards do not divide the process group's ranks" if member else "there is no torch.distributed group"
     stream.relay.notes.warn(
         f"Because of {cause}, ranks may take different numbers of steps, and then distributed training hangs. "
         f"They cannot agree, since {lack}. Pass loader(steps=N) for exactly N on every rank, or "

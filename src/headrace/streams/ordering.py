@@ -22,6 +22,9 @@ class Membership(NamedTuple):
     rank: int
     world: int
     store: launchers.StoreAddress | None
+    process: int | None = (
+        None  # Its own rank, where `rank` and `world` are a shard's that other processes may have too.
+    )
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ waited for `PATIENCE_SECONDS` takes steps by itself meanwhile, and records how m
 import contextlib
 import datetime
 import importlib
+import itertools
 import json
 import os
 import pickle
@@ -57,7 +58,8 @@ class SideGroup:
         self._torch, self._bit, self._everyone = torch, 1 << member.rank, (1 << member.world) - 1
         prefix = f"headrace/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{name}"
         try:
-            self._store = torch.distributed.PrefixStore(prefix, _store_of(member))
+            store = torch.distributed.PrefixStore(prefix, _store_of(member))
+            self._store = torch.distributed.PrefixStore(f"replica {_replica_of(member, store)}", store)
         except RuntimeError as error:
             raise RankLeft(str(error)) from error
         self._text_bytes, self._patient = 64, patient
@@ -212,6 +214,21 @@ class Messages:
 def _text_of(roster: _Roster, writer: int = -1) -> str:
     """Return the roster as text. It names its writer, who can then tell its own change from an equal one."""
     return json.dumps([writer, *(f"{number:x}" for number in vars(roster).values())])
+
+
+def _replica_of(member: Membership, store: Any) -> int:
+    """Return how many other processes asked for this shard before this one did.
+
+    Under tensor parallelism, several processes read each shard. The first reader of every shard makes one group, the
+    second another, and so on. All these groups take the same values, so it does not matter who is in which.
+    """
+    if member.process is None:
+        return 0
+    ours = str(member.process)
+    claims = (
+        store.compare_set(f"{member.rank} of {member.world}/{replica}", "", ours) for replica in itertools.count()
+    )
+    return next(replica for replica, claim in enumerate(claims) if claim.decode() == ours)
 
 
 def _store_of(member: Membership) -> Any:

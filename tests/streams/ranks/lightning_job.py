@@ -34,13 +34,20 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.001)
 
 
-def train(pipeline, checkpoint=None):
-    model, loader = (
-        Model(not checkpoint),
-        pipeline.batch(2, drop_last=True).loader(format="torch"),
-    )  # Before rank 0 has a rank.
+def train(pipeline, checkpoint=None, reload=False):
+    model, batches = Model(not checkpoint), pipeline.batch(2, drop_last=True)
+    loader = batches.loader(format="torch")  # Before rank 0 has a rank.
+    if reload:
+        loader, model.train_dataloader = None, lambda: batches.loader(format="torch")
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=4, **quiet)
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=2,
+        strategy="ddp",
+        max_epochs=4,
+        reload_dataloaders_every_n_epochs=int(reload),
+        **quiet,
+    )
     trainer.fit(model, loader, ckpt_path=checkpoint and folder / f"{checkpoint}.ckpt")
     return [model.seen.get(epoch, []) for epoch in range(4)]
 
@@ -48,4 +55,5 @@ def train(pipeline, checkpoint=None):
 rows = hr.items(range(40)).shard().shuffle(0)
 pipelines = {"filtered": rows.filter(lambda row: row % 2 == 0 or row % 5 == 0), "plain": rows}
 seen = {name: [train(each, start) for start in (None, "2", "4", "last", "end")] for name, each in pipelines.items()}
+seen["reloaded"] = train(pipelines["filtered"], reload=True)
 (folder / f"{torch.distributed.get_rank()}.json").write_text(json.dumps(seen))

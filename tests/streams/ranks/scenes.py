@@ -1,4 +1,4 @@
-"""Three ranks of a gloo group play every scene in turn. Each writes what it saw to FOLDER/RANK.json.
+"""The ranks of a gloo group, mostly three, play every scene in turn. Each writes what it saw to FOLDER/RANK.json.
 
 python scenes.py FOLDER
 """
@@ -78,6 +78,20 @@ def one_rank_has_nothing(rank):
 def stated_ranks(rank):
     ours = trained(hr.items(range(90)).shard(rank, WORLD).filter(kept))
     return [ours, list(hr.items(range(10)).shard(rank % 2, 2).filter(bool))]
+
+
+def one_rank_looks(rank):
+    """Before loops that follow on each other, and before loops whose epoch is named."""
+    seen = []
+    for names_epoch in (False, True):
+        loader = hr.items(range(30)).shuffle(1).shard().loader()
+        if rank == 0:
+            next(iter(loader))
+        if names_epoch:
+            loader.set_epoch(0)
+        seen += [loader.epoch, trained(loader), trained(loader)]
+    loader = hr.items(range(3000)).shuffle(1).shard().loader()
+    return seen, [next(iter(loader)) for _ in range(4)]
 
 
 def resumed(rank):
@@ -181,6 +195,7 @@ SCENES = (
         skipped,
         one_rank_has_nothing,
         stated_ranks,
+        one_rank_looks,
         resumed,
         resumed_draws,
         all_break,
@@ -192,26 +207,34 @@ SCENES = (
 )
 
 
+def tensor_parallel(rank):
+    """Of four ranks, two read each shard."""
+    return trained(hr.items(range(40)).shard(rank // 2, 2).filter(lambda row: row % 2 == 0 or row % 5 == 0))
+
+
 def play(rank, folder, port, ready):
     ready.wait()
     store = dist.TCPStore("127.0.0.1", port.value, wait_for_workers=False)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=WORLD)
     side_group.PATIENCE_SECONDS, seen = 60, {}
-    for scene in SCENES:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            result = scene(rank)
-        said = [str(each.message) for each in caught if each.category is hr.HeadraceWarning]
-        seen[scene.__name__] = {"result": result, "warnings": said}
-        dist.barrier()
+    for world, scenes in ((WORLD + 1, [tensor_parallel]), (WORLD, SCENES)):
+        if rank >= world:
+            break
+        dist.init_process_group("gloo", store=dist.PrefixStore(str(world), store), rank=rank, world_size=world)
+        for scene in scenes:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                result = scene(rank)
+            said = [str(each.message) for each in caught if each.category is hr.HeadraceWarning]
+            seen[scene.__name__] = {"result": result, "warnings": said}
+            dist.barrier()
+        dist.destroy_process_group()
     (folder / f"{rank}.json").write_text(json.dumps(seen))
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     context = multiprocessing.get_context("fork")  # So that torch is imported once.
     port, ready = context.Value("i"), context.Event()
-    ranks = [context.Process(target=play, args=(n, Path(sys.argv[1]), port, ready)) for n in range(WORLD)]
+    ranks = [context.Process(target=play, args=(n, Path(sys.argv[1]), port, ready)) for n in range(WORLD + 1)]
     for process in ranks:
         process.start()
     listener = socket.create_server(("127.0.0.1", 0))
