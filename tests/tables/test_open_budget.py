@@ -66,6 +66,7 @@ def test_every_attempt_keeps_to_its_budget_and_the_named_one_is_enough_in_the_en
     tall = pa.table(dict.fromkeys(names[:1000], pa.array(range(80))))
     pyarrow.feather.write_feather(tall, tmp_path / "batches.arrow", "uncompressed", chunksize=1)
     pyarrow.feather.write_feather(pa.table({"x": [bytes(1_000_000)] * 50}), tmp_path / "packed.arrow", "zstd")
+    pq.write_table(pa.table({"x": [os.urandom(300_000)] * 64}), tmp_path / "repeated.parquet")
     images(tmp_path / "page.parquet", 200)
     images(tmp_path / "groups.parquet", row_group_size=40)
     jobs = [f"hr.records('{path.name}')" for path in tmp_path.iterdir() if path.stem not in ("groups", "batches")]

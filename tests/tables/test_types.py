@@ -213,11 +213,68 @@ def test_categories_that_together_outgrow_their_indices_come_through(tmp_path, c
     )
 
 
-def test_times_that_python_would_round_are_announced(tmp_path):
-    table = pa.table({"t": pa.array([1001], pa.time64("ns"))})
+@pytest.mark.parametrize("executor", ["inline", "process"])
+def test_times_of_day_keep_their_nanoseconds(tmp_path, executor):
+    table = pa.table({"t": pa.array([5000, 1001, None, 86_399_999_999_999], pa.time64("ns"))})
+    for number, steps in enumerate([hr.records(table).filter(bool), hr.records(table).map(dict, executor=executor)]):
+        steps.write(path := tmp_path / f"{number}.arrow", tasks=1)
+        assert stored(path).equals(table)
+
+
+def test_unions_come_through_a_function(tmp_path):
+    codes, offsets = pa.array([7, 3, 7], pa.int8()), pa.array([0, 0, 1], pa.int32())
+    dense = pa.UnionArray.from_dense(codes, offsets, [pa.array(["a"]), pa.array([1, None], pa.int8())], None, [3, 7])
+    table = pa.table({"sparse": arrow_only()["union"][:3], "dense": dense})
+    for number, steps in enumerate([hr.records(table).filter(bool), hr.records(table).map(dict)]):
+        steps.write(path := tmp_path / f"{number}.arrow", tasks=1)
+        assert (stored(path).schema, stored(path).to_pylist()) == (table.schema, table.to_pylist())
+
+
+def test_the_types_that_pandas_keeps_in_metadata_come_through_a_function(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"n": pandas.array([1, None], "Int16"), "flag": pandas.array([None, True], "boolean")})
+    records = hr.records(pa.Table.from_pandas(frame))
+    records.map(dict).write(tmp_path / "same.parquet")
+    records.map(lambda row: row | {"n": "text"}).write(tmp_path / "other.parquet")
+    assert pandas.read_parquet(tmp_path / "same.parquet").equals(frame)
+    assert pandas.read_parquet(tmp_path / "other.parquet")["n"].tolist() == ["text"] * 2
+
+
+def test_floats_keep_their_type_under_another_name_or_none_but_are_never_rounded(tmp_path):
+    x = np.linspace(0.1, 0.9, 8, dtype="f4").reshape(4, 2)
+    records = hr.records(pa.table({"x": list(x), "y": x[:, 0].astype("f2"), "n": np.arange(4, dtype="i1")}))
+    ((first, second),) = records.map(lambda row: (row["x"], row["y"])).batch(4)
+    (bare,) = records.map(lambda row: row["x"]).batch(4)
+    assert (first.dtype, second.dtype, bare.dtype, first.tolist()) == ("f4", "f2", "f4", x.tolist())
+    renamed = records.map(lambda row: {"features": row["x"], "time": 1.7e9 + row["n"], "count": len(row["x"])})
+    assert kinds(renamed) == [{"features": "float32", "time": "float64", "count": "int64"}]
+    renamed.write(tmp_path / "x.arrow", tasks=1)
+    assert stored(tmp_path / "x.arrow").schema.types == [pa.list_(pa.float32()), pa.float64(), pa.int64()]
+
+
+def test_a_cast_is_kept_in_tensors_under_any_name_and_from_any_source():
+    torch = pytest.importorskip("torch")
+    rows = [{"n": np.int8(n)} for n in range(4)]
+    for source in (hr.items(rows), hr.records(pa.Table.from_pylist(rows))):
+        cast = source.batch(4).map(lambda batch: (batch["n"], batch["n"].astype("i4"), batch["n"].astype("u2")))
+        assert [each.dtype for each in next(iter(cast.loader(format="torch")))] == [
+            torch.int64,
+            torch.int32,
+            torch.int64,
+        ]
+
+
+def test_rows_with_no_keys_are_refused_by_name(tmp_path):
+    (tmp_path / "bare.jsonl").write_text("{}\n{}\n")
+    with pytest.raises(hr.InputError, match=r"bare.jsonl has rows, but no columns or keys"):
+        list(hr.records(tmp_path / "bare.jsonl"))
+
+
+def test_times_within_lists_that_python_would_round_are_announced(tmp_path):
+    table = pa.table({"t": pa.array([[1001]], pa.list_(pa.time64("ns")))})
     with pytest.warns(hr.HeadraceWarning, match="parts of a microsecond"):
         hr.records(table).filter(bool).write(tmp_path / "x.arrow")
-    assert list(hr.records(tmp_path / "x.arrow")) == [{"t": datetime.time(microsecond=1)}]
+    assert list(hr.records(tmp_path / "x.arrow")) == [{"t": [datetime.time(microsecond=1)]}]
 
 
 def test_nanoseconds_survive_a_function(tmp_path):

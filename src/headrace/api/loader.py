@@ -48,7 +48,7 @@ class Loader:
         if device is not None and format != "torch":
             raise UsageError('Only tensors can go to a device. Pass format="torch" as well.')
         self._options, self._steps = options, None if steps is None else whole_number(steps, "steps", least=1)
-        self._tensors = Tensors(device, lambda: recipe.row_types(len(recipe.steps))) if format == "torch" else None
+        self._tensors = Tensors(device, recipe) if format == "torch" else None
         last = [self._tensors.stage] if self._tensors else _arrow_stages(recipe) if format == "arrow" else []
         self._make_stream = functools.partial(Stream, recipe, options, Shape(format), last)
         self._place: Callable[[], Place] = Place

@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import InputError
-from headrace.streams.arrow_types import as_stored, filled_type, with_categories
+from headrace.streams.arrow_types import NanosecondTime, as_stored, filled_type, plain_type, with_categories
 from headrace.streams.containers import map_leaves
 from headrace.streams.recipe import RowTypes, StoredColumn
 
 
 def record_batch(columns: Mapping[Any, Any], types: RowTypes | None = None) -> pa.RecordBatch:
     """Return the columns as a batch. Those that `types` knows get their stored types, where those hold the values."""
-    stored = types.columns if types else {}
+    stored = types.with_renamed(columns).columns if types else {}
     arrays = {str(name): _array(name, values, stored.get(name)) for name, values in columns.items()}
     if len({len(array) for array in arrays.values()}) > 1:
         lengths = ", ".join(f"{name} has {len(array):,}" for name, array in arrays.items())
@@ -35,17 +35,23 @@ def typed_rows(rows: Sequence[Mapping[Any, Any]], types: RowTypes) -> pa.RecordB
     columns = {}
     for field in schema:
         values = [row[field.name] for row in rows]
-        encoded = isinstance(field.type, (pa.BaseExtensionType, pa.DictionaryType))
+        encoded = isinstance(field.type, (pa.BaseExtensionType, pa.DictionaryType, pa.UnionType, pa.Time64Type))
         columns[field.name] = values if encoded else pa.array(values, field.type)
     batch = record_batch(columns, types)
     return with_filled_nulls(batch, filled_schema(batch.schema, types))
 
 
 def filled_schema(schema: pa.Schema, types: RowTypes) -> pa.Schema:
-    """Return the schema with stored types for whatever held only nulls and empty lists."""
+    """Return the schema with stored types for whatever held only nulls and empty lists.
+
+    If its columns are then those of the source, it gets the source's metadata too.
+    """
     stored = {name: column.field.type for name, column in types.columns.items()}
-    fields = (each.with_type(filled_type(each.type, stored.get(each.name, each.type))) for each in schema)
-    return pa.schema(fields, schema.metadata)
+    fields = [each.with_type(filled_type(each.type, stored.get(each.name, each.type))) for each in schema]
+    same = types.metadata and {each.name: plain_type(each.type) for each in fields} == {
+        name: plain_type(kind) for name, kind in stored.items()
+    }
+    return pa.schema(fields, schema.metadata or (types.metadata if same else None))
 
 
 def with_filled_nulls(rows: Any, schema: pa.Schema) -> Any:
@@ -73,7 +79,7 @@ def _array(name: Any, values: Any, stored: StoredColumn | None) -> pa.Array:
         values = _host(values)
         if stored is None:
             return _inferred(values)
-        array = as_stored(values, stored.field.type, _inferred)
+        array = as_stored(values, plain_type(stored.field.type) if stored.guessed else stored.field.type, _inferred)
         ordered = stored.categories is not None and pa.types.is_dictionary(array.type)
         return with_categories(array, stored.categories) if ordered else array
     except (pa.ArrowException, OverflowError, TypeError) as error:
@@ -101,6 +107,10 @@ def _of_list(values: Sequence[Any]) -> pa.Array:
     if getattr(first, "unit", None) == "ns" and isinstance(first, (datetime.datetime, datetime.timedelta)):
         inferred = pa.array([first]).type  # These are pandas's times, and pyarrow would round them to microseconds.
         return pa.array(values, pa.timestamp("ns", inferred.tz) if hasattr(inferred, "tz") else pa.duration("ns"))
+    if isinstance(first, datetime.time) and NanosecondTime in map(type, values):
+        extra = [getattr(value, "nanosecond", 0) for value in values]
+        whole = pa.array(values, pa.time64("ns")).cast(pa.int64()).fill_null(0).to_numpy()
+        return pa.array(whole + extra, pa.time64("ns"), mask=np.array([value is None for value in values]))
     if type(first) is datetime.date and any(isinstance(value, datetime.datetime) for value in values):
         raise TypeError("some values are dates, and others have a time of day too")  # pyarrow would drop the times.
     if isinstance(first, datetime.datetime):

@@ -5,10 +5,11 @@ values and tensors carry a type of their own, which is the function's choice, an
 """
 
 import contextlib
+import datetime
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,22 @@ _INFERABLE = tuple(
     pa.from_numpy_dtype(np.dtype(code)) for code in ("i1", "u1", "i2", "u2", "i4", "u4", "i8", "f4", "f8")
 )
 Infer = Callable[[Any], pa.Array]
+
+
+class NanosecondTime(datetime.time):
+    """A time of day that also keeps the nanoseconds after its last microsecond, which Python's own would drop."""
+
+    nanosecond = 0
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return *super().__reduce_ex__(protocol), vars(self)
+
+    @classmethod
+    def after_midnight(cls, nanoseconds: int) -> "NanosecondTime":
+        seconds, rest = divmod(nanoseconds, 10**9)
+        time = cls(seconds // 3600, seconds // 60 % 60, seconds % 60, rest // 1000)
+        time.nanosecond = rest % 1000
+        return time
 
 
 def as_stored(values: Any, stored: pa.DataType, infer: Infer) -> pa.Array:
@@ -39,6 +56,8 @@ def as_stored(values: Any, stored: pa.DataType, infer: Infer) -> pa.Array:
         return array if array.type == stored else _in_stored_layout(_narrowed(array, stored.storage_type), stored)
     if _types.is_dictionary(stored) or _types.is_run_end_encoded(stored):
         return _in_stored_layout(as_stored(values, stored.value_type, infer), stored)
+    if _types.is_union(stored):
+        return _unions(values, stored, infer)
     classes = set(map(type, values)) - {type(None)} if _types.is_nested(stored) else ()
     if _types.is_struct(stored) and classes == {dict}:
         return _structs(values, stored, infer)
@@ -189,6 +208,28 @@ def _structs(values: Sequence[Mapping[Any, Any] | None], stored: pa.StructType, 
         fields.append(pa.field(name, child.type, nullable=not required))
         children.append(child)
     return pa.StructArray.from_arrays(children, fields=fields, mask=_nulls(values))
+
+
+def _unions(values: Sequence[Any], stored: pa.UnionType, infer: Infer) -> pa.Array:
+    """Give each value to the first member of the union that holds it exactly."""
+
+    def member_of(value: Any) -> int | None:
+        fits = (value is None or as_stored([value], field.type, infer).type == field.type for field in stored)
+        return next((at for at, fit in enumerate(fits) if fit), None)
+
+    chosen = [member for member in map(member_of, values) if member is not None]
+    if len(chosen) < len(values):
+        return infer(values)
+    members, pairs = np.array(chosen), list(zip(values, chosen, strict=True))
+    codes, names = pa.array(np.array(stored.type_codes, np.int8)[members]), [field.name for field in stored]
+    children = [
+        pa.array([value if member == at else None for value, member in pairs], field.type)
+        for at, field in enumerate(stored)
+    ]
+    if stored.mode == "sparse":
+        return pa.UnionArray.from_sparse(codes, children, names, stored.type_codes)
+    offsets = pa.array(np.arange(len(values), dtype=np.int32))
+    return pa.UnionArray.from_dense(codes, offsets, children, names, stored.type_codes)
 
 
 def _flat(values: Sequence[Any]) -> list[Any]:

@@ -36,20 +36,23 @@ class Collate:
             check_pad(self.pad, list(columns))
             if self.shape.kind == "arrow":
                 return self._record_batch(rows, columns)
-            return {name: self._column(name, values) for name, values in columns.items()}
+            return self._columns(columns)
         if isinstance(first, tuple):
             if any(not isinstance(row, tuple) or len(row) != len(first) for row in rows):
                 raise InputError("The rows of a batch are tuples of different lengths. Pass batch(collate=...).")
             named = hasattr(first, "_fields") and not isinstance(self.pad, Mapping)
             names = first._fields if named else range(len(first))  # type: ignore[attr-defined]
-            parts = [
-                self(values) if isinstance(values[0], Mapping) else self._column(name, list(values))
-                for name, values in zip(names, zip(*rows, strict=True), strict=True)
-            ]
+            columns = dict(zip(names, map(list, zip(*rows, strict=True)), strict=True))
+            made = self._columns({name: each for name, each in columns.items() if not isinstance(each[0], Mapping)})
+            parts = [made[name] if name in made else self(values) for name, values in columns.items()]
             return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
         if isinstance(self.pad, Mapping) and self.pad:
             raise UsageError(f"pad names the columns {list(self.pad)}, and these rows have none. Give one number.")
-        return self._column(None, list(rows))
+        return self._columns({None: list(rows)})[None]
+
+    def _columns(self, columns: dict[Any, list[Any]]) -> dict[Any, Any]:
+        stored = self.types.with_renamed(columns).columns
+        return {name: self._column(name, values, stored.get(name)) for name, values in columns.items()}
 
     def _record_batch(self, rows: Sequence[Any], columns: dict[Any, list[Any]]) -> Any:
         from headrace.streams.arrow import filled_schema, record_batch, typed_rows, with_filled_nulls
@@ -58,7 +61,7 @@ class Collate:
         if (schema := self.types.schema) is not None:
             typed = dict(zip(schema.names, typed_rows(rows, self.types).columns, strict=True))
         padded = {
-            name: self._column(name, values)
+            name: self._column(name, values, self.types.columns.get(name))
             for name, values in columns.items()
             if pad_of(self.pad, name) is not None and not _is_fixed(self.types.columns.get(name), values)
         }
@@ -69,16 +72,14 @@ class Collate:
         # In a file, that waits until all the rows have been seen.
         return batch if self.shape.written else with_filled_nulls(batch, filled_schema(batch.schema, types))
 
-    def _column(self, name: Any, values: list[Any]) -> Any:
-        stored = self.types.columns.get(name)
+    def _column(self, name: Any, values: list[Any], stored: StoredColumn | None) -> Any:
         if all(isinstance(value, _NUMBERS) for value in values):
             arrays = self._arrays([values], stored)
             return values if arrays is None else arrays[0]
-        if (pad := pad_of(self.pad, name)) is not None and _is_fixed(stored, values):
-            pad = None
+        pad = None if pad_of(self.pad, name) is None or _is_fixed(stored, values) else self.pad
         torch = sys.modules.get("torch")
         if torch and all(isinstance(value, torch.Tensor) for value in values):
-            return stack(name, values, pad, self.shape)
+            return stack(name, values, pad_of(pad, name, boolean=values[0].dtype == torch.bool), self.shape)
         if stored and stored.dtype is None and all(type(value) is list and not value for value in values):
             return values  # Lists of text, say, that happen to be empty.
         if (arrays := self._arrays(values, stored)) is None:
@@ -88,7 +89,8 @@ class Collate:
                 arrays = [
                     each.reshape(stored.shape) if stored.places is None else each[stored.places] for each in arrays
                 ]
-        return stack(name, arrays, pad, self.shape)
+        boolean = any(array.dtype.kind == "b" for array in arrays)
+        return stack(name, arrays, pad_of(pad, name, boolean=boolean), self.shape)
 
     def _arrays(self, values: Sequence[Any], stored: StoredColumn | None) -> list[NDArray[Any]] | None:
         """Return an array of each value, or None unless all are numbers.
@@ -103,7 +105,7 @@ class Collate:
         if dtype is None or all(array.dtype == dtype for array in arrays) or not all(map(_is_python, values)):
             return arrays
         # A model expects float32 to stay that, even where a function's arithmetic needs rounding. A file does not.
-        rounding = dtype == np.float32 and not self.shape.written
+        rounding = dtype == np.float32 and not self.shape.written and not (stored and stored.guessed)
         for kind in {array.dtype for array in arrays}:
             if not _fits(np.concatenate([each for each in arrays if each.dtype == kind], axis=None), dtype, rounding):
                 return arrays
@@ -166,13 +168,18 @@ def rows_of(batch: Any) -> list[Any]:
     return [dict(zip(batch, row, strict=True)) for row in rows] if isinstance(batch, Mapping) else list(rows)
 
 
-def pad_of(pad: Pad, name: Any) -> float | None:
-    """Return a column's padding. One value for all is a token, which must not become a target or fill a mask."""
+def pad_of(pad: Pad, name: Any, *, boolean: bool = False) -> float | None:
+    """Return a column's padding. One value for all is a token, which must not become a target or fill a mask.
+
+    A `boolean` column is a mask, whatever its name.
+    """
     if isinstance(pad, Mapping):
         return pad.get(name)
-    if pad is None or not isinstance(name, str):
-        return pad
-    return _IGNORED_LABEL if _LABELS.fullmatch(name) else 0 if _MASKS.fullmatch(name) else pad
+    if pad is None:
+        return None
+    if _LABELS.fullmatch(str(name)):
+        return _IGNORED_LABEL
+    return 0 if boolean or _MASKS.fullmatch(str(name)) else pad
 
 
 def check_pad(pad: Pad, names: Sequence[Any]) -> None:

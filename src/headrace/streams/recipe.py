@@ -56,6 +56,8 @@ class StoredColumn:
     shape: tuple[int, ...] | None = None  # Of every row, where the type fixes that.
     places: Any = None  # For a permuted tensor, where each element lies in the flat row.
     categories: Any = None  # Those of an ordered dictionary, in their order.
+    depth: int = 0  # How many lists lie round each number.
+    guessed: bool = False  # Whether the values have another name now, and so may be something else.
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,36 @@ class RowTypes:
 
     schema: Any = None  # The source's, for as long as no function can have changed a row.
     columns: Mapping[Any, StoredColumn] = field(default_factory=dict)
+    metadata: Any = None  # That of the source's schema, where pandas and `datasets` keep their own types.
 
     def after_map(self) -> "RowTypes":
-        return RowTypes(None, self.columns)
+        return replace(self, schema=None)
+
+    def with_renamed(self, columns: Mapping[Any, Any]) -> "RowTypes":
+        """Return the types with a guess for each column of Python floats that has a new name, or none.
+
+        It is the type of the stored floats of its depth that the rows no longer have, if those agree. Integers get
+        no guess, since a count that was taken for an int8 would wrap round in the user's arithmetic.
+        """
+        guesses = {}
+        for name in columns.keys() - self.columns.keys() if self.columns else ():
+            if (depth := _depth_of_floats(columns[name])) is not None:
+                stored = (each for old, each in self.columns.items() if old not in columns and each.depth == depth)
+                floats = {each.dtype: each for each in stored if each.dtype is not None and each.dtype.kind == "f"}
+                if len(floats) == 1:
+                    dtype, column = floats.popitem()
+                    guesses[name] = StoredColumn(column.field.with_nullable(True), dtype, depth=depth, guessed=True)
+        return replace(self, columns={**self.columns, **guesses}) if guesses else self
+
+
+def _depth_of_floats(values: Any) -> int | None:
+    """Return how many lists lie round the first number in the rows, or None unless that is a Python float."""
+    for value in values if isinstance(values, (list, tuple)) else ():
+        if not isinstance(value, (list, tuple, type(None))):
+            return 0 if type(value) is float else None
+        if value:
+            return None if (depth := _depth_of_floats(value)) is None else depth + 1
+    return None
 
 
 @dataclass(frozen=True)

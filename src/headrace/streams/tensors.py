@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,17 +10,19 @@ import numpy as np
 from headrace.engine.plan import Stage
 from headrace.errors import InputError, UsageError
 from headrace.streams.containers import map_leaves
-from headrace.streams.recipe import RowTypes
+from headrace.streams.items import sample_of
+from headrace.streams.recipe import Recipe, StoredColumn
 from headrace.units import count
 
 _READY = frozenset(map(np.dtype, (np.int64, np.float32)))
+_NARROW = frozenset(map(np.dtype, "bBhi"))  # Torch can do little with the wider unsigned types.
 
 
 class Tensors:
-    """`row_types` gives the source's columns, and is called only once the source is open."""
+    """Makes tensors of a recipe's values. Integers become int64, except for images and what a function has cast."""
 
-    def __init__(self, device: Any, row_types: Callable[[], RowTypes] = RowTypes) -> None:
-        self._row_types = functools.cache(row_types)
+    def __init__(self, device: Any, recipe: Recipe) -> None:
+        self._recipe = recipe
         try:
             import torch
         except ImportError as error:
@@ -131,15 +133,39 @@ class Tensors:
         return self._torch.from_numpy(array)
 
     def _keeps_its_type(self, integers: np.ndarray[Any, Any], column: Any) -> bool:
-        """Return whether it is an image, or a stored column that a function has cast. Others become int64."""
+        """Return whether it is an image, or has a type that a function gave it."""
         if integers.dtype == np.uint8 and integers.ndim > 2:
             return True
-        stored = self._row_types().columns.get(column)
-        return stored is not None and stored.dtype is not None and stored.dtype != integers.dtype
+        if (stored := self._stored.get(column)) and stored.dtype is not None:
+            return bool(stored.dtype != integers.dtype)
+        return integers.dtype in self._made_by_functions
+
+    @functools.cached_property
+    def _stored(self) -> Mapping[Any, StoredColumn]:
+        return self._recipe.row_types(len(self._recipe.steps)).columns
+
+    @functools.cached_property
+    def _made_by_functions(self) -> frozenset[np.dtype[Any]]:
+        """The narrow integer types that no source gives, so that only a function can have chosen them."""
+        sources = [source for source, _ in self._recipe.sources()]
+        if not self._recipe.runs_functions() or any(source.fallible for source in sources):
+            return frozenset()
+        given = set[np.dtype[Any]]()
+        for source in sources:
+            if columns := source.row_types.columns:
+                given.update(column.dtype for column in columns.values())
+            elif not source.layout:
+                rows = [source.rows()[index] for index in sample_of(source.length)]
+                map_leaves(rows, _is_numpy, lambda each: given.add(each.dtype) or each)  # type: ignore[func-returns-value]
+        return _NARROW - given
 
 
 def _is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray)
+
+
+def _is_numpy(value: Any) -> bool:
+    return isinstance(value, (np.ndarray, np.generic))
 
 
 def _moves_itself(value: Any) -> bool:

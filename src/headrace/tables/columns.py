@@ -7,9 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import InputError
+from headrace.streams.arrow_types import NanosecondTime
 from headrace.streams.collate import stack
 from headrace.streams.recipe import Shape
 from headrace.tables.forms import fixed_shape, is_list, number_type
+
+_NANOSECOND_TIMES = pa.time64("ns")
 
 
 def python_values(name: str, array: pa.Array) -> list[Any]:
@@ -26,7 +29,7 @@ def python_values(name: str, array: pa.Array) -> list[Any]:
         values = _split(array.flatten().to_numpy().tolist(), _lengths(array))
     else:
         try:
-            values = array.to_pylist()
+            values = _times(array) if array.type == _NANOSECOND_TIMES else array.to_pylist()
         except (ValueError, OverflowError, pa.ArrowException) as error:
             raise InputError(
                 f"Column {name!r}, of type {array.type}, has a value that Python's types cannot hold ({error}). "
@@ -71,6 +74,11 @@ def number_rows(array: pa.Array) -> Any:
     if len(set(lengths)) == 1:
         return inner.reshape(len(lengths), lengths[0], *inner.shape[1:])
     return _split(inner.copy(), lengths)
+
+
+def _times(array: pa.Array) -> list[Any]:
+    pairs = zip(array.to_pylist(), array.view(pa.int64()).to_pylist(), strict=True)
+    return [NanosecondTime.after_midnight(count) if count and count % 1000 else time for time, count in pairs]
 
 
 def _is_exact(kind: pa.DataType) -> bool:

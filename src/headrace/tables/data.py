@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.errors import BudgetError, OutputError
+from headrace.errors import BudgetError, InputError, OutputError
 from headrace.host.objects.failures import StorageError
 from headrace.host.objects.paths import ObjectPath
 from headrace.host.storage import replacing
@@ -127,6 +127,8 @@ def open_data(origin: Any, columns: Sequence[str] | None, threads: int, budget: 
             open_remote_text(remote, columns, threads, budget) if remote else open_text(paths, columns, threads, budget)
         )
         data = replace(_of(text, maps), notes=text.notes)
+    if data.length and data.schema is not None and not len(data.schema):
+        raise InputError(f"{paths[0]} has rows, but no columns or keys, so there is nothing to read. Leave it out.")
     if data.schema:
         budget.hold(_COLUMN_BYTES * len(data.schema), f"Opening {paths[0]}, of {len(data.schema):,} columns,")
     notes = [*origin.notes, *(remote.notes if remote else ()), *data.notes]

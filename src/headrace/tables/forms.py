@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from headrace.errors import InputError
+from headrace.streams.arrow_types import plain_type
 
 _types = pa.types
 
@@ -103,6 +104,14 @@ def fixed_shape(kind: pa.DataType) -> tuple[int, ...] | None:
 def number_type(kind: pa.DataType) -> np.dtype[Any] | None:
     letter = "f" if _types.is_floating(kind) else "i" if _types.is_signed_integer(kind) else "u"
     return np.dtype(f"{letter}{kind.byte_width}") if _types.is_floating(kind) or _types.is_integer(kind) else None
+
+
+def numbers_within(kind: pa.DataType) -> tuple[np.dtype[Any] | None, int]:
+    """Return the type of the numbers or truth values that a column holds, and how many lists lie round each."""
+    kind, depth = plain_type(kind), 0
+    while _types.is_list(kind):
+        kind, depth = kind.value_type, depth + 1
+    return np.dtype(bool) if _types.is_boolean(kind) else number_type(kind), depth
 
 
 def _is_flat(kind: pa.DataType) -> bool:

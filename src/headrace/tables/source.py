@@ -78,7 +78,7 @@ class Records:
     def row_types(self) -> RowTypes:
         if self.data.schema is None or self.data.bare:
             return RowTypes()
-        types = RowTypes(self.data.schema, stored_columns(self.data))
+        types = RowTypes(self.data.schema, stored_columns(self.data), self.data.schema.metadata)
         return types.after_map() if isinstance(self.data.store, FormattedStore) else types
 
     def open(self, cpus: int, memory: int) -> Opened:

@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.streams.arrow_types import plain_type
 from headrace.streams.recipe import StoredColumn
 from headrace.tables.data import Data
-from headrace.tables.forms import fixed_shape, is_permuted, number_type
+from headrace.tables.forms import fixed_shape, is_permuted, numbers_within
 
 
 def stored_columns(data: Data) -> dict[str, StoredColumn]:
@@ -16,18 +15,10 @@ def stored_columns(data: Data) -> dict[str, StoredColumn]:
     ordered = [at for at, field in enumerate(data.schema) if pa.types.is_dictionary(field.type) and field.type.ordered]
     categories = _categories(data, ordered) if ordered and data.length else {}
     return {
-        field.name: StoredColumn(
-            field, _dtype(field.type), fixed_shape(field.type), _places(field.type), categories.get(at)
-        )
+        field.name: StoredColumn(field, dtype, fixed_shape(field.type), _places(field.type), categories.get(at), depth)
         for at, field in enumerate(data.schema)
+        for dtype, depth in [numbers_within(field.type)]
     }
-
-
-def _dtype(kind: pa.DataType) -> np.dtype[Any] | None:
-    kind = plain_type(kind)
-    while pa.types.is_list(kind):
-        kind = kind.value_type
-    return np.dtype(bool) if pa.types.is_boolean(kind) else number_type(kind)
 
 
 def _places(kind: pa.DataType) -> Any:

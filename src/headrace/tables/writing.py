@@ -184,7 +184,7 @@ def _warn_of_nanoseconds(recipe: Recipe, trace: Trace) -> None:
     if any(isinstance(step, Stage) for step in recipe.all_steps()):
         for field in (field for source, _ in recipe.sources() for field in source.row_types.schema or ()):
             finest = any(getattr(kind, "unit", None) == "ns" for kind in types_within(field.type))
-            if finest and not (pa.types.is_timestamp(field.type) or pa.types.is_duration(field.type)):
+            if finest and not pa.types.is_temporal(field.type):
                 trace.warn(
                     f"Column {field.name!r} passes through Python's times, which may drop parts of a microsecond."
                 )

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.streams.collate import Collate, pad_of
+from headrace.streams.collate import Collate
 from headrace.streams.permutation import Indices
 from headrace.streams.recipe import Batch, Shape
 from headrace.tables.columns import number_rows, python_values
@@ -61,13 +61,13 @@ class FormattedStore(TableStore):
         if shape.kind == "arrow":
             return made
         for name, convert in self._converters.items():
+            pad = self._pad(batch, self._names.index(name))
             for each, part in zip(made, in_groups(rows, batch.size), strict=True):
                 values = each[name]
-                if convert and isinstance(values, np.ndarray) and _keeps_padding(convert, pad_of(batch.pad, name)):
+                if convert and isinstance(values, np.ndarray) and _keeps_padding(convert, pad):
                     each[name] = convert(values)
                 elif convert not in (str, np.str_):
                     shown = self._shown(name, self._rows.select(part).array(self._names.index(name)), part)
-                    pad = pad_of(batch.pad, name)
                     each |= Collate(None if pad is None else {name: pad}, shape)([{name: value} for value in shown])
         return made
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from headrace.tables.objects.remote import Remote
 
 _BATCH_BYTES = 1 << 20
+_SAMPLED_ROWS = 64
 _PAGE_BYTES = 2_500_000  # What a column's reader holds: a page, packed and unpacked, and its dictionary.
 _LARGE_VALUE_BYTES = 1500  # From here on, the 1,024 values that pyarrow puts in a page are well over its aim.
 _STORED_COLUMN_BYTES, _READ_COLUMN_BYTES = (
@@ -103,9 +104,21 @@ class ParquetBlocks:
                     self._budget.need(pages, f"Sampling {len(leaves):,} columns of {path}")
                     spans = [(path, *_span(group.column(leaf))) for leaf in leaves]
                     with self._remote.glancing(spans) if self._remote else contextlib.nullcontext():
-                        sample = next(file.reader.iter_batches(64, [number], leaves, use_threads=False))
-                    sampled[number] = sample.nbytes // sample.num_rows
+                        sampled[number] = self._row_bytes(path, file, number, leaves)
         return _Survey(footer, schema, groups, leaves, sampled)
+
+    def _row_bytes(self, path: Path, file: pq.ParquetFile, number: int, leaves: list[int]) -> int:
+        """Return what a row of the group decodes to, judged by the first few. Each might be as large as the group."""
+
+        def mean_of(rows: int) -> int:
+            sample = next(file.reader.iter_batches(rows, [number], leaves, use_threads=False))
+            return int(sample.nbytes // sample.num_rows)
+
+        group = file.metadata.row_group(number)
+        copies = 3 * min(_SAMPLED_ROWS, group.num_rows)  # The decoder's buffers double as they grow.
+        if copies * group.total_byte_size > self._budget.room:
+            self._budget.need(copies * mean_of(1), f"Sampling the rows of {path}")
+        return mean_of(_SAMPLED_ROWS)
 
     def _check(self, path: Path) -> None:
         version = (status := path.stat()).st_size, status.st_mtime_ns
