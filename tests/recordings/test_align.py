@@ -51,6 +51,36 @@ def test_a_steady_train_is_paired_by_the_offset_that_is_given():
         hr.align(true, true + 12.45)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_wandering_clocks_are_followed_where_their_rates_nearly_agree(seed):
+    """Sampling then errs to one side for minutes, which must be taken neither for a bend nor for noise."""
+    random = np.random.default_rng(seed)
+    drift, phase, true = random.uniform(-2e-6, 2e-6), random.uniform(0, 6), np.arange(0.37, 3600)
+    seen = np.delete(true[random.random(len(true)) > 0.2], np.arange(40) + random.integers(2000))
+
+    def on_target(times):
+        return 0.1 + times * (1 + drift) + [3e-5, 3e-4, 2e-3][seed % 3] * np.sin(times / 400 + phase)
+
+    mapping = hr.align(sampled(seen, RATE + 0.02), sampled(on_target(seen), RATE))
+    assert np.abs(mapping(true) - on_target(true)).max() < 1 / RATE
+
+
+@pytest.mark.parametrize("is_drifted", [True, False])
+def test_files_that_start_hours_into_a_run_are_paired_in_the_right_period(tmp_path, is_drifted):
+    """Either one clock has gained 0.8 s by then, or both agree and one file starts a period later."""
+
+    def stream(name, start, speed):
+        first = round(start * speed * RATE)
+        word = ((first + np.arange(12 * RATE)) / RATE / speed % 1 > 0.5) * 64
+        rows = np.column_stack([word * 0, word]).astype(np.int16)
+        return hr.recording(spikeglx(tmp_path, rows, f"run_g0_t0.{name}.ap", firstSample=first))
+
+    speed = 1 + 5e-5 * is_drifted
+    source, target = stream("imec0", 16_000.2, 1), stream("imec1", 16_000.2 + (not is_drifted), speed)
+    for mapping in (hr.align(source.slice(RATE), target), hr.align(source.events(6), target.events(6))):
+        assert mapping(16_005.0) == pytest.approx(16_005 * speed, abs=1 / RATE)
+
+
 def test_a_jump_in_one_clock_is_reported():
     true = np.arange(1.0, 200)
     with pytest.warns(hr.HeadraceWarning, match="paired only from 1.000 to 120.000 s"):

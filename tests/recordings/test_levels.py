@@ -100,5 +100,49 @@ def test_whitened_integers_are_scaled_and_the_gain_is_stored(tmp_path, dtype, st
 
 def test_whitened_samples_that_the_user_has_scaled_are_only_rounded():
     white = hr.recording(np.random.default_rng(0).normal(0, 9, (SAMPLES, 8)).astype("int16"), rate=RATE).whiten
-    for job in (white(scale=200), white().map(lambda block: block * 100)):
-        np.testing.assert_array_equal(job.astype("int16").read(), np.rint(job.read()))
+    np.testing.assert_array_equal(white(scale=200).astype("int16").read(), np.rint(white(scale=200).read()))
+    mapped = white().map(lambda block: block * 100)
+    with pytest.warns(hr.HeadraceWarning, match="gain=0.005"):
+        np.testing.assert_array_equal(mapped.astype("int16").read(), np.rint(mapped.read()))
+
+
+def test_floats_that_were_whitened_elsewhere_are_scaled_too(tmp_path):
+    si = pytest.importorskip("spikeinterface.full")
+    rows = np.random.default_rng(0).normal(0, 9, (SAMPLES * 2, 8)).astype("int16")
+    theirs = si.whiten(si.NumpyRecording([rows], RATE), dtype="float32", seed=0).frame_slice(5, 9000)
+    hr.recording(rows, rate=RATE).whiten().write(tmp_path / "old.bin")
+    sidecar = json.loads((tmp_path / "old.bin.json").read_text())
+    del sidecar["noise_size"]  # As in the outputs of 0.1.0.
+    (tmp_path / "old.bin.json").write_text(json.dumps(sidecar))
+    for white in map(hr.recording, (theirs, tmp_path / "old.bin")):
+        assert np.abs(microvolts(white.astype("int16")) - white.read()).max() < 0.003
+
+
+@pytest.mark.parametrize("dtype", ["int16", "uint16"])
+@pytest.mark.parametrize("units", UNITS)
+def test_samples_are_scaled_to_the_gain_that_is_asked_for(units, dtype):
+    recording, exact = made(units)
+    scaled = recording.astype(dtype, gain=0.04)
+    assert scaled.gains.tolist() == [0.04] * CHANNELS
+    assert np.abs(microvolts(scaled) - exact).max() < 0.021
+
+
+def test_volts_are_never_rounded_to_zero():
+    rows = np.random.default_rng(0).normal(0, 1e-4, (900, 2)).astype("float32")
+    volts = hr.Recording(ArraySource(rows, replace(hr.recording(rows, rate=RATE)._facts, gains=[1e6, 1e6])))
+    with pytest.raises(hr.UsageError, match=r"gain=0\.195"):
+        volts.astype("int16")
+    assert np.abs(microvolts(volts.astype("int16", gain=0.195)) - rows * 1e6).max() < 0.1
+
+
+def test_spikeinterfaces_physical_units_follow_the_microvolts():
+    theirs = pytest.importorskip("spikeinterface.core").NumpyRecording([made("offset binary")[0].read()], RATE)
+    for unit, scale in {"uV": 1, "physical_unit": 1e-3}.items():
+        theirs.set_property(f"gain_to_{unit}", np.full(CHANNELS, 0.195 * scale))
+        theirs.set_property(f"offset_to_{unit}", np.full(CHANNELS, -32768 * 0.195 * scale))
+    ours = hr.recording(theirs)
+    for job in (ours.highpass(300), ours.astype("int16"), ours.astype("uint16", gain=0.5)):
+        get = job.to_spikeinterface().get_property
+        for kind in ("gain", "offset"):
+            np.testing.assert_allclose(get(f"{kind}_to_physical_unit") * 1e3, get(f"{kind}_to_uV"), atol=1e-6)
+    assert "gain_to_physical_unit" not in ours.whiten().astype("int16").to_spikeinterface().get_property_keys()

@@ -159,6 +159,25 @@ def saturated(folder):
     return job.map(lambda block: block * 100, version=1)
 
 
+def test_noise_on_a_slow_edge_adds_no_events(tmp_path):
+    wave = np.clip(30 * np.cos(2 * np.pi * np.arange(5 * RATE) / RATE), -1, 1) * 3000
+    recording = hr.recording(
+        (wave + np.random.default_rng(0).normal(0, 40, len(wave)))[:, None].astype("int16"), rate=RATE
+    )
+    events = recording.events("0")
+    np.testing.assert_allclose(events["time"], np.arange(0.25, 5, 0.5), atol=10 / RATE)
+    assert events["rising"].to_pylist() == [False, True] * 5
+    assert len(recording.events(0, threshold=0)) > 10
+    recording.decimate(12).write(tmp_path / "slow.bin")
+    with pytest.warns(hr.HeadraceWarning, match="may have lost short pulses"):
+        assert hr.recording(tmp_path / "slow.bin").events("0").schema.metadata[b"rate"] == b"2500.0"
+
+
+def test_a_digital_word_is_named_by_the_end_of_its_id(tmp_path):
+    recording = hr.recording(file_with(tmp_path, pulses(9000)))
+    assert recording.events("SY0") == recording.events()
+
+
 def test_blanked_and_clipped_periods_are_stored_and_follow_later_steps(tmp_path):
     job = saturated(tmp_path / "run")
     assert "412 blanked samples" in str(job.write(tmp_path / "out.bin"))

@@ -288,12 +288,15 @@ class Recording:
         """In samples. Earlier steps still see what lies outside it, and later ones do not."""
         return self._then(steps.slice_samples(self._facts, start, stop))
 
-    def astype(self, dtype: DTypeLike) -> "Recording":
+    def astype(self, dtype: DTypeLike, *, gain: float | None = None) -> "Recording":
         """Change the samples' type. To an integer type it rounds, half to even, and saturates.
 
         Offset binary is first shifted, and whitened samples scaled, to fit the type. `gains` and `offsets` follow.
+        With `gain`, the samples are scaled to that many µV per bit.
         """
-        return self._then(steps.astype(self._facts, dtype))
+        if gain is None:
+            steps.check_rounding(self._facts, self._steps, dtype)
+        return self._then(steps.astype(self._facts, dtype, gain))
 
     def map(
         self, fn: Callable[[NDArray[np.float32]], ArrayLike], margin: int = 0, *, version: object = None
@@ -337,8 +340,8 @@ class Recording:
 
         if line is not None and not isinstance(line, str):
             line = whole_number(line, "line")
-        found = edges.events_of(self._chain(), line, threshold, Options.parse(options))
-        return events.as_table(found, self._facts.recorded_rate or self.rate)
+        found, rate = edges.events_of(self._chain(), line, threshold, Options.parse(options))
+        return events.as_table(found, rate, self._source.facts.start_time or 0.0)
 
     def write(
         self,

@@ -1,7 +1,7 @@
 """Maps one stream's clock onto another's, from the pulses that both have recorded.
 
 Pulses are first paired: a few neighbours are matched by their spacing, and that match is grown outwards. The map is
-then a straight line through the pairs, or several where the clocks wander.
+then a straight line through the pairs, or a smooth curve where the clocks wander.
 """
 
 from dataclasses import dataclass, field
@@ -16,9 +16,12 @@ USUAL_RATE = 30_000.0  # In Hz. It is assumed of pulses that do not say how they
 _MOST_DRIFT = 1e-3  # Between two clocks. Crystals differ by a tenth of it at most.
 _MOST_WANDER = 2e-5  # Of that drift, over a session.
 _LOOSEST_SECONDS = 0.005  # How far from its expected time a pulse may be.
+_START_SKEW_SECONDS = 0.1  # Between the first samples of files that are opened together.
 _ANCHORS, _NEIGHBOURS, _TRIES = 12, 12, 3
 _FEWEST_PAIRS = 5
-_AVERAGED_PULSES, _SHORTEST_BEND_SECONDS = 32, 100.0
+_AVERAGED_PULSES, _SHORTEST_BEND_SECONDS = 16, 200.0
+_MOST_KNOTS = 200
+_SOFTENING = 100  # The stiffest curve that fits still cuts corners. One this much softer does not follow noise yet.
 
 
 class Pulses(NamedTuple):
@@ -26,6 +29,7 @@ class Pulses(NamedTuple):
 
     times: Times
     rate: float | None = None  # At which they were sampled.
+    file_start: float | None = None  # The time of the first sample of the file that holds them.
 
 
 class Pairing(NamedTuple):
@@ -36,6 +40,11 @@ class Pairing(NamedTuple):
     possible: int  # How many pairs there could be, in the time that both streams cover.
     beyond: int  # How many of those lie before the first pair or after the last.
     period: float | None = None  # Where the pulses are evenly spaced, and so were paired with their nearest.
+
+    def shift_at(self, time: float) -> float:
+        """Return how far the target's clock is ahead at a time of the source's, if its drift is steady."""
+        drift, shift = _line(self.source, self.target - self.source)
+        return shift + drift * (time - float(self.source.mean()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +84,24 @@ def pair(source: Times, target: Times, offset: float) -> Pairing | None:
     return min(longest, key=lambda each: _distance(each, offset))._replace(period=period)
 
 
+def pair_from_start(source: Pulses, target: Pulses) -> Pairing | None:
+    """Return the pulses that both saw, on clocks that started together and may have drifted whole periods apart since.
+
+    SpikeGLX opens the files of all streams at one instant. The offset between their starts is taken where the pulses
+    bear it out, and where the drift since the clocks started accounts for it.
+    """
+    nearest = pair(source.times, target.times, 0)
+    if not nearest or not nearest.period or source.file_start is None or target.file_start is None:
+        return nearest
+    offset = target.file_start - source.file_start
+    if _distance(nearest, offset) < nearest.period / 2 or not (other := pair(source.times, target.times, offset)):
+        return nearest
+    is_borne_out = abs(other.shift_at(source.file_start) - offset) < min(_START_SKEW_SECONDS, nearest.period / 4)
+    return other if is_borne_out and abs(other.shift_at(0)) < abs(nearest.shift_at(0)) else nearest
+
+
 def fit(pairing: Pairing, source_rate: float | None, target_rate: float | None) -> Alignment:
-    """Return the map with the fewest straight pieces that explains the pairs, as far as sampling allows."""
+    """Return a straight map if that explains the pairs as far as sampling allows, and otherwise a smooth one."""
     times, shifts = pairing.source, pairing.target - pairing.source
     sampling = 0.6 / (source_rate or USUAL_RATE) + 0.6 / (target_rate or USUAL_RATE)
     if len(times) >= _FEWEST_PAIRS:  # A glitch may have taken the place of a missing pulse.
@@ -87,17 +112,11 @@ def fit(pairing: Pairing, source_rate: float | None, target_rate: float | None) 
         kept = errors <= max(2 * sampling, 6 * jitter)
         times, shifts = times[kept], shifts[kept]
         sampling = 4.5 * jitter if jitter > 0.7 * sampling else sampling  # The edges themselves are unsteady.
-    pieces = 1
-    while True:
-        knots = _knots(times, shifts, pieces)
-        errors = shifts - _along(times, *knots)
-        residual, run = float(np.abs(errors).max()), len(times) // (2 * pieces)
-        # A bend of less than a sample shows only in the mean of many pulses. Sampling alone can move that by half.
-        is_long = run >= _AVERAGED_PULSES and np.ptp(times) >= 2 * pieces * _SHORTEST_BEND_SECONDS
-        is_bent = is_long and max(abs(each.mean()) for each in np.array_split(errors, 4 * pieces)) > 0.42 * sampling
-        if not is_bent and (residual <= sampling or run < 3):
-            break
-        pieces *= 2
+    ends = times[[0, -1]]
+    knots = ends, np.polyval(_line(times, shifts), ends - times.mean())
+    if len(times) > _FEWEST_PAIRS and _is_bent(times, shifts - _along(times, *knots), sampling):
+        knots = _smooth_curve(times, shifts, sampling)
+    residual = float(np.abs(shifts - _along(times, *knots)).max())
     # An edge is seen at the first sample after it, which is on average half a sample late.
     lateness = 0.5 / source_rate - 0.5 / target_rate if source_rate and target_rate else 0
     return Alignment(residual, len(times), float(_line(times, shifts)[0]), knots[0], knots[1] + lateness)
@@ -198,14 +217,45 @@ def _line(times: Times, shifts: Times) -> tuple[float, float]:
     return float((centred * (shifts - shifts.mean())).sum()) / spread if spread else 0.0, float(shifts.mean())
 
 
-def _knots(times: Times, shifts: Times, pieces: int) -> tuple[Times, Times]:
-    """Return the ends of the straight line through each of that many runs of pairs."""
-    runs = np.array_split(np.array([times, shifts]), pieces, axis=1)
-    heights = [np.polyval(_line(*run), run[0, [0, -1]] - run[0].mean()) for run in runs]
-    return np.concatenate([run[0, [0, -1]] for run in runs]), np.concatenate(heights)
+def _is_bent(times: Times, errors: Times, sampling: float) -> bool:
+    """Return whether the errors of a straight line are more than sampling explains."""
+    # A bend of less than a sample shows only in the mean of many pulses. Sampling alone can move that by half.
+    is_long = np.ptp(times) >= _SHORTEST_BEND_SECONDS
+    means = [abs(each.mean()) for each in np.array_split(errors, min(len(errors) // _AVERAGED_PULSES + 1, 16))]
+    return bool(np.abs(errors).max() > sampling or (is_long and max(means) > 0.35 * sampling))
+
+
+def _smooth_curve(times: Times, shifts: Times, sampling: float) -> tuple[Times, Times]:
+    """Return the knots and heights of a penalized spline that explains the pairs, as far as sampling allows."""
+    size, trend = min(len(times), _MOST_KNOTS), _line(times, shifts)
+    knots, rest = np.linspace(times[0], times[-1], size), shifts - np.polyval(trend, times - times.mean())
+    places = np.interp(times, knots, np.arange(size))
+    left = np.minimum(places.astype(np.int64), size - 2)
+    gram, sums = np.zeros((size, size)), np.zeros(size)
+    hats = [(left, left + 1 - places), (left + 1, places - left)]
+    for rows, weights in hats:
+        np.add.at(sums, rows, weights * rest)
+        for columns, others in hats:
+            np.add.at(gram, (rows, columns), weights * others)
+    bends = np.diff(np.eye(size), 3, axis=0)
+    # In this basis both the fit and its penalty are diagonal, so trying a stiffness costs next to nothing.
+    root = np.linalg.inv(np.linalg.cholesky(gram + bends.T @ bends))
+    shares, directions = np.linalg.eigh(root @ gram @ root.T)
+    basis, shares = root.T @ directions, np.clip(shares, 0, 1)
+
+    def solve(stiffness: float) -> Times:
+        return np.asarray(basis @ (basis.T @ sums / (shares + stiffness * (1 - shares))))
+
+    for stiffness in np.logspace(11, 1, 21):
+        if not _is_bent(times, rest - np.interp(times, knots, solve(stiffness)), sampling):
+            break
+    heights = solve(stiffness / _SOFTENING)
+    return knots, heights + np.polyval(trend, knots - times.mean())
 
 
 def _along(times: Times, knots: Times, heights: Times) -> Times:
-    """Interpolate between the knots, and go on beyond them at the slope from the first to the last."""
-    slope = (heights[-1] - heights[0]) / (knots[-1] - knots[0])
-    return np.asarray(np.interp(times, knots, heights) + slope * (times - np.clip(times, knots[0], knots[-1])))
+    """Interpolate between the knots, and go on beyond them at the slope of the nearest end."""
+    inner = np.clip(times, knots[0], knots[-1])
+    span = max(len(knots) // 64, 1)
+    early, late = ((heights[b] - heights[a]) / (knots[b] - knots[a]) for a, b in ((0, span), (-1 - span, -1)))
+    return np.asarray(np.interp(times, knots, heights) + np.where(times < inner, early, late) * (times - inner))

@@ -25,6 +25,7 @@ from headrace.recordings.windows import Span
 
 _WORD_BITS = 16
 _CHANGES_AT_ONCE = 4096
+_SCHMITT_LEVELS = (0.4, 0.5, 0.6)  # Of a channel's range. An edge is timed at the second, and must pass all three.
 
 
 class Reach(NamedTuple):
@@ -102,6 +103,11 @@ def analogue_events(chain: Chain, channel: int | str | None, threshold: float | 
         signal, later = Chain(chain.source, chain.steps[:full]), chain.steps[full:]
     else:
         line, signal, later = facts.sync_ids.index(name), Chain(SyncSource(chain.source), ()), chain.steps
+    if (signal.facts.recorded_rate or 0) > signal.facts.rate:
+        warn(
+            f"{chain.name} is already decimated to {signal.facts.rate:g} Hz, so {name} may have lost short pulses. "
+            "Take them from the recording that it was made from."
+        )
     reach, column = reach_of(signal.facts, later, (0, facts.samples)), signal.facts.channel_ids.index(name)
     gain, zero = levels.gains_of(signal.facts)[column], levels.zero_levels(signal.facts)[column]
     extremes, span = list[float](), (reach.start, reach.stop)
@@ -114,11 +120,14 @@ def analogue_events(chain: Chain, channel: int | str | None, threshold: float | 
     def measure(_: Span, rows: Rows, __: object) -> None:
         microvolts(rows)
 
-    if is_chosen := threshold is None:
+    if threshold is None:
         reading.visit(signal, *span, measure, options, "range")
-        threshold = (np.fmin.reduce(extremes) + np.fmax.reduce(extremes)) / 2
-    events = reach.carried(_scan(signal, span, lambda rows: [microvolts(rows) >= threshold], options))
-    if not len(events) and not is_chosen:
+        limits = np.interp(_SCHMITT_LEVELS, (0, 1), (np.fmin.reduce(extremes), np.fmax.reduce(extremes)))
+        crossings = _scan(signal, span, lambda rows: [*(microvolts(rows) >= limits[:, None])], options)
+        events = reach.carried(_without_chatter(crossings, signal.facts))
+    else:
+        events = reach.carried(_scan(signal, span, lambda rows: [microvolts(rows) >= threshold], options))
+    if not len(events) and threshold is not None:
         unit = "µV" if signal.facts.gains is not None else "in its stored units"
         warn(
             f"{name} never crosses the threshold of {threshold:,.6g}. It lies between {np.fmin.reduce(extremes):,.6g} "
@@ -128,14 +137,18 @@ def analogue_events(chain: Chain, channel: int | str | None, threshold: float | 
     return events
 
 
-def events_of(chain: Chain, line: int | str | None, threshold: float | None, options: Options) -> NDArray[Any]:
-    """Return the events that `Recording.events` is asked for."""
+def events_of(
+    chain: Chain, line: int | str | None, threshold: float | None, options: Options
+) -> tuple[NDArray[Any], float]:
+    """Return the events that `Recording.events` is asked for, and the rate at which they were sampled."""
     if threshold is not None and not (isinstance(threshold, numbers.Real) and math.isfinite(threshold)):
         raise UsageError(f"threshold is {threshold!r}. Give a level in µV.")
     raw = chain.source.facts
     words = [*(raw.sync_ids[at] for at in digital_sync(raw)), *(raw.channel_ids[at] for at in digital_channels(raw))]
+    if isinstance(line, str):
+        line = next((word for word in words if word.rpartition("#")[2] == line), line)
     if threshold is not None or (isinstance(line, str) and line not in words):
-        return analogue_events(chain, line, threshold, options)
+        return analogue_events(chain, line, threshold, options), raw.rate
     if not has_lines(chain):
         raise UsageError(
             f"{chain.name} has no digital lines and no stored events. For the pulses on an analogue channel, give its "
@@ -143,8 +156,10 @@ def events_of(chain: Chain, line: int | str | None, threshold: float | None, opt
         )
     events = digital_events(chain, (0, chain.facts.samples), options)
     if isinstance(line, str):
-        return np.compress(events["line"] // _WORD_BITS == words.index(line), events)
-    return events if line is None else events[events["line"] == line]
+        events = np.compress(events["line"] // _WORD_BITS == words.index(line), events)
+    elif line is not None:
+        events = np.compress(events["line"] == line, events)
+    return events, raw.recorded_rate or raw.rate
 
 
 def edges_in(tables: Iterable[NDArray[np.int64]], facts: Facts, origin: int = 0) -> Iterator[NDArray[Any]]:
@@ -152,8 +167,7 @@ def edges_in(tables: Iterable[NDArray[np.int64]], facts: Facts, origin: int = 0)
 
     A line that differs on the two sides of a gap gives no event, since the time of its change is unknown.
     """
-    gaps = [math.ceil(each.sample - 1e-6) for each in facts.stretches if each.gap]
-    breaks, latest = np.array([*gaps, *np.ravel(facts.periods.get("filled", ()))]), None
+    breaks, latest = _breaks(facts), None
     for table in tables:
         for start in range(0, len(table), _CHANGES_AT_ONCE):
             samples, words = table[start : start + _CHANGES_AT_ONCE, 0] + origin, table[start:][:_CHANGES_AT_ONCE, 1:]
@@ -164,6 +178,23 @@ def edges_in(tables: Iterable[NDArray[np.int64]], facts: Facts, origin: int = 0)
             rows, lines = np.nonzero(bits)
             rising = words[rows, lines // _WORD_BITS] >> lines % _WORD_BITS & 1
             yield make_events(samples[rows], facts.times_at(samples[rows]), lines, rising)
+
+
+def _breaks(facts: Facts) -> NDArray[np.int64]:
+    """Return the samples that come just after a gap, or after either end of its filling."""
+    gaps = [math.ceil(each.sample - 1e-6) for each in facts.stretches if each.gap]
+    return np.sort(np.array([*gaps, *np.ravel(facts.periods.get("filled", ()))], np.int64))
+
+
+def _without_chatter(crossings: NDArray[Any], facts: Facts) -> NDArray[Any]:
+    """Return one event for each edge, from the crossings of `_SCHMITT_LEVELS`, each of which is a word of its own."""
+    level = crossings["line"] // _WORD_BITS
+    middle, passed = crossings[level == 1], crossings[level == 2 * crossings["rising"]]
+    latest = np.searchsorted(middle["sample"], passed["sample"], side="right") - 1
+    latest, passed = latest[latest >= 0], passed[latest >= 0]
+    edges = middle[latest[middle["rising"][latest] == passed["rising"]]]
+    states = 2 * np.searchsorted(_breaks(facts), edges["sample"], side="right") + edges["rising"]
+    return np.compress(np.diff(states, prepend=-1) != 0, edges)
 
 
 def _scan(chain: Chain, span: Span, words_of: Callable[[Rows], list[NDArray[Any]]], options: Options) -> NDArray[Any]:

@@ -20,12 +20,12 @@ def make_events(sample: ArrayLike, time: ArrayLike, line: ArrayLike, rising: Arr
     return events[np.argsort(events["sample"], kind="stable")]
 
 
-def as_table(events: NDArray[Any], rate: float) -> Any:
-    """Return an Arrow table, whose metadata holds the rate at which the edges were sampled."""
+def as_table(events: NDArray[Any], rate: float, file_start: float) -> Any:
+    """Return an Arrow table, whose metadata holds the edges' sample rate and the time at which their file starts."""
     import pyarrow as pa
 
     columns = {name: np.ascontiguousarray(events[name]) for name in EVENT.names or ()}
-    return pa.table(columns, metadata={"rate": repr(float(rate))})
+    return pa.table(columns, metadata={"rate": repr(float(rate)), "file_start": repr(float(file_start))})
 
 
 class FoundEvents(NamedTuple):

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.errors import warn
 from headrace.recordings.facts import FLOAT32, INT16, UINT16, Facts
 
 _HALF_RANGE = 32768.0  # Where offset binary has its zero.
 _WHITE_NOISE_BITS = 200.0  # Kilosort's size for whitened noise in int16, which leaves room for 160 times as much.
-_LEAST_NOISE_BITS = 20.0  # Rounding adds an error of 1.4% to noise of this size.
-_COARSEST_GAIN = 1000.0  # In µV per unit. Floats with such a gain are millivolts or volts.
+LEAST_NOISE_BITS = 20.0  # Rounding adds an error of 1.4% to noise of this size.
+PHYSICAL_GAIN, PHYSICAL_OFFSET = "gain_to_physical_unit", "offset_to_physical_unit"  # SpikeInterface's properties.
 
 
 class Affine(NamedTuple):
@@ -65,30 +64,36 @@ def in_microvolts(facts: Facts, groups: NDArray[np.int64] | None = None) -> Conv
     return Conversion(Affine(ratios, -zeros * ratios), Affine(1 / ratios, np.zeros(facts.channels)))
 
 
-def cast(facts: Facts, dtype: np.dtype[Any]) -> tuple[Facts, Conversion | None]:
+def cast(facts: Facts, dtype: np.dtype[Any], gain: float | None = None) -> tuple[Facts, Conversion | None]:
     """Return the facts after a change of type, and what the samples need first so that the new type can hold them."""
-    scale, shift, zero = 1.0, 0.0, float(np.median(silence(facts)))
-    if dtype not in (FLOAT32, facts.dtype):
-        if facts.noise_size is not None and facts.noise_size < _LEAST_NOISE_BITS:
-            scale = _WHITE_NOISE_BITS / facts.noise_size
-        elif facts.dtype == FLOAT32 and np.abs(gains_of(facts)).min() >= _COARSEST_GAIN:
-            warn(
-                f"astype({dtype.name!r}) rounds these samples to steps of {np.abs(gains_of(facts)).min():,.0f} µV, "
-                "since they are floats in volts or millivolts. Leave them as float32."
-            )
+    ones, zero = np.ones(facts.channels), float(np.median(silence(facts)))
+    scale, shift = ones, 0 * ones
+    if gain is not None:
+        scale = gains_of(facts) / gain
+        shift = _HALF_RANGE * (dtype == UINT16) - silence(facts) * scale
+    elif dtype not in (FLOAT32, facts.dtype):
+        if facts.noise_size is not None and facts.noise_size < LEAST_NOISE_BITS:
+            scale = ones * _WHITE_NOISE_BITS / facts.noise_size
         if dtype == INT16 and zero >= _HALF_RANGE / 2:
-            shift = -_HALF_RANGE
+            shift = ones * -_HALF_RANGE
         elif dtype == UINT16 and zero < _HALF_RANGE / 2 and (facts.gains is not None or facts.noise_size is not None):
-            shift = _HALF_RANGE
-    if (scale, shift) == (1, 0):
+            shift = ones * _HALF_RANGE
+    if gain is None and (scale == 1).all() and not shift.any():
         return replace(facts, dtype=dtype), None
-    gains, ones = gains_of(facts) / scale, np.ones(facts.channels)
+    gains = gains_of(facts) / scale if gain is None else ones * gain
     offsets = (0 if facts.offsets is None else facts.offsets) - shift * gains
+    properties = dict(facts.properties)
+    if PHYSICAL_GAIN in properties:
+        physical = np.array(properties[PHYSICAL_GAIN], float) / scale
+        level = np.array(properties.get(PHYSICAL_OFFSET, 0), float) - shift * physical
+        for name, values in {PHYSICAL_GAIN: physical, PHYSICAL_OFFSET: level}.items():
+            properties[name] = [None if np.isnan(each) else each for each in values.tolist()]
     after = replace(
         facts,
         dtype=dtype,
-        gains=facts.gains if scale == 1 else gains,
+        gains=facts.gains if gain is None and (scale == 1).all() else gains,
         offsets=None if np.abs(offsets / gains).max() < 0.01 else offsets,
-        noise_size=facts.noise_size and facts.noise_size * scale,
+        noise_size=facts.noise_size and facts.noise_size * float(np.abs(scale).min()),
+        properties=properties,
     )
-    return after, Conversion(Affine(ones * scale, ones * shift))
+    return after, Conversion(Affine(scale, shift))

@@ -1,6 +1,7 @@
 """The description that is stored with every output, and where each format keeps it and its other parts."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -130,9 +131,18 @@ def parse_sidecar(document: Any, path: Path) -> Sidecar | None:
         raise Damaged(path, error, FORMAT.way_out) from None
     provenance = Provenance(**{name: fields[name] for name in Provenance._fields if name in fields})
     stored = Stored.from_json(fields)
+    facts = replace(facts, noise_size=facts.noise_size or _whitened_size(facts, provenance))
     return Sidecar(
         facts, provenance, stored, fields["chunk_rows"], fields.get("packed_bytes"), fields.get("storage", {})
     )
+
+
+def _whitened_size(facts: Facts, provenance: Provenance) -> float | None:
+    """Return the scale of the whitening that gave an output's floats, which older sidecars have only in its fit."""
+    scaling = [text for text in provenance.steps if text.startswith(("whiten(", "map(", "spikeinterface:"))]
+    fits = [found for found in provenance.fitted if scaling and found.get("step") == scaling[-1]]
+    scale = fits[-1].get("scale") if fits and facts.dtype.kind == "f" and facts.gains is None else None
+    return float(scale) if isinstance(scale, (int, float)) and 0 < scale < 1e30 else None
 
 
 def zarr_chunks(array: Path, sidecar: Sidecar) -> list[Path]:

@@ -221,7 +221,8 @@ def _adc_range(raw: Facts) -> float:
 
 
 def _unitless(facts: Facts, noise_size: float | None = None) -> Facts:
-    return replace(steps.centred(facts), dtype=FLOAT32, gains=None, noise_size=noise_size)
+    properties = {name: values for name, values in facts.properties.items() if "physical_unit" not in name}
+    return replace(steps.centred(facts), dtype=FLOAT32, gains=None, noise_size=noise_size, properties=properties)
 
 
 def _count(fit: Fit) -> list[str]:

@@ -262,10 +262,31 @@ def call_text(name: str, *first: str, **options: tuple[Any, Any]) -> str:
     return f"{name}({', '.join([*first, *shown])})"
 
 
-def astype(facts: Facts, dtype: DTypeLike) -> Step:
-    kind = sample_type(dtype)
-    after, conversion = levels.cast(facts, kind)
-    return Casting(f"astype({kind.name!r})", after, conversion=conversion)
+def astype(facts: Facts, dtype: DTypeLike, gain: float | None = None) -> Step:
+    kind, gain = sample_type(dtype), None if gain is None else positive_number(gain, "gain")
+    after, conversion = levels.cast(facts, kind, gain)
+    return Casting(call_text("astype", repr(kind.name), gain=(gain, None)), after, conversion=conversion)
+
+
+def check_rounding(facts: Facts, before: Sequence[Step], dtype: DTypeLike) -> None:
+    """Refuse a change of type that would round the signal away, and warn of one that may."""
+    if facts.dtype != FLOAT32 or (name := sample_type(dtype).name) == "float32" or facts.noise_size is not None:
+        return
+    gain, is_mapped = float(np.abs(levels.gains_of(facts)).min()), any(isinstance(step, Mapping) for step in before)
+    if gain in (1e3, 1e6):
+        message = (
+            f"astype({name!r}) would round these samples to whole {'milli' * (gain == 1e3)}volts. Give the µV that one "
+            f"bit is to stand for, as in astype({name!r}, gain=0.195)."
+        )
+        if gain == 1e6 and not is_mapped:
+            raise UsageError(message)
+        warn(message)
+    elif sizes := [step.after.noise_size for step in before if step.after.noise_size]:
+        if sizes[-1] < levels.LEAST_NOISE_BITS:
+            warn(
+                f"astype({name!r}) rounds whitened noise of size {sizes[-1]:g} to a few levels, unless the function "
+                f"for map has scaled it. If that has not, use astype({name!r}, gain={sizes[-1] / 200:g})."
+            )
 
 
 def map_blocks(facts: Facts, function: Callable[..., Any], margin: int, version: object) -> Step:
@@ -301,7 +322,10 @@ def _frequency(facts: Facts, step: str, frequency: float) -> float:
 def centred(facts: Facts) -> Facts:
     """After a step that takes out the level."""
     warn_of_digital_channels(facts)
-    return replace(facts, dtype=INT16 if facts.dtype == UINT16 else facts.dtype, offsets=None)
+    dtype, properties = INT16 if facts.dtype == UINT16 else facts.dtype, dict(facts.properties)
+    if levels.PHYSICAL_OFFSET in properties:
+        properties[levels.PHYSICAL_OFFSET] = [0.0] * facts.channels
+    return replace(facts, dtype=dtype, offsets=None, properties=properties)
 
 
 def warn_of_digital_channels(facts: Facts) -> None:

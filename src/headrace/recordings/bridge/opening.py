@@ -1,16 +1,17 @@
 """Opens one segment of a SpikeInterface recording, with its channels' labels as it has them now."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from spikeinterface.core import concatenate_recordings
+from spikeinterface.core import BaseRecording, concatenate_recordings
 
 from headrace.errors import InputError, UsageError, warn
 from headrace.recordings.bridge.built import Built
 from headrace.recordings.bridge.clocks import clock_of
 from headrace.recordings.bridge.leaves import OTHER_DELAYS
-from headrace.recordings.bridge.objects import library_name, lineage
+from headrace.recordings.bridge.objects import held, library_name, lineage
 from headrace.recordings.bridge.versions import has_time_vector, segments_of
 from headrace.recordings.bridge.walking import Walk
 from headrace.recordings.facts import Facts, nearest_sample_type
@@ -21,6 +22,11 @@ from headrace.recordings.readers.opening import check_agrees
 from headrace.recordings.source import Relabelled
 from headrace.recordings.steps import Shifting
 from headrace.units import count
+
+_KEEPS_SCALE = re.compile(
+    r"core\.|preprocessing\.(astype|clip|common_reference|decimate|depth_order|detect_bad_channels|filter|phase_shift"
+    r"|interpolate_bad_channels|remove_artifacts|resample|silence_periods|zero_channel_pad)|sortingcomponents\.motion"
+)
 
 
 def open_recording(recording: Any, stream: str | None, segment: Segment, given: Described) -> Built:
@@ -48,6 +54,7 @@ def open_recording(recording: Any, stream: str | None, segment: Segment, given: 
         recording.get_probegroup() if recording.has_probe() else None,
     )
     facts = replace(facts, rate=recording.sampling_frequency, **_clock(walk, top, built.facts))
+    facts = replace(facts, noise_size=_whitened_size(recording) or facts.noise_size)
     if facts.used is None and walk.unused_ids:
         facts = replace(facts, used=np.array([each not in walk.unused_ids for each in recording.channel_ids.tolist()]))
     shifted = any((library_name(each) or "").endswith(".PhaseShiftRecording") for each in lineage(recording))
@@ -71,6 +78,18 @@ def open_recording(recording: Any, stream: str | None, segment: Segment, given: 
     noted.notes = [*noted.notes, *notes]
     check_agrees(Relabelled([noted], facts), given)
     return Built(noted, built.steps).labelled(facts)
+
+
+def _whitened_size(recording: Any) -> float | None:
+    """Return the size of its noise, if it is whitened and the steps after that keep the samples' scale."""
+    name = library_name(recording) or ""
+    if name.endswith(".WhitenRecording"):
+        return float(recording._kwargs.get("int_scale") or 1)
+    if not _KEEPS_SCALE.match(name):
+        return None
+    inputs = [each for value in recording._kwargs.values() for each in held(value, BaseRecording)]
+    sizes = set(map(_whitened_size, inputs))
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def _clock(walk: Walk, top: Any, ours: Facts) -> dict[str, Any]:
