@@ -24,11 +24,13 @@ from headrace.errors import InputError, OutputError, UsageError
 from headrace.host.storage import file_system
 from headrace.recordings import reading, tasks
 from headrace.recordings.chain import Chain
+from headrace.recordings.edges import has_lines
 from headrace.recordings.identity import files_digest, identify
 from headrace.recordings.marking import MarkingSink
 from headrace.recordings.marks import digital_sync
 from headrace.recordings.sidecar import Encoding, Provenance
 from headrace.recordings.source import Rows, Source
+from headrace.recordings.spatial_steps import Blanking
 from headrace.recordings.tasks import Order
 from headrace.recordings.windows import Span, window_key
 from headrace.recordings.workspace import Workspace
@@ -134,10 +136,12 @@ class _Target:
                 f"{self.path} already exists, from another job: its input's clock changed. Choose another name, or "
                 f"pass {OVERWRITE} to replace it."
             )
-        has_sync = bool(digital_sync(ours)) and ours.start_time is not None and theirs.start_time is None
+        is_unmarked = ours.start_time is not None and theirs.start_time is None and sidecar.provenance.events is None
         lacks = {
             "its input's times": not is_in_time,
-            "events": has_sync and sidecar.provenance.events is None,
+            "events": is_unmarked and has_lines(self.chain),
+            "the short pulses of its sync channel": is_unmarked and self.chain.factor > 1 and bool(digital_sync(ours)),
+            "blanked periods": is_unmarked and any(isinstance(step, Blanking) for step in self.chain.all_steps()),
             "the marks of unused contacts": not np.array_equal(np.asarray(ours.used), np.asarray(theirs.used)),
         }
         if missing := [name for name, is_missing in lacks.items() if is_missing]:
