@@ -201,3 +201,15 @@ def test_files_with_a_uuid_each_open_by_any_of_them_and_from_far_above(tmp_path)
         opened = hr.recording(source, stream="imec0.ap")
         assert_follows(opened, NP1, ALL)
         assert_array_equal(opened.read(), X[:, :384])
+
+
+@pytest.mark.parametrize("left_out", [(), (0, 5, 383)], ids=["all", "some"])
+def test_a_reference_channel_that_the_settings_leave_out_moves_no_other_channel(tmp_path, left_out):
+    probe = made.neuropixels_1(1)
+    session = OpenEphys({"A": probe}, [RecordNode(101, {"A-AP": left_out})])
+    for table in next(session.settings.iter("NP_PROBE")):
+        del table.attrib["CH191"]
+    opened, saved = hr.recording(session.write(tmp_path, 101, "A-AP", X)), np.delete(ALL, left_out)
+    assert_follows(opened, probe, saved)
+    opened.write(tmp_path / "out.bin", durable=False)
+    assert json.loads((tmp_path / "out.bin.probe.json").read_text())["chanMap"] == np.flatnonzero(saved != 191).tolist()

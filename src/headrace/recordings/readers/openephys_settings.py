@@ -4,6 +4,7 @@ A channel keeps its name through Channel Maps and Record Nodes, so its number sa
 from 1, though. The signal chain settles that, and stands in for names that have no number.
 """
 
+import copy
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -70,6 +71,7 @@ def _probe_fields(root: Element, data: Path, stream: dict[str, Any], columns: li
             raise Misfit(f"it lists no probe's channels for the stream {name!r}")
         return {}
     source, probe = found
+    probe, references = _with_reference_channels(probe)
     whole = _contacts(probe, _version(root))
     node = re.search(r"([0-9]+)$", data.parents[4].name) if len(data.parents) > 4 else None
     path = _path(root, source, processors.get(str(stream.get("recorded_processor_id", node and node[1]))))
@@ -77,11 +79,39 @@ def _probe_fields(root: Element, data: Path, stream: dict[str, Any], columns: li
 
     contacts, known = neuropixels.sliced(whole, channels), neuropixels.catalogued(probe.part)
     _annotate(contacts, probe, name, channels)
+    fields: dict[str, Any] = {"used": ~np.isin(channels, references)}
     if not known or not (table := known.annotations.get("adc_sampling_table")):
-        return neuropixels.probe_facts(contacts, channels, None)
+        return fields | neuropixels.probe_facts(contacts, channels, None)
     multiplexing, rate = Multiplexing.from_table(table, len(probe.keys)), float(stream["sample_rate"])
     shifts = multiplexing.shifts(has_lf=neuropixels.has_lf_band(known), is_lf=rate < _FASTEST_LF_HZ, rate=rate)
-    return neuropixels.probe_facts(contacts, channels, multiplexing) | {"sample_shifts": shifts[channels]}
+    return fields | neuropixels.probe_facts(contacts, channels, multiplexing) | {"sample_shifts": shifts[channels]}
+
+
+def _with_reference_channels(probe: _Probe) -> tuple[_Probe, list[int]]:
+    """Return the probe with an entry for every hardware channel, and the channels that its tables left out.
+
+    Some versions of the plugin leave out a 1.0 probe's reference channel. It is placed in its neighbour's bank.
+    """
+    numbers = [int(key[2:].partition("_")[0]) for key in probe.keys]
+    if not (missing := sorted(set(range(max(numbers))).difference(numbers))):
+        return probe, []
+    known, banks = neuropixels.catalogued(probe.part), probe.table("CHANNELS")
+    if not (known and banks and _has_plain_banks(probe)):
+        raise Misfit(f"it gives no position for channel {missing[0]} of the probe {probe.part!r:.40}")
+    element, count = copy.deepcopy(probe.element), max(numbers) + 1
+    for number in missing:
+        nearest = int(np.abs(np.subtract(numbers, number)).argmin())
+        electrodes = np.array([numbers[nearest], number]) + count * int(banks[nearest])
+        x, y = np.diff(known.contact_positions[electrodes], axis=0)[0]
+        steps = {"CHANNELS": 0, "SELECTED_ELECTRODES": np.diff(electrodes)[0], "ELECTRODE_XPOS": x, "ELECTRODE_YPOS": y}
+        for table in (each for each in element if each.tag in steps):
+            table.set(f"CH{number}", f"{float(table.attrib[probe.keys[nearest]]) + steps[table.tag]:g}")
+    return _Probe(element, [f"CH{number}" for number in range(count)]), missing
+
+
+def _has_plain_banks(probe: _Probe) -> bool:
+    """Return whether each bank holds the next electrode for every channel, in the channels' order."""
+    return neuropixels.has_lf_band(neuropixels.catalogued(probe.part)) and probe.part != "NP1110"
 
 
 def _annotate(contacts: Any, probe: _Probe, stream: str, channels: NDArray[np.int64]) -> None:
@@ -166,7 +196,7 @@ def _contacts(probe: _Probe, version: list[int]) -> Any:
         return neuropixels.contacts_at(probe.part, positions, shanks)
     if known and (selected := probe.table("SELECTED_ELECTRODES")):
         electrodes = np.array(selected, np.int64)
-    elif known and banks and neuropixels.has_lf_band(known) and probe.part != "NP1110":  # Its banks are plain.
+    elif known and banks and _has_plain_banks(probe):
         electrodes = np.arange(len(banks)) + len(banks) * np.array(banks, np.int64)
     else:
         raise Misfit(f"it gives no positions for the probe {probe.part!r:.40}")
