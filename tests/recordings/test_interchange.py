@@ -113,10 +113,20 @@ def test_times_that_are_set_in_spikeinterface_replace_the_files(run):
     assert_times(hr.recording(spre.rectify(timed).frame_slice(10, None)).times(0, SAMPLES - 10), dropped[10:])
 
 
-def test_a_phase_shift_by_other_delays_than_the_files_is_warned_of(rows, tmp_path):
+@pytest.mark.parametrize("margin_ms", [40, 1], ids=["ours", "theirs"])
+def test_a_phase_shift_takes_the_files_delays_unless_the_user_has_given_others(rows, tmp_path, margin_ms):
     spikeglx(tmp_path, rows, catGTCmdline0="CatGT -dir=D:/data -run=run -ap")  # It has undone the delays already.
-    with pytest.warns(hr.HeadraceWarning, match="ADC delays for 6 of the channels .* are not those"):
-        hr.recording(spre.phase_shift(theirs(tmp_path)))
+    raw = theirs(tmp_path)
+    some, inner = spre.astype(raw, "float32").select_channels(raw.channel_ids[:1:-1]), slice(100, -100)
+    assert some.get_property("inter_sample_shift").any()
+    assert not hr.recording(some).sample_shifts.any()
+    shifted = hr.recording(spre.phase_shift(some, margin_ms=margin_ms))
+    np.testing.assert_allclose(shifted.read()[inner], some.get_traces()[inner], atol=0.01)
+    assert "those that the file's metadata gives" in str(shifted.write(tmp_path / "x.bin", **QUIET))
+    given = hr.recording(spre.phase_shift(some, margin_ms, -np.ones(some.get_num_channels())))
+    np.testing.assert_allclose(given.read()[inner], np.roll(some.get_traces(), -1, 0)[inner], atol=0.01)
+    raw.set_property("inter_sample_shift", np.full(raw.get_num_channels(), 0.5))
+    assert (hr.recording(raw).sample_shifts == 0.5).all()
 
 
 def test_a_chain_that_the_sync_channel_cannot_follow_says_so(run, tmp_path):

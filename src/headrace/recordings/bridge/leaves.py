@@ -17,9 +17,6 @@ from headrace.recordings.readers.outputs import find_output
 from headrace.recordings.sidecar import ZARR_TRACES, cbin_index
 from headrace.recordings.source import ArraySource, FileSource, Relabelled, Source, Table
 
-OTHER_DELAYS = "SpikeInterface's ADC delays"
-_SAME_DELAY_SAMPLES = 0.075  # Less than one of the 13 steps in a sample of Neuropixels 1.0.
-
 
 def _columns(
     table: Table, wanted: Any, facts: Facts, metadata: list[Path], notes: list[str], own: FileSource | None = None
@@ -33,7 +30,8 @@ def _columns(
     kept = np.delete(np.arange(table.columns), own.aside)[: own.facts.channels] if own else np.empty(0, int)
     whole: Source
     if own and np.isin(columns, kept).all():
-        labels = with_sync_of(replace(facts, channel_ids=numbered(len(kept)), used=own.facts.used), own.facts)
+        hardware: dict[str, Any] = {"used": own.facts.used, "sample_shifts": own.facts.sample_shifts}
+        labels = with_sync_of(replace(facts, channel_ids=numbered(len(kept)), **hardware), own.facts)
         whole, columns = Relabelled([replace(own, notes=notes)], labels), np.searchsorted(kept, columns)
     else:
         is_first = np.array_equal(columns, np.arange(facts.channels))
@@ -86,21 +84,7 @@ def _neo(segment: Any, recording: Any, facts: Facts) -> Built:
     notes = _changed_settings(reader, segment.segment_index, str(stream["name"]))
     meta = path.with_suffix(".meta")
     own = _own(path) if meta.is_file() or path.name == openephys.DATA else None
-    notes += _other_delays(recording, own) if own else []
     return _columns(table, slice(None) if wanted is None else wanted, facts, [meta], notes, own)
-
-
-def _other_delays(recording: Any, own: FileSource) -> list[str]:
-    """Return a note where SpikeInterface's ADC delays are not the file's, as after a Channel Map or CatGT."""
-    theirs, ours = recording.get_property("inter_sample_shift"), own.facts.sample_shifts
-    if theirs is None or ours is None or theirs.shape != ours.shape:
-        return []
-    if not (differing := np.count_nonzero(np.abs(theirs - ours) > _SAME_DELAY_SAMPLES)):
-        return []
-    return [
-        f"{OTHER_DELAYS} for {differing} of the channels of {own.name} are not those that its metadata gives. "
-        "For a phase shift with the right ones, give the file itself to hr.recording."
-    ]
 
 
 def _changed_settings(reader: Any, segment: int, stream: str) -> list[str]:

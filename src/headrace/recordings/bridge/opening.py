@@ -10,7 +10,6 @@ from spikeinterface.core import BaseRecording, concatenate_recordings
 from headrace.errors import InputError, UsageError, warn
 from headrace.recordings.bridge.built import Built
 from headrace.recordings.bridge.clocks import clock_of
-from headrace.recordings.bridge.leaves import OTHER_DELAYS
 from headrace.recordings.bridge.objects import held, library_name, lineage
 from headrace.recordings.bridge.versions import has_time_vector, segments_of
 from headrace.recordings.bridge.walking import Walk
@@ -60,9 +59,9 @@ def open_recording(recording: Any, stream: str | None, segment: Segment, given: 
     shifted = any((library_name(each) or "").endswith(".PhaseShiftRecording") for each in lineage(recording))
     if shifted and facts.sample_shifts is not None:  # It leaves the property as it was, which invites a second shift.
         facts = replace(facts, sample_shifts=np.zeros(facts.channels))
-    for note in built.source.notes if shifted else ():
-        if note.startswith(OTHER_DELAYS):
-            warn(note)
+    if (delays := walk.file_delays(top)) is not None:
+        facts = facts if shifted else replace(facts, sample_shifts=delays)
+        notes.append("The ADC delays are those that the file's metadata gives. SpikeInterface's reader gave others.")
     if walk.has_sync and not facts.sync_ids:
         notes.append("The sync channels cannot follow this chain's change of samples. Take them from the raw file.")
     if any(isinstance(step, Shifting) for each in built.as_source().walk() for step in getattr(each, "steps", ())):

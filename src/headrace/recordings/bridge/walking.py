@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from spikeinterface.core import BaseRecording, BaseRecordingSegment
 
 from headrace.errors import UsageError, warn
@@ -23,6 +24,8 @@ from headrace.recordings.readers.joining import describe_gap
 from headrace.recordings.source import Concatenation, Relabelled
 
 _JOIN, _APPEND, _CHOOSE = (f"core.segmentutils.{name}SegmentRecording" for name in ("Concatenate", "Append", "Select"))
+_PHASE_SHIFT, _DELAYS = "preprocessing.phase_shift.PhaseShiftRecording", "inter_sample_shift"
+_SAME_DELAY_SAMPLES = 0.075  # Less than one of the 13 steps in a sample of Neuropixels 1.0.
 # Above a step of theirs these stay theirs too, since they tell it which samples it need not compute.
 _PLUMBING = (_JOIN, "core.channelslice.ChannelSliceRecording", "core.frameslicerecording.FrameSliceRecording")
 # Other readers may share a file position, and the two exceptions have thread pools that must not be entered twice.
@@ -44,6 +47,7 @@ class Walk:
         self._built: dict[int, Built] = {}
         self._besides: dict[int, Built | None] = {}
         self.unused_ids: set[Any] = set()  # Of the channels that our own readers know to be unused.
+        self._file_delays: dict[int, NDArray[np.float64] | None] = {}
         self.has_sync = False  # Whether any of its files has sync channels.
         for each in lineage(recording):
             if library_name(each) != _CHOOSE:  # That one lends its parent's segments.
@@ -77,14 +81,51 @@ class Walk:
         below = self.counted_seconds(inputs[0])
         return None if below is None else below + skipped / self._owners[id(inputs[0])][0].sampling_frequency
 
+    def file_delays(self, segment: Any) -> NDArray[np.float64] | None:
+        """Return the ADC delays that the files give a segment's channels, where SpikeInterface's reader gave others.
+
+        It does after CatGT, and after some Channel Maps. Return None where they agree, or the user has set their own.
+        """
+        if id(segment) in self._owners and id(segment) not in self._file_delays:
+            self._file_delays[id(segment)] = self._find_file_delays(segment)
+        return self._file_delays.get(id(segment))
+
+    def _find_file_delays(self, segment: Any) -> NDArray[np.float64] | None:
+        recording, inputs = self._owners[id(segment)][0], self._inputs(segment)
+        if (theirs := recording.get_property(_DELAYS)) is None:
+            return None
+        if not inputs:
+            ours = self._build(segment).facts.sample_shifts
+            if ours is None or np.allclose(theirs, ours, 0, _SAME_DELAY_SAMPLES):
+                return None
+            as_read = type(recording)(**recording._kwargs).get_property(_DELAYS)
+            return ours if np.array_equal(theirs, as_read) else None
+        chosen, below = vars(segment).get("_parent_channel_indices", slice(None)), [*map(self.file_delays, inputs)]
+        inherited = self._owners[id(inputs[0])][0].get_property(_DELAYS)
+        if below[0] is None or not all(np.array_equal(below[0], each) for each in below):  # type: ignore[arg-type]
+            return None
+        return below[0][chosen] if np.array_equal(theirs, inherited[chosen]) else None
+
+    def _with_file_delays(self, segment: Any, recording: Any, inputs: list[Any]) -> Any:
+        """Return the segment, or a copy that shifts by the files' delays if it is a phase shift by the wrong ones."""
+        if library_name(recording) != _PHASE_SHIFT or recording._kwargs[_DELAYS] is not None or len(inputs) != 1:
+            return segment
+        if (delays := self.file_delays(inputs[0])) is None:
+            return segment
+        shifted = type(recording)(**recording._kwargs | {_DELAYS: delays})
+        index = self._owners[id(segment)][1]
+        self._owners[id(corrected := segments_of(shifted)[index])] = shifted, index
+        return corrected
+
     def _build(self, segment: Any) -> Built:
         if id(segment) not in self._built:
-            recording, index = self._owners[id(segment)]
             inputs = [] if "get_traces" in vars(segment) else self._inputs(segment)
+            run = self._with_file_delays(segment, self._owners[id(segment)][0], inputs)
+            recording, index = self._owners[id(run)]
             try:
-                built = self._ours(segment, recording, inputs)
+                built = self._ours(run, recording, inputs)
             except Unrecognised as why:
-                built = self._theirs(segment, recording, index, inputs, str(why))
+                built = self._theirs(run, recording, index, inputs, str(why))
             self._built[id(segment)] = built = built if inputs else self._with_its_clock(built, segment, recording)
         return self._built[id(segment)]
 
