@@ -79,7 +79,8 @@ def test_a_blackrock_file_sets_its_analogue_inputs_aside_and_has_a_segment_after
     path = vendor.blackrock(tmp_path / "a.ns6", {300: X[:1000], 1500: X[1000:]}, ["e1", "e2", "e3", "ainp1"])
     with pytest.raises(hr.InputError, match="gap of 200 samples"):
         hr.recording(path)
-    filled = hr.recording(path, gaps="zero")
+    path.with_suffix(".nev").write_bytes(b"NEURALEV")
+    filled = hr.recording(path.with_suffix(".nev"), gaps="zero")
     assert_allclose(filled.read() * filled.gains, np.vstack([X[:1000], 0 * X[:200], X[1000:]])[:, :3] / 4)
     assert_allclose([filled.start_time, *filled.sync.gains], [300 / RATE, 5e6 / 32764])
 
@@ -103,13 +104,53 @@ def test_a_neuroscope_file_is_described_by_the_xml_beside_it(tmp_path):
     (tmp_path / "rat.xml").write_text(
         "<parameters><acquisitionSystem><nBits>16</nBits><nChannels>4</nChannels><samplingRate>20000</samplingRate>"
         "<voltageRange>20</voltageRange><amplification>1000</amplification><offset>0</offset></acquisitionSystem>"
-        "<anatomicalDescription><channelGroups><group>"
-        + "".join(f"<channel>{n}</channel>" for n in range(4))
-        + "</group></channelGroups></anatomicalDescription></parameters>"
+        "<fieldPotentials><lfpSamplingRate>1250</lfpSamplingRate></fieldPotentials>"
+        '<anatomicalDescription><channelGroups><group><channel>0</channel><channel skip="1">2</channel></group>'
+        "<group><channel>3</channel><channel>1</channel></group></channelGroups></anatomicalDescription></parameters>"
     )
     for source in (tmp_path, tmp_path / "rat.dat"):
         opened = hr.recording(source)
         assert_allclose(opened.read() * opened.gains, X * 20e6 / 65536 / 1000)
+    assert (opened.rate, opened.shanks.tolist()) == (20000, [0, 1, 0, 1])
+    assert opened.to_spikeinterface().get_property("used").tolist() == [True, True, False, True]
+    X[::16].tofile(tmp_path / "rat.lfp")
+    assert hr.recording(tmp_path / "rat.lfp").rate == 1250
+
+
+def test_an_intan_stimulation_file_gives_its_amplifiers_and_digital_inputs(tmp_path):
+    opened = hr.recording(vendor.rhs(tmp_path / "a.rhs", UNSIGNED, (np.arange(1536) // 700 % 2) << 3))
+    assert_allclose(opened.read() * opened.gains + opened.offsets, (UNSIGNED - 32768.0) * 0.195, atol=1e-9)
+    assert opened.slice(600).events(3)["sample"].to_pylist() == [100, 800]
+
+
+def test_a_tdt_block_opens_by_a_file_its_folder_or_its_tank_and_its_floats_are_volts(tmp_path):
+    file = vendor.tdt(tmp_path / "tank" / "Block-1", X * 1e-6)
+    for source in (file, file.parent, tmp_path):
+        opened = hr.recording(source)
+        assert_allclose(opened.slice(100, 900).read() * opened.gains, X[100:900], rtol=1e-6)
+    file.with_name("tank_Block-1_RSn1_Ch1.sev").write_bytes(bytes(99))
+    with pytest.raises(hr.InputError, match="belongs to another store"):
+        hr.recording(file)
+
+
+def test_a_spikegadgets_file_has_the_times_of_its_packets(tmp_path):
+    ticks = 505_444 + np.r_[:1000, 1007:1543]
+    with pytest.warns(hr.HeadraceWarning, match="7 samples are missing"):
+        opened = hr.recording(vendor.spikegadgets(tmp_path / "a.rec", X, ticks))
+    assert_allclose(opened.read() * opened.gains, X * 0.195)
+    assert_allclose(opened.times(), ticks / RATE, **EXACTLY)
+
+
+def test_each_recording_in_a_maxwell_file_is_a_stream(tmp_path):
+    path = vendor.maxwell(tmp_path / "data.raw.h5", {"rec0000": UNSIGNED, "rec0001": UNSIGNED[::-1]})
+    assert_array_equal(hr.recording(path, stream="rec0000").read(), UNSIGNED)
+    assert_array_equal(hr.recording(tmp_path, stream="rec0001/well000").read(), UNSIGNED[::-1])
+
+
+def test_a_bci2000_file_is_known_by_its_header_although_it_is_named_dat(tmp_path):
+    opened = hr.recording(vendor.bci2000(tmp_path / "a.dat", X), rate=256, channels=4)
+    assert_array_equal(opened.read(), X)
+    assert opened.gains is None  # neo would take 0.5 for 0.
 
 
 @pytest.mark.parametrize(
@@ -178,6 +219,11 @@ def test_an_nwb_series_has_its_samples_microvolts_and_electrodes_however_it_is_s
     hr.recording(path, stream="flat").write(tmp_path / "out.bin", durable=False)
     with pytest.raises(hr.OutputError, match="overwrite"):
         hr.recording(path, stream="reversed").write(tmp_path / "out.bin")
+
+
+def test_an_nwb_file_opens_while_the_user_has_it_open(tmp_path):
+    with h5py.File(path := nwb(tmp_path / "a.nwb", raw={"data": X.astype(">i2"), "rate": 1.0})):
+        assert_array_equal(hr.recording(path).read(), X)
 
 
 def test_nwb_timestamps_give_the_rate_and_the_gaps(tmp_path):

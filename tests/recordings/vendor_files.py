@@ -2,6 +2,7 @@
 
 import struct
 
+import h5py
 import numpy as np
 
 from tests.recordings.made import RATE
@@ -91,4 +92,80 @@ def plexon(path, rows):
         for channel, samples in enumerate(rows[at : at + block].T):
             content += struct.pack("<HHI4H", 5, 0, at, channel, 0, 1, len(samples)) + samples.tobytes()
     path.write_bytes(content)
+    return path
+
+
+def rhs(path, rows, words):
+    """RHS 3.0 with digital input 3, and no stimulation."""
+    listed = [*((f"A-{n:03}", n, 0) for n in range(rows.shape[1])), ("DIGITAL-IN-03", 3, 5)]
+    header = struct.pack("<Ihhfh8fh2f2h3f", 0xD69127AC, 3, 0, RATE, 0, *[1.0] * 8, 0, 1000, 1000, 0, 0, 1e-6, 0, 0)
+    header += _text("") * 3 + struct.pack("<hh", 0, 14) + _text("Hardware") + struct.pack("<h", 1)
+    header += _text("Port A") + _text("A") + struct.pack("<hhh", 1, len(listed), rows.shape[1])
+    for name, order, kind in listed:
+        header += _text(name) * 2 + struct.pack("<11h2f", order, order, kind, 1, order, *[0] * 6, 1e5, 0)
+    for at in range(0, len(rows), INTAN_BLOCK):
+        block = rows[at : at + INTAN_BLOCK].T
+        header += np.arange(at, at + INTAN_BLOCK, dtype="<i4").tobytes() + block.tobytes() + bytes(block.nbytes)
+        header += words[at : at + INTAN_BLOCK].astype("<u2").tobytes()
+    path.write_bytes(header)
+    return path
+
+
+def tdt(block, volts):
+    """A block with one store of floats, Wav1, whose samples lie in the .tev in pieces of 256."""
+    block.mkdir(parents=True)
+    stem, points, event = block / f"{block.parent.name}_{block.name}", 256, struct.Struct("<ii4sHHdqif")
+    store = {"StoreName": "Wav1", "HeadName": "Wav1", "Enabled": 1, "CircType": 0, "NumChan": volts.shape[1]}
+    store |= {"StrobeMode": 0, "TankEvType": 0x8101, "NumPoints": points, "DataFormat": 0, "SampleFreq": RATE}
+    fields = "".join(f"NAME={name};TYPE=L;VALUE={value};\n" for name, value in store.items())
+    index, data = bytes(event.size) + event.pack(10, 0x8801, b"\1", 0, 0, 1.7e9, 0, 0, 0), b""
+    for at in range(0, len(volts), points):
+        for channel, samples in enumerate(volts[at : at + points].T, 1):
+            index += event.pack(10 + points, 0x8101, b"Wav1", channel, 0, 1.7e9 + at / RATE, len(data), 0, RATE)
+            data += samples.astype("<f4").tobytes()
+    index += event.pack(10, 0x8801, b"\2", 0, 0, 1.7e9 + len(volts) / RATE, 0, 0, 0)
+    described = f"{fields}[STOREHDRITEM][USERNOTEDELIMITER]".encode()
+    for suffix, content in {".Tbk": described, ".Tdx": b"", ".tev": data, ".tsq": index}.items():
+        stem.with_suffix(suffix).write_bytes(content)
+    return stem.with_suffix(".tev")
+
+
+def spikegadgets(path, rows, ticks):
+    """Each packet is a marker, a sample number and the samples."""
+    channels = "".join(f'<SpikeChannel hwChan="{n}"/>' for n in range(rows.shape[1]))
+    header = (
+        '<?xml version="1.0"?>\n<Configuration><GlobalConfiguration/>'
+        f'<HardwareConfiguration numChannels="{rows.shape[1]}" samplingRate="{RATE}"/>'
+        f'<SpikeConfiguration chanPerChip="4"><SpikeNTrode id="1" spikeScalingToUv="0.195">{channels}</SpikeNTrode>'
+        "</SpikeConfiguration></Configuration>\n"
+    )
+    packets = (struct.pack("<BI", 0x55, tick) + row.tobytes() for tick, row in zip(ticks, rows, strict=True))
+    path.write_bytes(header.encode() + b"".join(packets))
+    return path
+
+
+def maxwell(path, recordings):
+    """One well, at 6.3 µV per bit. `recordings` maps each name to its rows."""
+    with h5py.File(path, "w") as file:
+        file["version"] = [b"20190530"]
+        for name, rows in recordings.items():
+            group, wiring = file.create_group(f"wells/well000/{name}"), [("channel", "i4"), ("electrode", "i4")]
+            group["settings/sampling"], group["settings/lsb"], group["groups/routed/raw"] = [2e4], [6.3e-6], rows.T
+            group["settings/mapping"] = np.array([(n, 9 * n) for n in range(rows.shape[1])], wiring)
+    return path
+
+
+def bci2000(path, rows):
+    """Version 1.1, with an offset of 100 bits and 0.5 µV per bit."""
+    count = rows.shape[1]
+    rest = (
+        "[ State Vector Definition ]\r\nRunning 8 0 0 0\r\n[ Parameter Definition ]\r\n"
+        "Source int SamplingRate= 256 128 1 4000 // Hz\r\n"
+        "Storage string StorageTime= 2024-01-01T10:00:00 % % % // Start\r\n"
+        f"Source floatlist SourceChGain= {count} {'0.5 ' * count}1 0 9 // muV\r\n"
+        f"Source floatlist SourceChOffset= {count} {'100 ' * count}0 0 999 // Bits\r\n\r\n"
+    )
+    first = f"BCI2000V= 1.1 HeaderLen= %05d SourceCh= {count} StatevectorLen= 1 DataFormat= int16\r\n"
+    header = first % (len(first % 0) + len(rest)) + rest
+    path.write_bytes(header.encode() + b"".join(row.tobytes() + b"\1" for row in rows))
     return path

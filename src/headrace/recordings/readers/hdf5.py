@@ -30,7 +30,13 @@ def opened(path: Path) -> Iterator[Any]:
     """Open a file for reading. Whatever goes wrong while it is open becomes an `InputError`."""
     h5py = need("h5py", "nwb", f"Reading {path.name}")
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        try:
+            file = h5py.File(path, "r", locking=False)  # Many network file systems refuse HDF5's lock.
+        except OSError as error:
+            if "locking" not in str(error):
+                raise
+            file = h5py.File(path, "r")  # It is open in this process already, and all its handles must lock alike.
+        with file:
             yield file
     except HeadraceError:
         raise

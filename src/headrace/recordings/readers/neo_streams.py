@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import inspect
 import os
 import re
@@ -11,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,7 +38,7 @@ _OPTIONS = {  # Each goes to the readers that take it.
 }
 _MAPPED = ("Intan", "Blackrock", "Neuralynx", "Plexon", "NeuroScope", "RawMCS")  # They only copy from mapped files.
 _TURN = threading.RLock()  # The others may share a position in a file, so threads take turns in them.
-_ELECTRODE_STREAMS = re.compile(r"RH[DS]2000 amplifier channel|Signals CH|trodes")
+_ELECTRODE_STREAMS = re.compile(r"RH[DS]2000 amplifier channel|Signals CH|trodes|NeuroNexus .*\(pri\) Data")
 _INPUTS = re.compile(r"ainp|^AUX|^ADC")
 _INTAN_DIGITAL = "USB board digital input channel"
 # The files in a folder that belong to a recording. Elsewhere they are those with its name.
@@ -62,6 +64,7 @@ class _Input(NamedTuple):
     path: Path
     files: tuple[Path, ...]
     version: str  # It changes when the files do.
+    recording: str | None = None  # Its name, in a MaxWell file that holds several.
 
 
 @contextlib.contextmanager
@@ -81,13 +84,18 @@ def _asking_neo(reader: str, path: Path) -> Iterator[None]:
 def _parsed(given: _Input) -> Any:
     """Return neo's reader, with the header parsed."""
     name, path = given.reader, given.path
-    kind = getattr(need("neo.rawio", "neo", f"Reading {path.name}"), f"{name}RawIO")
+    need("neo.rawio", "neo", f"Reading {path.name}")
+    kind = getattr(importlib.import_module(f"neo.rawio.{name.lower()}rawio"), f"{name}RawIO")
     taken = inspect.signature(kind).parameters
     options: dict[str, Any] = {key: value for key, value in _OPTIONS.items() if key in taken}
     if name == "Neuralynx":  # Its files of spikes and events are not wanted, and may be large.
         path, options["include_filenames"] = given.files[0].parent, [file.name for file in given.files]
     elif name == "Blackrock":
         options["nsx_to_load"] = int(path.suffix[-1])
+    elif name == "Tdt":  # neo takes a folder for a tank of blocks, and a file for its own block.
+        path = next((file for file in given.files if file.suffix.lower() == ".tsq"), given.files[0])
+    elif name == "Maxwell":
+        options["rec_name"] = given.recording
     elif name == "Plexon2":
         options["pl2_dll_file_path"] = _plexon_library(path)
     with _asking_neo(name, given.path), _TURN, warnings.catch_warnings(action="ignore"):
@@ -116,15 +124,15 @@ def _files(reader: str, path: Path) -> list[Path]:
     return sorted({path, *filter(Path.is_file, others)})
 
 
-def candidates(reader: str, path: Path) -> list[Candidate]:
+def candidates(reader: str, path: Path, recording: str | None = None) -> list[Candidate]:
     """Return each segment of each stream that the reader of this name finds in a file or a folder."""
     files = [Path(os.path.abspath(each)) for each in _files(reader, path) if not each.name.startswith(".")]
-    given = _Input(reader, Path(os.path.abspath(path)), tuple(files), digest([*map(file_identity, files)]))
+    given = _Input(reader, Path(os.path.abspath(path)), tuple(files), digest([*map(file_identity, files)]), recording)
     parsed, found = _parsed(given), []
     with _asking_neo(reader, path):
         segments = [(block, at) for block in range(parsed.block_count()) for at in range(parsed.segment_count(block))]
         for index, stream in enumerate(parsed.header["signal_streams"]):
-            name = str(stream["name"] or stream["id"])
+            name = "/".join(filter(None, [recording, str(stream["name"] or stream["id"])]))
             found += [
                 Candidate(
                     name, path, functools.partial(_open, given, at, index), bool(_ELECTRODE_STREAMS.fullmatch(name))
@@ -161,7 +169,7 @@ class _NeoTable(Table):
         return 8 * _CALL_VALUES
 
     def identity(self) -> Any:
-        return [self.given.version, self.segment, self.stream]
+        return [self.given.version, self.segment, self.stream, *filter(None, [self.given.recording])]
 
     def prepare(self) -> None:
         _parsed(self.given)
@@ -177,7 +185,14 @@ class _NeoTable(Table):
         ):
             for at in range(0, len(rows), step):
                 piece = rows[at : at + step]
-                values = reader.get_analogsignal_chunk(*self.segment, start + at, start + at + len(piece), self.stream)
+                first, last = start + at, start + at + len(piece)
+                if self.bits and reader.file_format == "header-attached":
+                    # For any range, neo would copy the words of the whole file.
+                    blocks = reader._raw_data[_INTAN_DIGITAL]
+                    words = blocks[np.divmod(np.arange(first, last), blocks.shape[1])]
+                    piece[:, 0] = words & sum(1 << bit for bit in self.bits)
+                    continue
+                values = reader.get_analogsignal_chunk(*self.segment, first, last, self.stream)
                 if self.bits:
                     values = ((values != 0) << np.array(self.bits, UINT16)).sum(axis=1, keepdims=True, dtype=UINT16)
                 piece[:] = values.reshape(piece.shape)
@@ -193,12 +208,13 @@ def _open(given: _Input, segment: tuple[int, int], stream: int) -> Source:
         ids = np.array([*map(str, names)])
         is_input = np.array([bool(_INPUTS.search(name)) for name in ids])
         is_input &= not is_input.all()
-        # neo leaves the units of Plexon's gains blank, and they are mV.
-        units = [str(each).strip() or ("mV" if given.reader == "Plexon" else "") for each in channels["units"]]
-        factors = np.array([MICROVOLTS.get(each, np.nan) for each in units])
-        gains, offsets = channels["gain"] * factors, channels["offset"] * factors
+        gains, offsets = _microvolts(given.reader, channels)
         is_scaled = np.isfinite(gains + offsets)
         fields = _clock(reader, given.reader, segment, stream, rows)
+        if given.reader == "NeuroScope":
+            fields |= _neuroscope_fields(reader, len(channels))
+        elif given.reader == "Tdt":
+            _check_tdt_store(given, str(reader.header["signal_streams"]["name"][stream]))
         if is_scaled[~is_input].all():
             fields |= {"gains": gains[~is_input], "offsets": offsets[~is_input] if offsets[~is_input].any() else None}
         fields |= {"sync_ids": tuple(ids[is_input].tolist()), "sync_dtype": dtype}
@@ -220,6 +236,46 @@ def _channels(reader: Any, stream: int) -> Any:
     return channels[channels["stream_id"] == reader.header["signal_streams"]["id"][stream]]
 
 
+def _microvolts(reader: str, channels: Any) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Return each channel's µV per bit and µV at zero. They are NaN where it does not measure a voltage."""
+    units = [re.sub("(?i)^volts?$", "V", str(each).strip()) for each in channels["units"]]
+    if reader == "Plexon":  # neo leaves the units blank.
+        units = [each or "mV" for each in units]
+    elif reader == "Tdt" and np.dtype(channels["dtype"][0]).kind == "f":  # neo says µV, which holds only for integers.
+        units = ["V"] * len(units)
+    elif reader == "BCI2000":  # neo drops the decimals of its gains.
+        units = [""] * len(units)
+    factors = np.array([MICROVOLTS.get(each, np.nan) for each in units])
+    return channels["gain"] * factors, channels["offset"] * factors
+
+
+def _neuroscope_fields(reader: Any, channels: int) -> dict[str, Any]:
+    """Return what neo leaves in the XML: the channel groups, the skipped channels, and the rate of an LFP file."""
+    root, shanks, used = ElementTree.parse(reader.xml_file_path), np.full(channels, -1), np.ones(channels, bool)
+    groups = root.findall("anatomicalDescription/channelGroups/group")
+    for shank, group in enumerate(groups):
+        for channel in group.findall("channel"):
+            if (index := int(channel.text or 0)) < channels:
+                shanks[index], used[index] = shank, channel.get("skip") != "1"
+    shanks[shanks < 0] = len(groups)
+    fields = {"shanks": shanks if shanks.any() else None, "used": used}
+    if Path(reader.data_file_path).suffix == ".dat":
+        return fields
+    if not (rate := root.findtext("fieldPotentials/lfpSamplingRate")):
+        raise Misfit("its XML has no lfpSamplingRate")
+    return fields | {"rate": float(rate)}
+
+
+def _check_tdt_store(given: _Input, store: str) -> None:
+    """Raise where neo would read this store's samples from the `.sev` files of another."""
+    firsts = [file.name for file in given.files if re.search(r"_[cC]h1\.sev$", file.name)]
+    if len(firsts) == 1 and f"_{store}_" not in firsts[0]:
+        raise InputError(
+            f"neo would read the store {store} of {given.path} from {firsts[0]}, which belongs to another store. "
+            f"To read {store}, put the block's other files in a folder without the .sev files."
+        )
+
+
 def _clock(reader: Any, name: str, segment: tuple[int, int], stream: int, rows: int) -> dict[str, Any]:
     rate = float(reader.get_signal_sampling_rate(stream))
     if not np.isfinite(start := float(reader.get_signal_t_start(*segment, stream))):
@@ -235,6 +291,9 @@ def _clock(reader: Any, name: str, segment: tuple[int, int], stream: int, rows: 
             "rate": fastest / every,
             **timing.clock_fields(ticks[::every][:rows], fastest / every, ticks_per_second=fastest),
         }
+    elif name == "SpikeGadgets":  # neo ignores each packet's sample number, and so its start and its dropped packets.
+        packets, at = reader._raw_memmap, reader._timestamp_byte
+        fields |= timing.clock_fields(packets[:, at : at + 4].view("<u4")[:, 0], rate, ticks_per_second=rate)
     return fields
 
 

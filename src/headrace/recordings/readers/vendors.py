@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headrace.errors import InputError
-from headrace.recordings.readers import neo_streams, nwb
+from headrace.recordings.readers import hdf5, neo_streams, nwb
 from headrace.recordings.readers.candidate import Candidate
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
@@ -47,7 +47,11 @@ _FORMATS = (
     _Format("Med", ".medd"),
 )
 _BY_SUFFIX = {suffix: each for each in _FORMATS for suffix in each.suffixes.split()}
-_MCS_RAW = rb"MC_DataTool binary conversion"  # Its suffix, .raw, is that of many headerless files.
+# Their suffixes, .raw and .dat, are those of many headerless files.
+_BY_HEADER = {
+    rb"MC_DataTool binary conversion": "RawMCS",
+    rb"(BCI2000V= ?\S+ )?HeaderLen= *[0-9]+ SourceCh=": "BCI2000",
+}
 _OTHER_HEADERS = {
     rb"\x93NUMPY": "a NumPy array. Name it .npy",
     rb"(RIFF|RF64)(?s:.{4})WAVE|fLaC": "an audio file. Decode it, and pass the array with rate=",
@@ -79,8 +83,13 @@ def candidates(path: Path) -> list[Candidate]:
             f"{path} starts with a header of {shown.reader}'s, and so is not a headerless file. Give a file of samples "
             f"under its own name, which ends in {shown.suffixes.split()[0]}."
         )
-    if re.match(_MCS_RAW, head):
-        return neo_streams.candidates("RawMCS", path)
+    for magic, reader in _BY_HEADER.items():
+        if re.match(magic, head):
+            return neo_streams.candidates(reader, path)
+    if suffix == ".nev":  # It holds spikes and events, and stands for the continuous signals beside it.
+        alike = [each for each in path.parent.iterdir() if each.stem == path.stem or each.suffix.lower() == ".ncs"]
+        if found := among(sorted(alike)):
+            return found
     for magic, what in _OTHER_HEADERS.items():
         if re.match(magic, head):
             raise InputError(f"{path} is not a headerless file of samples: it is {what}.")
@@ -135,6 +144,10 @@ def _is_neuroscope(xml: Path) -> bool:
 
 
 def _other_hdf5(path: Path) -> list[Candidate]:
+    with hdf5.opened(path) as file:  # MaxWell's software may put several recordings of each well in one file.
+        names = sorted({name for well in file["wells"].values() for name in well}) if "wells" in file else []
+    if len(names) > 1:
+        return [each for name in names for each in neo_streams.candidates("Maxwell", path, name)]
     problems = []
     for reader in _HDF5_READERS:
         try:
