@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from headrace.engine.state.unordered import UnorderedFunction
+from headrace.engine.workers.ambient import draw_seeds
 from headrace.recordings import spatial_steps as spatial
 from headrace.recordings import steps as asked
 from headrace.recordings.facts import FLOAT32, INT16, Facts
@@ -83,7 +85,8 @@ class _Builder:
                 self._then(LocalReference(step, self._held, self._own))
             case asked.Mapping():
                 self._flush_unrounded()
-                self._then(Map(step.function, self._channels, self._samples, step.margin))
+                function = UnorderedFunction(step.function, draw_seeds())
+                self._then(Map(function, self._channels, self._samples, step.margin))
             case spatial.Mixing():
                 self._flush_unrounded()
                 dense = step.fit and step.fit.kind and step.fit.settings["radius"] is None

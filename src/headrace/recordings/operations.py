@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace import simd
+from headrace.engine.state.unordered import UnorderedFunction
 from headrace.errors import UsageError
 from headrace.recordings.delays import delay_window, design_delay
 from headrace.recordings.facts import FLOAT32
@@ -222,7 +223,7 @@ class Reference(Operation):
 
 @dataclass
 class Map(Operation):
-    function: Callable[..., Any]
+    function: UnorderedFunction
     channels: int
     samples: int
     margin: int = 0
@@ -239,7 +240,7 @@ class Map(Operation):
 
     def run(self, block: NDArray[Any], window: tuple[int, ...], counted: Span, space: Workspace) -> NDArray[Any]:
         first, _, start, stop = window
-        result = np.asarray(self.function(block.astype(FLOAT32, order="C")))  # A copy, which is the function's to keep.
+        result = self.function(lambda: block.astype(FLOAT32, order="C"), start)  # A copy is the function's to keep.
         if result.shape != block.shape or result.dtype.kind not in "biuf":
             raise UsageError(
                 f"The function for map was given an array of shape {block.shape}, and returned "

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from headrace.engine.plan import Stage
 from headrace.engine.state.copies import fill
 from headrace.engine.state.snapshot import Slot, snapshot_of
+from headrace.engine.state.values import CODE, is_shared
 from headrace.engine.workers.ambient import Ambient
 from headrace.engine.workers.base import Unplaceable, describe
 from headrace.engine.workers.mapped import MappedArrays
@@ -71,15 +72,30 @@ class Shipment:
 
     def _encoded(self, index: int) -> tuple[bytes, Sequence[Buffer], int]:
         stage = self.stages[index]
-        slots = [] if stage.builtin else snapshot_of(stage.function).slots
-        if stage.executor == "process" or stage.gpus or stage.timeout:
-            slots = [*filter(_can_travel, slots)]  # It must go, so each worker keeps the ones that its import makes.
         try:
+            slots = [] if stage.builtin else snapshot_of(_users_part(stage.function)).slots
+            if stage.executor == "process" or stage.gpus or stage.timeout:
+                slots = [*filter(_can_travel, slots)]  # It must go, so each worker keeps those that its import makes.
             pieces, buffers, _, size = encode((stage, slots), True, MappedArrays())
         except MessageError as error:
             why = f"its function cannot be pickled ({describe(error.__cause__ or error)})"
             raise Unplaceable(index, why) from error
         return b"".join(pieces), buffers, size
+
+
+def _users_part(function: Any) -> Any:
+    """Return the function, or, if it is an object of ours such as a recording's chain, the code that it holds."""
+    if not is_shared(function):
+        return function
+    code, arrays = list[Any](), MappedArrays()
+
+    def note(value: Any) -> Any:
+        if isinstance(value, CODE):
+            code.append(value)
+        return arrays(value)
+
+    encode(function, True, note)
+    return code
 
 
 def _can_travel(slot: Slot) -> bool:
