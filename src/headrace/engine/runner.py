@@ -30,6 +30,7 @@ from headrace.engine.reads import Read
 from headrace.engine.scheduler import Job, Next, Piece, Scheduler
 from headrace.engine.sharing import Collect
 from headrace.engine.staffing import Staffing
+from headrace.engine.state.draws import move_on
 from headrace.engine.trace import Began, Consumed, GpuHeld, JobEnded, TaskEnded, Trace
 from headrace.engine.tuner import Tuner
 from headrace.engine.watcher import InFlight, Watcher
@@ -78,6 +79,7 @@ class Run:
         self._staffing = Staffing(work, scheduler, budget, self._tuner, self._gpus, trace, self, skip=self._skip)
         self._guards = self._staffing.guards
         self.draw_seeds = work.draw_seeds or (draw_seeds() if self._guards.of else ())
+        self._owes_a_draw = not work.draw_seeds
         self._outcomes = Outcomes(work, scheduler, budget, self._tuner, self._staffing, self._gpus)
         self._watcher = Watcher(work, self._pieces, scheduler, budget, self._staffing, threading.Condition(self._lock))
         self._watching = threading.Thread(target=self._watch, name="headrace-watch", daemon=True)
@@ -116,6 +118,7 @@ class Run:
             if not self._watching.ident:
                 self._watching.start()
         while piece := self._next():
+            self._move_generators_on()
             chunk, taken = self._pieces[piece].chunk, time.perf_counter()
             if self._skip:
                 self._record_failures(piece, chunk)
@@ -128,6 +131,7 @@ class Run:
                     return
                 self._trace.emit(Consumed(time.perf_counter() - taken))
                 self._release(piece)
+        self._move_generators_on()
 
     def outdated(self) -> str | None:
         """Between passes: a stage whose workers would give other results than its function now does."""
@@ -176,6 +180,11 @@ class Run:
             for thread in filter(threading.Thread.is_alive, threads):
                 thread.join(deadline and max(0, deadline - time.monotonic()))
         self._pieces.clear()
+
+    def _move_generators_on(self) -> None:
+        if self._owes_a_draw and self.draws:
+            self._owes_a_draw = False
+            move_on()
 
     def _next(self) -> Piece | None:
         """Runs inline jobs, and otherwise sleeps, until there is a result for the caller or the run is over."""

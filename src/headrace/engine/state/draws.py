@@ -81,6 +81,15 @@ def present_seeds() -> list[int]:
     return [mark or 0 for mark in _marks()]
 
 
+def move_on() -> None:
+    """Draw once from each generator, so that the next run gets other numbers, as a second loop would."""
+    random.random()
+    if numpy := sys.modules.get("numpy.random"):
+        numpy.random()
+    if torch := sys.modules.get("torch"):
+        torch.rand((), device="cpu")
+
+
 class Keying:
     """Seeds the generators for each item of one job, and tells whether the function drew from them.
 
