@@ -1,6 +1,7 @@
 """Runs a campaign, or a slice of one. docs/testing.md describes them."""
 
 import argparse
+import importlib
 import os
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from tests.campaign import disks, shim
 
-SEEDS = {"faults": "0:500", "budgets": "0:200"}
+SEEDS = {"faults": "0:500", "budgets": "0:200", "loops": "0:1000", "reruns": "0:1000"}
 
 
 def main():
@@ -46,12 +47,10 @@ def _run(given, root):
         from tests.campaign import scaling
 
         return scaling.run(root, timed=not given.quick)
-    from tests.campaign.budgets import Budgets
-    from tests.campaign.faults import Faults
-
     if given.campaign == "faults" and not can_mount:
         print("Without root there is no real small disk, so every full disk is injected.")
-    campaign = Faults(root, can_mount=can_mount) if given.campaign == "faults" else Budgets(root)
+    kind = getattr(importlib.import_module(f"tests.campaign.{given.campaign}"), given.campaign.title())
+    campaign = kind(root, can_mount=can_mount) if given.campaign == "faults" else kind(root)
     ranges = [list(map(int, text.split(":"))) for text in given.seeds or [SEEDS[given.campaign]]]
     seeds = [seed for each in ranges for seed in (range(*each) if len(each) > 1 else each)]
     failed = [seed for seed in seeds if not _passes(campaign, seed, given)]

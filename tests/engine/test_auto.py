@@ -109,15 +109,34 @@ def scaled(x):
     return spin(x) * SCALE // 10
 
 
-def test_a_function_that_reads_a_setting_changed_since_import_stays_in_this_process(monkeypatch):
+def test_a_function_that_reads_a_setting_changed_since_import_takes_it_to_the_processes(monkeypatch):
     monkeypatch.setitem(globals(), "SCALE", 10)
-    report = run_until(hr.items(range(10**9)).map(lambda x: scaled(x)), lambda stage: "SCALE" in stage.reason)
-    assert "which is 10 here and 1 in a fresh process" in report.stages[1].reason
-    with pytest.warns(hr.HeadraceWarning, match=r"may give other results in processes: it reads .*SCALE"):
-        list(hr.items([1]).map(scaled, executor="process"))
+    run_until(hr.items(range(10**9)).map(lambda x: scaled(x)), lambda stage: stage.executor == "process")
+    assert list(hr.items([3]).map(scaled, executor="process")) == [3]
 
 
-def test_a_function_that_is_bound_to_the_calling_thread_goes_back_to_it():
+def test_a_function_that_has_captured_a_connection_stays_in_the_calling_thread():
+    def query(x):
+        return database.execute("select ?", [spin(x)]).fetchone()[0]
+
     with contextlib.closing(sqlite3.connect(":memory:")) as database:
-        pipeline = hr.items(range(10**9)).map(lambda x: database.execute("select ?", [spin(x)]).fetchone()[0])
-        assert run_until(pipeline, lambda stage: "calling thread" in stage.reason).stages[1].executor == "inline"
+        stage = run_until(hr.items(range(10**9)).map(query), lambda stage: "cannot be copied" in stage.reason).stages[1]
+    assert stage.executor == "inline"
+
+
+def test_a_function_that_computes_on_a_librarys_own_threads_is_not_taken_for_one_that_waits():
+    import pyarrow as pa
+
+    table = pa.table({"key": pa.chunked_array([range(50_000)] * 8)})
+    pipeline = hr.items(range(10**9)).map(lambda x: table.group_by("key").aggregate([]) and x)
+    stage = run_until(pipeline, lambda stage: stage.executor != "inline").stages[1]
+    assert ("waits" in stage.reason, stage.workers <= cpu_limit().amount) == (False, True)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_a_function_with_a_captured_model_still_uses_every_cpu(library):
+    module = pytest.importorskip(library)
+    weights = module.ones((400, 400))
+    model = module.nn.Linear(400, 400).eval() if library == "torch" else lambda rows: rows @ weights
+    pipeline = hr.items(range(10**9)).map(lambda x: x + 0 * len(model(weights)))
+    run_until(pipeline, lambda stage: stage.workers >= cpu_limit().amount)

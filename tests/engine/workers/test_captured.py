@@ -129,17 +129,17 @@ def draw(_): return np.random.rand()
 """
 
 
-def test_settings_that_a_script_has_changed_in_its_module_are_noticed_wherever_they_lie(tmp_path):
+def test_settings_that_a_script_has_changed_in_its_module_reach_the_workers_wherever_they_lie(tmp_path):
     (tmp_path / "mine.py").write_text(SETTINGS)
     code = """
 import headrace as hr, mine, pathlib, types
 held = types.SimpleNamespace(steps=[mine.by_global])
 functions = mine.Reader.by_class, mine.by_instance, mine.by_array, mine.by_set, lambda x: held.steps[0](x)
-for name, stays in ("before", False), ("after", True):
+for name in "before", "after":
     for number, function in enumerate(functions):
         pipeline = hr.items([0]).map(function)
         report = pipeline.write_each(f"{name}{number}/{{index}}", lambda x, path: path.write_text(str(x)))
-        assert ("stays in this process" in str(report)) == stays, report
+        assert report.stages[1].executor == "process", report
         print(pathlib.Path(f"{name}{number}/0").read_text())
     mine.Config.scale = mine.config.scale = mine.TABLE[1] = mine.PLAIN = 7
     mine.KEPT.add(7)

@@ -196,12 +196,9 @@ LOCK = threading.Lock()
         (range(9), lambda x: Unloadable() if x == 5 else x, "its result cannot be unpickled"),
     ],
 )
-def test_what_cannot_be_pickled_stays_on_threads_and_the_report_says_so(items, function, why):
-    loader = hr.items(items).map(function, executor="process").loader()
-    with pytest.warns(hr.HeadraceWarning, match=why):
-        assert list(map(type, loader)) == [type(function(x)) for x in items]
-    stage = loader.report().stages[1]
-    assert (stage.executor, stage.reason.startswith(why)) == ("thread", True)
+def test_what_cannot_be_pickled_is_refused_where_it_needs_a_process(items, function, why):
+    with pytest.raises(hr.UsageError, match=f'has executor="process", but {why}.*Leave out executor='):
+        list(hr.items(items).map(function, executor="process"))
     with pytest.raises(hr.UsageError, match=f"timeout, which needs a process, but {why}"):
         list(hr.items(items).map(function, timeout=60))
 
