@@ -19,7 +19,7 @@ import pytest
 
 from headrace.engine.fingerprint import CodeIdentity
 from headrace.engine.read_log import ReadLog
-from headrace.engine.reads import Recorder, user_code
+from headrace.engine.reads import Recorder
 
 
 @pytest.fixture(autouse=True)
@@ -60,6 +60,7 @@ def on_a_thread():
         lambda: subprocess.run([sys.executable, "-S", "-c", "", name()]),
         lambda: sqlite3.connect(name()).close(),
         lambda: pa.OSFile(os.path.join(".", name())).close(),
+        lambda: os.path.getsize(name()),
         on_a_thread,
     ],
 )
@@ -128,6 +129,24 @@ def test_a_variable_is_stored_as_a_digest_and_named_when_it_changes(monkeypatch)
     assert "variable TOKEN" in log.changed()
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda: dict(os.environ)["MY_SCALE"],
+        lambda: [value for key, value in os.environ.items() if key.startswith("MY_")],
+        lambda: os.environb[b"MY_SCALE"],
+        lambda: subprocess.run("test $MY_SCALE", shell=True),
+    ],
+)
+def test_a_variable_counts_however_it_is_reached(monkeypatch, function):
+    monkeypatch.setenv("MY_SCALE", "1")
+    log = log_of(function)
+    monkeypatch.setenv("OTHER", "1")
+    assert log.changed() is None
+    monkeypatch.setenv("MY_SCALE", "2")
+    assert "variable MY_" in log.changed()
+
+
 def test_text_that_names_no_file_is_not_stored():
     address = "https://me:secret@example.org/data.bin"
     assert not log_of(lambda: address + "key/abc.def").entries
@@ -188,12 +207,11 @@ def test_only_the_users_code_on_the_recording_thread_is_watched():
     Path("a").write_text("1"), Path("b").write_text("1"), Path("c").write_text("1")
     go, recorder = threading.Event(), Recorder()
     (other := threading.Thread(target=lambda: go.wait() and Path("c").read_text())).start()
-    with recorder.recording(watch=False):
-        Path("a").read_text()
-        with user_code():
-            Path("b").read_text()
-            go.set()
-            other.join()
+    Path("a").read_text()
+    with recorder.recording():
+        Path("b").read_text()
+        go.set()
+        other.join()
     assert list(recorder.take()) == ["file:b"]
 
 

@@ -11,6 +11,7 @@ import pytest
 import headrace as hr
 from headrace.engine.options import Options
 from headrace.engine.outputs import ownership, writing
+from headrace.engine.outputs.inputs import InputFiles
 from headrace.engine.outputs.journal import Job, Journal
 from headrace.engine.outputs.output import Output
 from headrace.engine.outputs.sink import Stored
@@ -78,7 +79,7 @@ def write(paths, fan_out, **options):
     trace, options = Trace(), Options(**options)
     outputs = [Output(Lines(path), Job(FINGERPRINT, None), options, trace) for path in paths]
     for output in outputs:
-        output.check([])
+        output.check(InputFiles())
     writing.write(Work(EndlessPlan(), stages), outputs, options, trace)
     return outputs
 

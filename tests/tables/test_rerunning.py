@@ -73,6 +73,51 @@ def test_an_output_in_an_input_folder_and_a_move_of_the_whole_project_change_not
     assert write() == (0, 0)
 
 
+def unseen(name):
+    with pa.OSFile(name) as file:  # Python never learns of it.
+        return file.read().decode()
+
+
+class Names:
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return {"path": "in" + os.sep + "ab"[index] + os.extsep + "txt"}
+
+
+ROOT, TABLE = "in", {"a": "in/a.txt", "b": "in/b.txt"}
+HIDDEN = {
+    "f-string": lambda: hr.items("ab").map(lambda name: unseen(f"in/{name}.txt")),
+    "folder in a variable": lambda: hr.items(["a.txt", "b.txt"]).map(lambda name: unseen(f"{ROOT}/{name}")),
+    "sum": lambda: hr.items("ab").map(lambda name: unseen(ROOT + "/" + name + ".txt")),
+    "format": lambda: hr.items("ab").map(lambda name: unseen("{}/{}.txt".format(ROOT, name))),  # noqa: UP032
+    "percent": lambda: hr.items("ab").map(lambda name: unseen("in/%s.txt" % name)),  # noqa: UP031
+    "table": lambda: hr.items("ab").map(lambda name: unseen(TABLE[name])),
+    "column": lambda: hr.items(Names()).map(lambda row: unseen(row["path"])),
+}
+
+
+@pytest.mark.parametrize("naming", HIDDEN)
+def test_a_file_that_compiled_code_opens_under_a_computed_name_is_part_of_the_job(naming):
+    def each():
+        return HIDDEN[naming]().write_each("out/{index}", lambda text, path: path.write_text(text), **QUIET).done
+
+    assert [(HIDDEN[naming]().write("out.parquet", **QUIET).done, each()) for _ in range(2)] == [(2, 2), (0, 0)]
+    Path("in/b.txt").write_text("other")
+    with pytest.raises(hr.OutputError, match=r"in/b\.txt"):
+        HIDDEN[naming]().write("out.parquet", **QUIET)
+    assert each()
+    assert Path("out/1").read_text() == "other"
+
+
+def test_other_files_of_the_same_pattern_do_not_count_where_the_reads_are_seen():
+    reading = hr.items("a").map(lambda name: Path(f"in/{name}.txt").read_text())
+    reading.write("out.parquet", **QUIET)
+    Path("in/b.txt").write_text("other")
+    assert not reading.write("out.parquet", **QUIET).done
+
+
 def scaled(n):
     name = "".join(["sca", "le"])
     if n == 90 and os.path.exists("stop"):
@@ -130,6 +175,18 @@ def test_a_file_that_the_code_reads_is_never_replaced_but_one_whose_path_it_only
         0,
         1,
     ]
+
+
+def test_a_file_is_never_replaced_that_a_function_with_a_version_or_an_unidentified_value_reads():
+    pq.write_table(pa.table({"value": [7]}), "0.parquet")
+    versioned = hr.items([0]).map(lambda n: len(pq.read_table(f"{n}.parquet")), version=1)
+    with pytest.raises(hr.OutputError, match="would replace the input"):
+        versioned.write("0.parquet", overwrite=True, **QUIET)
+    with pytest.raises(hr.OutputError, match="would replace the input"):
+        versioned.write_each("{index}.parquet", lambda _, path: path.touch(), overwrite=True, **QUIET)
+    with pq.ParquetFile("0.parquet") as file, pytest.raises(hr.OutputError, match="would replace the input"):
+        hr.items([0]).map(lambda _: len(file.read())).write("0.parquet", overwrite=True, **QUIET)
+    assert values("0.parquet") == [7]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it reads modes")

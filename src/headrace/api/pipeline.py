@@ -238,7 +238,8 @@ class Pipeline:
         from headrace.streams.stream import listed
 
         checked = write_options(options)
-        return write_each(listed(self._recipe, checked), template, save, checked, version=version)
+        inputs = [file for source, _ in self._recipe.sources() for file in source.files]
+        return write_each(listed(self._recipe, checked), template, save, checked, version=version, inputs=inputs)
 
     def __iter__(self) -> Iterator[Any]:
         if self._loops and any(ordering.shuffle for _, ordering in self._recipe.sources()):

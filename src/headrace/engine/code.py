@@ -96,6 +96,15 @@ def names_given_to(code: types.CodeType, *readers: str) -> Iterator[Any]:
             yield following.argval if following.opname in ("LOAD_CONST", "LOAD_SMALL_INT") else None
 
 
+def keys_looked_up(code: types.CodeType) -> Iterator[str]:
+    """Yield the texts that a function looks up in any mapping, as in `values["A"]` or `values.get("A")`."""
+    steps = list(instructions(code))
+    for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "LOAD_CONST" and isinstance(step.argval, str):
+            if before.argval == "get" or after.opname == "BINARY_SUBSCR" or after.argrepr == "[]":
+                yield step.argval
+
+
 def packages_imported(code: types.CodeType) -> set[str]:
     """Return the top-level names of the modules that a function imports in its body."""
     return {step.argval.partition(".")[0] for step in instructions(code) if step.opname == "IMPORT_NAME"} - {""}

@@ -15,6 +15,7 @@ import importlib
 import inspect
 import json
 import os
+import re
 import sys
 import types
 import zlib
@@ -32,11 +33,12 @@ from headrace.engine.code import (
     is_library,
     is_library_module,
     is_standard,
+    keys_looked_up,
     modules_passed_on,
     names_given_to,
     packages_imported,
 )
-from headrace.engine.mentions import Mentions
+from headrace.engine.mentions import Mentions, open_for_reading
 from headrace.engine.read_log import UNSTABLE, file_digest
 from headrace.engine.source_text import bytecode_of, source_of
 from headrace.host.objects.urls import is_object
@@ -44,6 +46,7 @@ from headrace.host.storage import File
 
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 _SCALARS = (bool, int, float, complex, str, PurePath, range, slice, np.dtype)
+_VARIABLE = re.compile(r"[A-Z][A-Z0-9_]+")
 _CONTAINERS = (list, tuple, set, frozenset, dict)
 
 
@@ -114,7 +117,8 @@ class CodeIdentity:
             former = _Walk(function, portable=False).digest if walk.was_ported else walk.digest
             self._found = found = _Found(walk.digest, former, walk.unidentified, walk.open_files)
         self.unidentified = found.unidentified  # Values that may differ while the digest stays the same.
-        self.open_files = [Path(path) for path in (*found.open_files, *walk.mapped_files)]
+        unseen = sorted(open_for_reading()) if found.unidentified else []  # Such a value may hold any of them.
+        self.open_files = [Path(path) for path in (*found.open_files, *walk.mapped_files, *unseen)]
         contents = [file_digest(path) for path in found.open_files]
         self.digest, self.former_digest = (digest([each, contents]) if contents else each for each in found[:2])
 
@@ -128,6 +132,11 @@ class CodeIdentity:
     def reads(self) -> reads.Reads:
         """Return the files, variables and packages that it names, as they are now, for a `ReadLog`."""
         return self._walk.mentions.files() | self._environment()
+
+    @property
+    def patterns(self) -> list[str]:
+        """Glob patterns for the names that it puts together, which compiled code may open out of sight."""
+        return self._walk.mentions.patterns()
 
     def settle(self) -> None:
         """Call this after a run, so that what the function did to its own state is not taken for a change."""
@@ -188,7 +197,7 @@ class _Walk:
         if (kind := type(value)) is types.FunctionType:
             kind = type(value := reads.unhooked(value))
         if kind is str:
-            if "." in value or "/" in value:
+            if "." in value or "/" in value or (len(self._trail) == 1 and value is not self._trail[0]):  # Or a folder.
                 self.mentions.add(value, self._trail)
             return repr(value)
         if value is None or kind is int or kind is float:
@@ -284,11 +293,13 @@ class _Walk:
         return sorted(members)
 
     def _named(self, values: dict[Any, Any]) -> list[Any]:
-        pairs, trail = [], self._trail
+        pairs, trail, names = [], self._trail, self.mentions.count
         for key, item in values.items():
             trail.append(key)
             pairs.append([self._of(key), self._of(item)])
             trail.pop()
+        if self.mentions.count > names:
+            self.mentions.add_table(values.keys())
         return pairs
 
     def _subclassed(self, value: Any, members: list[Any]) -> Any:
@@ -377,9 +388,11 @@ class _Walk:
         self.modules |= packages_imported(code)
         steps = list(instructions(code))
         self.mentions.add_code(steps)
-        for name in names_given_to(code, "environ", "getenv"):
-            if isinstance(name, str) and not reads.is_placement(name):
-                self.variables.add(name)
+        names = list(names_given_to(code, "environ", "getenv"))
+        if None in names:  # It may copy them all, or go through them, and then pick some.
+            names += [f"{each}*" for each in names_given_to(code, "startswith") if _VARIABLE.fullmatch(str(each))]
+            names += [each for each in keys_looked_up(code) if _VARIABLE.fullmatch(each)]
+        self.variables.update(name for name in names if isinstance(name, str) and not reads.is_placement(name))
         if any(step.opname == "LOAD_GLOBAL" and step.argval == "globals" for step in steps):
             self.unidentified.append(f"what {function.__name__} looks up in globals()")
         more: dict[str, Any] = {

@@ -1,22 +1,26 @@
 """Finds the files that a function names in its code or in the values that it captures.
 
-They count even if the function is never seen to open them, since a compiled library or a cache may hide that.
+They count even if the function is never seen to open them, since a compiled library or a cache may hide that. For a
+name that it puts together as text, as in `f"{root}/{number}.png"`, there is a pattern of the files that it may mean.
 """
 
 import contextlib
 import dis
+import glob
 import itertools
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any
 
 from headrace.engine.code import is_library, is_standard
-from headrace.engine.reads import WRITTEN, Reads, is_data_folder, may_be_data, status_of
+from headrace.engine.reads import WRITTEN, Reads, is_data_folder, may_be_data, may_name_file, status_of
 
-_FILE_NAME = re.compile(r"[^\n\0]{0,1000}(/[^\n\0]{0,255}|\w\.\w{1,12})")
+_FIELD = re.compile(r"\{[^{}]*\}|%(\(\w*\))?[-+0-9.]*[sdif]")
+_SUFFIX = re.compile(r".*\.[A-Za-z]\w{0,11}")
+_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
 _MOST_FOLDERS = 32  # In which the names that the code spells out are looked for.
 
 
@@ -27,6 +31,10 @@ class Mentions:
         self._held: dict[Any, list[str | PurePath]] = {}  # By the attribute or key that holds them, if there is one.
         self._in_data_sets: list[str | PurePath] = []
         self._constants: set[str] = set()
+        self._templates: set[tuple[str | None, str]] = set()  # See `_templates_in`.
+        self._tables: set[tuple[Any, ...]] = set()
+        self._named: dict[str, list[str | PurePath]] = {}  # By the last variable, attribute or key on the way.
+        self.count = 0  # Of the names that were added.
         self._words: set[Any] = {None}  # The attributes and keys that the code spells out.
         self._holders: list[bool] = []  # For each library's object around the present value, whether it is indexed.
 
@@ -38,8 +46,15 @@ class Mentions:
             return
         is_field = len(trail) > 1 and not self._holders and isinstance(trail[-1], str)
         self._held.setdefault(trail[-1] if is_field else None, []).append(name)
+        self.count += 1
+        if trail and isinstance(trail[-1], str) and len(names := self._named.setdefault(trail[-1], [])) < _MOST_FOLDERS:
+            names.append(name)
         if any(self._holders):
             self._in_data_sets.append(name)
+
+    def add_table(self, keys: Iterable[Any]) -> None:
+        """Note a dict that holds names. If the code spells out none of its keys, it may use any."""
+        self._tables.add(tuple(keys))
 
     def add_code(self, steps: Sequence[dis.Instruction]) -> None:
         """Note the names that a function's instructions spell out."""
@@ -48,6 +63,7 @@ class Mentions:
             texts = [value for value in values if isinstance(value, str)]
             self._words.update(texts)
             self._constants.update(texts if step.opname == "LOAD_CONST" else ())
+        self._templates.update(_templates_in(steps))
 
     @contextlib.contextmanager
     def within(self, holder: Any) -> Iterator[None]:
@@ -63,11 +79,12 @@ class Mentions:
 
     def files(self) -> Reads:
         """Return the present status of each file. Text counts only if it names one, since it may be anything."""
-        held = itertools.chain.from_iterable(names for word, names in self._held.items() if word in self._words)
-        spelled = sorted(filter(_FILE_NAME.fullmatch, self._constants))
+        words = self._words.union(*filter(self._words.isdisjoint, self._tables))
+        held = itertools.chain.from_iterable(names for word, names in self._held.items() if word in words)
+        spelled = sorted(filter(may_name_file, self._constants))
         found, folders = {}, []
         for name in dict.fromkeys([*held, *spelled]):
-            if isinstance(name, PurePath) or _FILE_NAME.fullmatch(name):
+            if isinstance(name, PurePath) or may_name_file(name):
                 if os.path.isdir(path := os.path.expanduser(name)):
                     folders.append(path)
                 elif isinstance(name, PurePath) or os.path.isfile(path):
@@ -76,7 +93,7 @@ class Mentions:
             if os.path.isfile(path := os.path.join(folder, name.lstrip("/"))):
                 found[path] = status_of(path)
         trees = {*filter(is_data_folder, folders), *map(str, filter(_is_folder, self._in_data_sets))}
-        logs = _open_for_writing() if found else set()
+        logs = open_for_writing() if found else set()
         files = {
             f"file:{path}": WRITTEN if os.path.realpath(path) in logs else status
             for path, status in found.items()
@@ -84,14 +101,60 @@ class Mentions:
         }
         return files | {f"tree:{path}": "" for path in trees if may_be_data(path)}
 
+    def patterns(self) -> list[str]:
+        """Return a glob pattern for each name that the code puts together."""
+        held = itertools.chain.from_iterable(self._named.values())
+        folders = list(itertools.islice(filter(os.path.isdir, held), _MOST_FOLDERS)) if self._templates else []
+        patterns = set()
+        for holder, template in self._templates:
+            has_suffix = bool(_SUFFIX.fullmatch(template))
+            if not template.startswith("/") or _is_folder(os.path.dirname(template.partition("*")[0])):
+                patterns.update([template] * (has_suffix and "*" in template))
+            # Where no variable says which folder it starts from, only a suffix shows that it is a file's name.
+            starts = filter(os.path.isdir, self._named[holder]) if holder in self._named else folders * has_suffix
+            patterns.update(glob.escape(os.fspath(start)) + template for start in starts if template.startswith("/"))
+        return sorted(patterns)
+
+
+def _templates_in(steps: Sequence[dis.Instruction]) -> Iterator[tuple[str | None, str]]:
+    """Yield the texts that instructions put together by an f-string, `+`, `%` or `format`, with "*" for each field.
+
+    One that starts with a field is given from its first "/", with the variable or the attribute in that field.
+    """
+    holder, pieces = None, list[str]()
+    for at, (step, following) in enumerate(itertools.pairwise(steps)):
+        is_key_or_format = following.opname.startswith(("FORMAT", "BINARY_SUBSCR")) or following.argrepr == "[]"
+        is_piece = step.opname == "LOAD_CONST" and isinstance(step.argval, str) and not is_key_or_format
+        if (
+            is_piece
+            and (pieces or "/" in step.argval)
+            and not re.search(r"[\s:]", text := _FIELD.sub("\0", step.argval))
+        ):
+            if not pieces:
+                before = (each for each in reversed(steps[max(0, at - 2) : at]) if each.opname in _LOADS)
+                holder, text = next((each.argval for each in before), None), text.removeprefix("\0")
+            pieces.append(glob.escape(text).replace("\0", "*"))
+        if pieces and (_SUFFIX.fullmatch(pieces[-1]) or step.opname == "BUILD_STRING" or following.starts_line):
+            is_open = not _SUFFIX.fullmatch(pieces[-1]) and not is_piece
+            yield holder, re.sub(r"\*+", "*", "*".join(pieces) + "*" * is_open)
+            pieces = []
+
 
 def _is_folder(name: str | PurePath) -> bool:
     """Return whether a name is a folder's, and is meant as one, unlike "." or "/home" among the words of a corpus."""
     return os.path.isdir(name) and len(PurePath(name).parts) > (2 if isinstance(name, str) else 0)
 
 
-def _open_for_writing() -> set[str]:
+def open_for_writing() -> set[str]:
     """Return the files that this process writes as it goes, such as its log."""
+    return _open_files("w", "a", "a+")
+
+
+def open_for_reading() -> set[str]:
+    return _open_files("r")
+
+
+def _open_files(*modes: str) -> set[str]:
     import psutil
 
-    return {file.path for file in psutil.Process().open_files() if getattr(file, "mode", "r") in ("w", "a", "a+")}
+    return {file.path for file in psutil.Process().open_files() if getattr(file, "mode", "r") in modes}

@@ -1,5 +1,6 @@
 """Keeps digests of what a job's code has read, and tells a rerun which of those things has changed."""
 
+import fnmatch
 import glob
 import hashlib
 import os
@@ -8,8 +9,9 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
+from headrace.engine.mentions import open_for_writing
 from headrace.engine.packages import files_of, package_digest
-from headrace.engine.reads import MISSING, WRITTEN, Reads, status_of, variable_digest
+from headrace.engine.reads import MISSING, WRITTEN, Reads, may_be_data, status_of, variable_digest
 
 UNSTABLE = "unstable"  # It changed while the job ran, so nothing equals it.
 _WHOLE_FILE_BYTES, _SAMPLES, _SAMPLE_BYTES = 1 << 16, 3, 8192
@@ -36,7 +38,7 @@ class ReadLog:
     ) -> None:
         self.entries: Reads = {}
         self.outputs_read: set[str] = set()  # Existing files that the code has read, and that the job would replace.
-        self._inputs, self._is_output = {os.path.abspath(path) for path in inputs}, is_output
+        self._inputs, self._is_output = set(map(os.path.abspath, inputs)), is_output
         self._observed: Reads = {}
         self._trees: dict[str, str] = {}  # The key of each, by its absolute path.
         self._began, self._lock = time.time_ns(), threading.Lock()
@@ -52,6 +54,8 @@ class ReadLog:
         with self._lock:
             new: Reads = {}
             for key, observed in reads.items():
+                if key[5:] in self._inputs and key.startswith("file:"):  # Most are, and are not worth remembering.
+                    continue
                 if tree := self._tree_around(key):  # It covers what is read there, unless the code also writes there.
                     if observed == WRITTEN and not os.path.isdir(key.removeprefix("file:")):
                         new |= {tree: WRITTEN} if self._merge(tree, WRITTEN) else {}
@@ -89,8 +93,14 @@ class ReadLog:
         if self._is_input(path := os.path.abspath(name)):
             return None
         if self._is_output(path):
-            if kind == "file" and observed not in (WRITTEN, MISSING) and int(observed.split()[0]) < self._began:
+            if (
+                kind in ("file", "protected")
+                and observed not in (WRITTEN, MISSING)
+                and int(observed.split()[0]) < self._began
+            ):
                 self.outputs_read.add(path)
+            return None
+        if kind == "protected":
             return None
         if kind == "tree":
             self._trees[path] = key
@@ -138,6 +148,37 @@ class ReadLog:
                 if not self._is_output(path):
                     files.append((path.removeprefix(folder), status_of(path).split()[1:]))
         return _short(ascii(sorted(files)))
+
+
+class UnseenReads:
+    """Stands in for the files that compiled code opens under names that the user's code puts together.
+
+    Where a run's first tasks are seen to use a file that matches a pattern, the rest will be seen too. Otherwise every
+    file that matches counts as read.
+    """
+
+    def __init__(self, patterns: Iterable[str], is_output: Callable[[str], bool]) -> None:
+        self._patterns, self._is_output, self._began = list(patterns), is_output, time.time_ns()
+        self._lock = threading.Lock()
+
+    def see(self, reads: Reads) -> None:
+        if self._patterns:
+            paths = [os.path.abspath(key.removeprefix("file:")) for key in reads if key.startswith("file:")]
+            with self._lock:
+                self._patterns = [it for it in self._patterns if not fnmatch.filter(paths, os.path.abspath(it))]
+
+    def settle(self, add: Callable[[Reads], object]) -> None:
+        """Call this before any task is journalled as done. The first call passes the files to `add`."""
+        with self._lock:
+            for pattern in self._patterns:
+                logs = open_for_writing()
+                paths = (path for path in glob.iglob(pattern) if may_be_data(path) and not path.endswith(".py"))
+                paths = (it for it in paths if not self._is_output(os.path.abspath(it)))
+                found = {it: status_of(it) for it in paths if not logs or os.path.realpath(it) not in logs}
+                reads = {f"file:{path}": seen for path, seen in found.items() if seen not in (WRITTEN, MISSING)}
+                if all(int(seen.split()[0]) < self._began for seen in reads.values()):  # Or the code writes them.
+                    add(reads)
+            self._patterns = []
 
 
 def changed_since(reads: Reads, seconds: float) -> str | None:

@@ -1,8 +1,8 @@
 """Records which files and environment variables a user's function reads while it runs.
 
 Python audits the files that it opens itself. A compiled library opens them out of sight, so a file also counts when
-its name is handed over: made into text from a `Path`, made by `os.path.join`, passed through `os.fspath`, or given to
-a child process.
+its name is handed over: held by an item, made into text from a `Path`, made by `os.path.join`, passed through
+`os.fspath`, or given to a child process. `mentions.py` covers the names that the code puts together as plain text.
 
 A worker only notes names and file status here. `read_log.py` turns the notes into the digests that a job stores.
 """
@@ -16,22 +16,25 @@ import re
 import stat
 import sys
 import threading
+import time
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path, PurePath
 from typing import Any, Literal, NamedTuple
 
 from headrace.engine.code import is_library, is_standard
+from headrace.engine.outputs.inputs import paths_in
 
-# Maps "file:PATH", "folder:PATH" (its names), "tree:PATH" (all below it), "glob:PATTERN", "variable:NAME" or
-# "package:NAME" to what was observed of it.
+# Maps "file:PATH", "folder:PATH" (its names), "tree:PATH" (all below it), "glob:PATTERN", "variable:NAME" (or
+# "variable:PREFIX*") or "package:NAME" to what was observed of it. For "protected:PATH", see `as_protected`.
 Reads = dict[str, str]
 
 WRITTEN, MISSING = "written", "missing"
 
 _WRITING_FLAGS = os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_EXCL
 _MOST_REMEMBERED = 16
+_JOURNAL = f"{os.sep}.headrace{os.sep}"
 _NEVER_DATA = ("/proc/", "/sys/", "/dev/fd/", "/dev/std")
 _LIBRARY_SETTINGS = (
     *(f"{root}/{name}" for root in ("", "/usr", "/usr/local") for name in ("bin/", "etc/", "lib/", "lib64/")),
@@ -39,6 +42,8 @@ _LIBRARY_SETTINGS = (
 )
 _MACHINERY = re.compile(r"[ /\\](importlib|linecache|zipimport|pkgutil|inspect|tempfile|logging)\b")
 _DATA_FOLDER = re.compile(r".*\.(zarr|n5|parquet|lance|lmdb|gdb)/?", re.IGNORECASE)
+_FILE_NAME = re.compile(r"[^\n\0]{0,1000}(/[^\n\0]{0,255}|\w\.\w{1,12})")
+_SHELL_VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
 _GET_VARIABLES = ("get", "getenv", "__contains__", "expandvars")
 _PASS_NAMES_ON = ("fsencode", "expanduser", "abspath")  # Python's other path functions only take names apart.
 # These say where a job runs, and differ between two attempts at it.
@@ -58,7 +63,6 @@ class Read(NamedTuple):
 
 # A context variable, and not a thread's own, so that it follows work that a library such as Zarr hands to asyncio.
 _watching: "ContextVar[Recorder | None]" = ContextVar("watching", default=None)
-_recording: "ContextVar[Recorder | None]" = ContextVar("recording", default=None)  # Also in built-in stages.
 _read_by: dict[int, tuple[types.CodeType, Reads]] = {}  # By id, since hashing code is slow.
 
 
@@ -74,17 +78,23 @@ class Recorder:
         self._is_recording = False
 
     @contextlib.contextmanager
-    def recording(self, *, watch: bool = True) -> Iterator[None]:
-        """Record this thread's reads: all of them, or without `watch` only those within `user_code()`."""
+    def recording(self, items: Sequence[Any] = ()) -> Iterator[None]:
+        """Record this thread's reads, and the files that its `items` name as text, as in a column of paths."""
         _install_hooks()
-        recording, watching = _recording.set(self), _watching.set(self if watch else None)
+        name_files = len(items) and any(os.path.isfile(path) for at in (0, -1) for path in _texts_in(items[at]))
+        paths = [path for item in items for path in _texts_in(item)] if name_files else []
+        began, accesses = time.time_ns(), _file_accesses() if paths else None
+        watching = _watching.set(self)
         was_recording, self._is_recording = self._is_recording, True
         try:
             yield
         finally:
             self._is_recording = was_recording
             _watching.reset(watching)
-            _recording.reset(recording)
+            if paths and _has_touched_files(accesses, len(items)):  # Or else it only passed the names on.
+                for path in filter(may_be_data, paths):
+                    if (seen := status_of(path)) not in (MISSING, WRITTEN):
+                        self._reads.setdefault(f"file:{path}", seen if int(seen.split()[0]) < began else WRITTEN)
 
     def take(self) -> Reads:
         """Return what was read since the last call."""
@@ -145,6 +155,9 @@ class Recorder:
 
     def _spawn(self, _program: Any, arguments: Any, folder: Any, *_: Any) -> None:
         for argument in map(os.fsdecode, arguments if isinstance(arguments, (list, tuple)) else [arguments]):
+            for name in _SHELL_VARIABLE.findall(argument):
+                if name in os.environ and not is_placement(name):
+                    self._reads.setdefault(f"variable:{name}", variable_digest(name))
             for word in {argument, *re.split(r"""[\s='"<>|;]+""", argument)} - {""}:
                 if not word.startswith(_LIBRARY_SETTINGS) and not is_standard(word):  # The program itself.
                     self._hand_over(os.path.join(os.fsdecode(folder or ""), word))
@@ -192,14 +205,39 @@ _HANDLERS: dict[str, Callable[..., None]] = {
 }
 
 
-@contextlib.contextmanager
-def user_code() -> Iterator[None]:
-    """Mark a call of the user's function from within a built-in stage, so that its reads are recorded."""
-    before = _watching.set(_recording.get())
+def as_protected(reads: Reads) -> Reads:
+    """Return the files that a function with a version has read. They are no part of the job, and are never replaced."""
+    files = (key for key, seen in reads.items() if key.startswith("file:") and seen not in (WRITTEN, MISSING))
+    return {f"protected:{key.removeprefix('file:')}": reads[key] for key in files}
+
+
+def may_name_file(text: str) -> bool:
+    """Return whether a text looks like a path: it has a folder or a suffix."""
+    return len(text) < 1300 and bool(_FILE_NAME.fullmatch(text))
+
+
+def _texts_in(item: Any) -> Iterator[str]:
+    """Yield the texts in an item that look like paths. A `Path` is seen when it is used."""
+    return paths_in(item, may_name_file, only_text=True)
+
+
+def _file_accesses() -> tuple[int, int] | None:
+    """Return how often this thread has read from a file, and how often it has touched a new page, if known."""
     try:
-        yield
-    finally:
-        _watching.reset(before)
+        import resource
+
+        with open("/proc/thread-self/io", "rb", buffering=0) as file:
+            reads = int(file.read(4096).partition(b"syscr:")[2].split()[0])
+    except (OSError, ImportError, IndexError):
+        return None
+    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    return reads, usage.ru_minflt + usage.ru_majflt
+
+
+def _has_touched_files(before: tuple[int, int] | None, items: int) -> bool:
+    """Return whether this thread may have read or mapped files for some items. Asking is itself one read."""
+    after = _file_accesses()
+    return not before or not after or after[0] - before[0] > 1 or after[1] - before[1] > items // 2
 
 
 def status_of(path: str) -> str:
@@ -212,8 +250,11 @@ def status_of(path: str) -> str:
 
 
 def variable_digest(name: str) -> str:
-    """Return a digest of an environment variable's value, or of its absence."""
-    return hashlib.sha256(ascii((name, os.environ.get(name))).encode()).hexdigest()[:16]
+    """Return a digest of an environment variable's value or its absence, or of all that match "PREFIX*"."""
+    value: object = os.environ.get(name)
+    if name.endswith("*"):
+        value = sorted(it for it in os.environ.items() if it[0].startswith(name[:-1]) and not is_placement(it[0]))
+    return hashlib.sha256(ascii((name, value)).encode()).hexdigest()[:16]
 
 
 def is_placement(name: str) -> bool:
@@ -223,7 +264,7 @@ def is_placement(name: str) -> bool:
 
 def may_be_data(path: str) -> bool:
     """Return whether a path can hold a job's data, unlike the system's live state and installed packages' files."""
-    return not (path.startswith(_NEVER_DATA) or "__pycache__" in path or is_library(path))
+    return not (path.startswith(_NEVER_DATA) or "__pycache__" in path or _JOURNAL in path or is_library(path))
 
 
 def is_data_folder(path: str) -> bool:
@@ -261,11 +302,22 @@ def _is_data(path: str, *, by_name_only: bool = False) -> bool:
         if author == "user":
             return True
         if author in ("library", "headrace"):
-            return not path.startswith(_LIBRARY_SETTINGS) and not (by_name_only and author == "headrace")
+            if by_name_only and author == "headrace":
+                return False
+            return not path.startswith(_LIBRARY_SETTINGS) or _was_given(path, frame)
         if author == "machinery" or (by_name_only and (author == "glob" or frame.f_code.co_name in ("glob", "rglob"))):
             return False
         frame = frame.f_back
     return True
+
+
+def _was_given(path: str, frame: types.FrameType) -> bool:
+    """Return whether the user's code gave a library this path, or its folder, in the call that is under way."""
+    while frame.f_back and _author_of(frame.f_back.f_code.co_filename) != "user":
+        frame = frame.f_back
+    names = frame.f_code.co_varnames[: frame.f_code.co_argcount + frame.f_code.co_kwonlyargcount]
+    given = map(frame.f_locals.get, names if frame.f_back else ())
+    return any(isinstance(each, (str, PurePath)) and str(each) in (path, os.path.dirname(path)) for each in given)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -312,8 +364,8 @@ def _install_hooks() -> None:
             _note(_HANDLERS[event], *arguments)
 
     def noting_variable(self: Any, key: Any) -> Any:
-        if watching() and isinstance(key, str):
-            _note(Recorder._get_variable, key, sys._getframe(1))
+        if watching() and isinstance(key, (str, bytes)):
+            _note(Recorder._get_variable, os.fsdecode(key), sys._getframe(1))
         return get_variable(self, key)
 
     def noting_copy(self: Any) -> Any:
@@ -341,11 +393,23 @@ def _install_hooks() -> None:
             _note(Recorder._name, path)
         return path
 
+    def noting_expanded(path: Any) -> Any:
+        path = expand(path)
+        if watching() and _author_of(sys._getframe(1).f_code.co_filename) == "user":
+            _note(Recorder._name, path)
+        return path
+
+    def noting_size(filename: Any) -> Any:
+        if watching():
+            _note(Recorder._name, filename)
+        return size(filename)
+
     def noting_absence(exists: Callable[..., bool]) -> Callable[..., bool]:
         def noted(path: Any, **keywords: Any) -> bool:
             found = exists(path, **keywords)
-            if not found and watching() and _author_of(sys._getframe(1).f_code.co_filename) == "user":
-                _note(Recorder._miss, path)
+            author = watching() and _author_of(sys._getframe(1).f_code.co_filename)
+            if author == ("library" if found else "user"):  # A library looks for a file before its compiled part reads.
+                _note(Recorder._name if found else Recorder._miss, path)
             return found
 
         return noted
@@ -362,6 +426,7 @@ def _install_hooks() -> None:
 
     get_variable, list_variables = type(os.environ).__getitem__, type(os.environ).keys
     path_text, fspath, join = PurePath.__str__, os.fspath, os.path.join
+    expand, size = os.path.expanduser, os.path.getsize
     start_thread, submit = threading.Thread.start, ThreadPoolExecutor.submit
     hooks: list[tuple[Any, str, Any]] = [
         (type(os.environ), "__getitem__", noting_variable),
@@ -369,6 +434,8 @@ def _install_hooks() -> None:
         (PurePath, "__str__", noting_text),
         (os, "fspath", noting_name),
         (os.path, "join", noting_joined),
+        (os.path, "expanduser", noting_expanded),
+        (os.path, "getsize", noting_size),
         (os.path, "exists", noting_absence(os.path.exists)),
         (os.path, "isfile", noting_absence(os.path.isfile)),
         (Path, "exists", noting_absence(Path.exists)),

@@ -56,8 +56,8 @@ class Run:
         collect: Collect | None = None,
         is_done: Callable[[Task], bool] = lambda _: False,
     ) -> None:
-        if trace.is_heard(Read):  # `version=` stands for all that a function depends on.
-            stages = [dataclasses.replace(stage, recorded=stage.version is None) for stage in work.stages]
+        if trace.is_heard(Read):  # `version=` stands for what a function reads, which must still never be replaced.
+            stages = [dataclasses.replace(it, recorded=it.version is None or options.overwrite) for it in work.stages]
             work = dataclasses.replace(work, stages=stages)
         self._work, self._options, self._trace, self._collect, self._is_done = work, options, trace, collect, is_done
         self._skip = options.on_error == "skip"

@@ -4,6 +4,7 @@ A value that is not understood here is never assumed to be harmless: it is repor
 """
 
 import contextlib
+import contextvars
 import hashlib
 import io
 import os
@@ -120,6 +121,8 @@ def _as_view(value: Any) -> Description | None:
         return Description(value())
     if isinstance(value, threading.local):
         return Description(vars(value))
+    if isinstance(value, contextvars.ContextVar):
+        return Description([value.name, value.get()])
     if isinstance(value, struct.Struct):
         return Description(value.format)
     if type(value).__module__ in ("_hashlib", "_blake2"):

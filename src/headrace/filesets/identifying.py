@@ -20,6 +20,10 @@ class Code(NamedTuple):
         return {key: seen for function in self.functions for key, seen in function.reads.items()}
 
     @property
+    def patterns(self) -> list[str]:
+        return [pattern for function in self.functions for pattern in function.patterns]
+
+    @property
     def unidentified(self) -> str | None:
         return next((name for function in self.functions for name in function.unidentified), None)
 

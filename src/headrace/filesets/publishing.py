@@ -78,9 +78,8 @@ class Publisher:
 
     def see_reads(self, event: Read) -> None:
         """Journal what a job has read, ahead of the lines that mark its items as done."""
-        staging = str(self._ledger.folder)
-        reads = {key: seen for key, seen in event.reads.items() if not key.partition(":")[2].startswith(staging)}
-        self._meet(key[5:] for key, seen in reads.items() if key.startswith("file:") and seen not in (WRITTEN, MISSING))
+        reads, kinds = event.reads, ("file:", "protected:")
+        self._meet(it.partition(":")[2] for it in reads if it.startswith(kinds) and reads[it] not in (WRITTEN, MISSING))
         items = [self._pending[index].own for index in {as_path(key)[0] for key in event.keys}]
         # What the source reads to make an item shows in the item, which a rerun makes again to compare.
         if stamped := [item for item in items if item]:
@@ -217,6 +216,7 @@ class Publisher:
         ended, lines, places = [self._pending.pop(index) for index in indices], [], self._places
         if self.problem:  # Their outputs may have been taken back.
             raise self.problem
+        self._reads.add_unseen()
         for pending in ended:
             if not pending.failed and (own := pending.own):
                 for name in pending.record.outputs if pending.record else ():

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from headrace.engine.read_log import ReadLog, changed_since
+from headrace.engine.read_log import ReadLog, UnseenReads, changed_since
 from headrace.engine.reads import WRITTEN, Reads
 from headrace.filesets.history import History, Log, Record
 from headrace.filesets.names import NameSet
@@ -44,7 +44,10 @@ class OwnReads:
 class ItemReads:
     """The reads of one run. `store` is given the journal's lines, in their order."""
 
-    def __init__(self, is_output: Callable[[str], bool], store: Callable[[list[Line]], None]) -> None:
+    def __init__(
+        self, is_output: Callable[[str], bool], store: Callable[[list[Line]], None], patterns: Sequence[str] = ()
+    ) -> None:
+        self._unseen = UnseenReads(patterns, is_output)
         self.count = 0  # Of the lines of shared reads so far.
         self._log, self.store = ReadLog(is_output=is_output), store
         self._patterns: dict[str, str | None] = {}  # The first name that each was seen with, or None once confirmed.
@@ -56,6 +59,12 @@ class ItemReads:
         self.carry(entries := self._log.add(reads))
         return entries
 
+    def add_unseen(self) -> Reads:
+        """Note the files that compiled code may have read, before items are done, and return their entries."""
+        entries: Reads = {}
+        self._unseen.settle(lambda reads: entries.update(self.hold(reads)))
+        return entries
+
     def carry(self, entries: Mapping[str, str]) -> None:
         """Take over entries from an earlier run, or from a cluster's driver."""
         with self._lock:
@@ -63,6 +72,7 @@ class ItemReads:
 
     def add(self, reads: Reads, items: Sequence[OwnReads] = ()) -> None:
         """Note what one job has read, on its way through these items."""
+        self._unseen.see(reads)
         with self._lock:
             paths = {path for item in items for path in item.paths}
             others = {key: seen for key, seen in reads.items() if not _is_within(key, paths)}

@@ -64,7 +64,7 @@ class Survey:
         self._lines: IO[bytes]  # For the journal.
         self._has_news = False  # Whether any of those is about an item.
         self._namesakes = Namesakes(places.template)
-        self.reads = ItemReads(places.is_output, self._keep)
+        self.reads = ItemReads(places.is_output, self._keep, code.patterns)
 
     @property
     def leaves_gaps(self) -> bool:
@@ -107,6 +107,8 @@ class Survey:
         self._held = {key: seen for key, seen in self._code.reads.items() if not self._is_output(key)}
         self.held = self.reads.hold(self._held)
         self._sort_out(chosen(), reusing=not options.overwrite)
+        if options.cluster and self.todo:  # The workers' reads never come here.
+            self.held |= self.reads.add_unseen()
         if self._stateful and (self.todo or self._moved_up):
             if options.is_shared:
                 raise refuse_to_share(self._stateful)

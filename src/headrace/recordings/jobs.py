@@ -13,6 +13,7 @@ from headrace.engine.documents import Damaged, Misfit
 from headrace.engine.fingerprint import digest, note_on_missing_source
 from headrace.engine.options import Options
 from headrace.engine.outputs import writing
+from headrace.engine.outputs.inputs import InputFiles
 from headrace.engine.outputs.journal import Job
 from headrace.engine.outputs.output import Output
 from headrace.engine.outputs.place import OVERWRITE
@@ -50,7 +51,7 @@ def write_all(jobs: Sequence[tuple[Path, Chain]], encoding: Encoding, options: O
     recorder = Recorder(trace)
     targets = [_Target(chain, path, encoding, options, trace) for path, chain in jobs]
     _check_apart(targets)
-    inputs = list(dict.fromkeys(file for target in targets for file in target.chain.files))
+    inputs = InputFiles(dict.fromkeys(file for target in targets for file in target.chain.files))
     for target in targets:
         target.output.check(inputs)
         if target.output.finished:
@@ -168,7 +169,7 @@ class _Target:
 def _on_worker(jobs: Sequence[tuple[Path, Source, Any]], encoding: Encoding, options: Options, trace: Trace) -> None:
     targets = [_Target(Chain(source, steps), path, encoding, options, trace) for path, source, steps in jobs]
     for target in targets:
-        target.output.check(list(target.chain.files))
+        target.output.check(InputFiles(target.chain.files))
     _run(targets, encoding, options, trace)
 
 

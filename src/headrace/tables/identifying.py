@@ -5,13 +5,13 @@ import functools
 import hashlib
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 from headrace.engine.fingerprint import CodeIdentity, digest, note_on_missing_source
 from headrace.engine.outputs.dependencies import with_version
-from headrace.engine.outputs.inputs import paths_among, sample_of, tree_of
+from headrace.engine.outputs.inputs import InputFiles, paths_among, sample_of, tree_of
 from headrace.engine.outputs.journal import Job
 from headrace.engine.outputs.place import is_own_path, refuse_inputs
 from headrace.engine.outputs.staging import Staging
@@ -28,27 +28,11 @@ from headrace.tables.fragments import FORMAT
 from headrace.tables.sink import RecordSink
 
 
-class InputFiles(Sequence[Path]):
-    """The files and folders of a recipe's sources. Those that items name are kept as text, since they may be many."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        sources = [source for source, _ in recipe.sources()]
-        self.named = list(dict.fromkeys(text for source in sources for text in _named_by(source)))
-        self.others = [file for source in sources for file in source.files]
-
-    def __len__(self) -> int:
-        return len(self.named) + len(self.others)
-
-    @overload
-    def __getitem__(self, index: int) -> Path: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> list[Path]: ...
-
-    def __getitem__(self, index: int | slice) -> Path | list[Path]:
-        if isinstance(index, slice):
-            return [self[at] for at in range(len(self))[index]]
-        return Path(self.named[index]) if index < len(self.named) else self.others[index - len(self.named)]
+def input_files(recipe: Recipe) -> InputFiles:
+    """Return the files and folders of a recipe's sources."""
+    sources = [source for source, _ in recipe.sources()]
+    named = (text for source in sources for text in _named_by(source))
+    return InputFiles((file for source in sources for file in source.files), named)
 
 
 def versioned(recipe: Recipe, version: str | int | None) -> Recipe:
@@ -71,11 +55,11 @@ class WriteIdentity:
         self._has_version, self._code = version is not None, list[CodeIdentity]()
         self._stored: list[tuple[Source, Any]] = []  # The sources that read files of their own, with their identities.
         self._in_the_way: list[Path] = []
-        self.files = InputFiles(recipe)
+        self.files = input_files(recipe)
         inputs = [self._source(source) for source, _ in recipe.sources()]
         self._statuses, content = self._look_at_named(sampled=True)
         if self._in_the_way and not sink.stored():  # Or else they are an earlier output, in an input folder.
-            self.files.others += self._in_the_way
+            self.files.paths += self._in_the_way
         steps = [(list(map(self._step, each.steps)), each.ordering.shard) for each in recipe.walk()]
 
         def fingerprint(which: int, *more: str) -> dict[str, str]:

@@ -31,7 +31,7 @@ from headrace.streams.recipe import Batch, Recipe, Shape
 from headrace.streams.sections import Grid
 from headrace.streams.stream import Stream, warn_of_skipped
 from headrace.tables import encoders
-from headrace.tables.identifying import InputFiles, WriteIdentity, versioned
+from headrace.tables.identifying import WriteIdentity, input_files, versioned
 from headrace.tables.retrying import Retries
 from headrace.tables.retyping import types_within
 from headrace.tables.sink import RecordSink, shard_bytes_for
@@ -160,7 +160,7 @@ class _Writer:
 def _on_worker(recipe: Recipe, target: Path, shard_bytes: int, grid: Grid, options: Options, trace: Trace) -> None:
     writer = _Writer(recipe, target, shard_bytes, options, trace)
     output = Output(writer.sink, Job({}, grid.length), options, trace)  # It finds the job in the journal.
-    output.check(InputFiles(recipe))
+    output.check(input_files(recipe))
     writer.run(output, grid)
 
 

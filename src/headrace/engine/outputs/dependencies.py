@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
 from headrace.engine.fingerprint import note_on_unidentified
-from headrace.engine.outputs.inputs import tree_of
+from headrace.engine.outputs.inputs import InputFiles, tree_of
 from headrace.engine.outputs.journal import Job, merged_reads
 from headrace.engine.outputs.place import OVERWRITE, differences
 from headrace.engine.outputs.sink import Fingerprint
 from headrace.engine.parts import Part, numbers_in
 from headrace.engine.plan import Stage
-from headrace.engine.read_log import UNSTABLE, ReadLog, changed_since
+from headrace.engine.read_log import UNSTABLE, ReadLog, UnseenReads, changed_since
 from headrace.engine.reads import WRITTEN, Read, Reads
 from headrace.engine.trace import CarriesState, Trace
 from headrace.errors import OutputError, UsageError
@@ -33,11 +33,12 @@ class Dependencies:
     """
 
     def __init__(self, job: Job, is_output: Callable[[str], bool]) -> None:
-        self.inputs: Collection[Path] = ()  # The fingerprint covers these.
+        self.inputs = InputFiles()  # The fingerprint covers these.
         self.stateful = ""  # Words on a stage that has carried state from item to item.
         self._job, self._is_output = job, is_output
         self._unstored: list[Reads] = []
         self._holding: Reads = {}  # Entries of earlier runs that were found unchanged.
+        self._unseen = UnseenReads((), is_output)
         self._lock = threading.Lock()
 
     @property
@@ -50,6 +51,7 @@ class Dependencies:
 
         Settings often hold the output's own path. That makes it an input only where Headrace did not write it.
         """
+        self._unseen = UnseenReads((each for code in self._job.code for each in code.patterns), self._is_output)
         for code in self._job.code:
             for name in code.unidentified[:1]:
                 trace.note(note_on_no_resuming(name))
@@ -57,7 +59,12 @@ class Dependencies:
             self._add(others if len(others) == len(code.reads) or outputs_are_ours() else code.reads)
 
     def see_reads(self, event: Read) -> None:
+        self._unseen.see(event.reads)
         self._add(event.reads)
+
+    def add_unseen(self) -> None:
+        """Note the files that compiled code may have read. Call this before tasks are journalled."""
+        self._unseen.settle(self._add)
 
     def inherit(self, entries: Mapping[str, str]) -> None:
         """Take over the reads of an earlier run whose results are kept."""
@@ -139,7 +146,7 @@ class Dependencies:
 
     @functools.cached_property
     def _log(self) -> ReadLog:
-        return ReadLog([path for path in self.inputs if not is_object(path)], self._is_output)
+        return ReadLog(self.inputs.local_names(), self._is_output)
 
     def _add(self, reads: Reads) -> None:
         # Within the lock, so that no task that shares a read can be journalled before the read is.

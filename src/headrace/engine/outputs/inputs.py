@@ -5,8 +5,11 @@ import hashlib
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
+
+from headrace.host.objects.urls import is_object
 
 _SAMPLE_BYTES = 8192
 _LONGEST_PATH = 4096
@@ -14,7 +17,26 @@ _LONGEST_ROW = 64  # A longer list is taken for data, unless it starts with a pa
 _NAMELESS = frozenset({type(None), bool, int, float, bytes})
 
 
-def paths_in(item: Any, is_file: Callable[[str], bool] = os.path.isfile, depth: int = 3) -> Iterator[str]:
+class InputFiles:
+    """The files and folders that a job reads. Those that items name are kept as text, since they may be many."""
+
+    def __init__(self, paths: Iterable[Path] = (), named: Iterable[str] = ()) -> None:
+        self.paths, self.named = list(paths), list(dict.fromkeys(named))
+
+    def __bool__(self) -> bool:
+        return bool(self.paths or self.named)
+
+    def __iter__(self) -> Iterator[Path]:
+        yield from map(Path, self.named)
+        yield from self.paths
+
+    def local_names(self) -> list[str]:
+        return [*self.named, *(str(path) for path in self.paths if not is_object(path))]
+
+
+def paths_in(
+    item: Any, is_file: Callable[[str], bool] = os.path.isfile, depth: int = 3, *, only_text: bool = False
+) -> Iterator[str]:
     """Yield the paths that an item is or holds, such as an image's and its mask's.
 
     Text counts where it names a file. A word that happens to name a folder does not.
@@ -23,12 +45,13 @@ def paths_in(item: Any, is_file: Callable[[str], bool] = os.path.isfile, depth: 
         if len(item) < _LONGEST_PATH and is_file(item):
             yield item
     elif isinstance(item, os.PathLike):
-        yield os.fsdecode(item)
+        if not only_text:
+            yield os.fsdecode(item)
     elif depth and (parts := _parts_of(item)):
         if len(parts) <= _LONGEST_ROW or isinstance(item, dict) or any(paths_in(next(iter(parts)), is_file, depth - 1)):
             for part in parts:
                 if type(part) not in _NAMELESS:
-                    yield from paths_in(part, is_file, depth - 1)
+                    yield from paths_in(part, is_file, depth - 1, only_text=only_text)
 
 
 def paths_among(sequence: Any) -> Iterator[str]:

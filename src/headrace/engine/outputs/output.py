@@ -11,7 +11,6 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from headrace.engine.options import Options
@@ -23,6 +22,7 @@ from headrace.engine.outputs.dependencies import (
     starting_over,
     words_on_state,
 )
+from headrace.engine.outputs.inputs import InputFiles
 from headrace.engine.outputs.journal import Job, Journal, Progress
 from headrace.engine.outputs.objects import ObjectStaging
 from headrace.engine.outputs.ownership import Busy, Claim, Patience, living_owners
@@ -45,7 +45,7 @@ class Output:
         self.sink, self.path = sink, sink.path
         self.done: dict[str, Counts] = {}
         self.numbers: dict[str, int] = {}  # Each task's place among this output's, where they can be listed.
-        self.inputs: Sequence[Path] = ()
+        self.inputs = InputFiles()
         self.finished: Stored | None = None
         self.claim: Claim | None = None
         self.under_way = False  # Whether all the run's outputs are begun, so that it can resume without `overwrite`.
@@ -62,11 +62,11 @@ class Output:
         self._reopening = self._is_open = False
         self._leaves_gaps = False  # Whether the tasks that it passes over may have changed a function's state.
         self.dependencies = Dependencies(job, functools.partial(is_own_path, sink, path_resolver()))
-        if job.code or options.share:
+        if job.code or options.share or options.overwrite:
             trace.listen(Read, self.dependencies.see_reads)
             trace.listen(CarriesState, self._see_state)
 
-    def check(self, inputs: Sequence[Path], *, whole_folders: bool = True) -> None:
+    def check(self, inputs: InputFiles, *, whole_folders: bool = True) -> None:
         """Raise unless it is finished or may be written. It changes nothing, except to complete a cut-off finish.
 
         With `whole_folders`, the output may not lie in an input that is a folder.
@@ -131,6 +131,8 @@ class Output:
             self._journal.open(self._journalled, durable=options.durable, parts=parts)
             if not options.share:
                 self.dependencies.begin(outputs_are_ours=lambda: bool(self.sink.stored()), trace=self._trace)
+            if options.cluster:  # The workers' reads never come here.
+                self.dependencies.add_unseen()
             if (reads := self.dependencies.take()) or self.dependencies.stateful:
                 self._journal.record({}, reads=reads, stateful=self.dependencies.stateful)
             for name, value in self._kept.items():
@@ -174,6 +176,7 @@ class Output:
             if tasks:
                 if self._options.durable:
                     self.sink.flush()
+                self.dependencies.add_unseen()
                 numbers = [self.numbers[key] for key in tasks if key in self.numbers]
                 self._journal.record(tasks, numbers, reads=self.dependencies.take())
                 self.done.update(tasks)

@@ -1,7 +1,7 @@
 """Judges what is in an output's place: the finished output itself, something to replace, or something to refuse."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from headrace.engine.outputs.sink import Fingerprint, Sink, Stored
@@ -13,7 +13,7 @@ from headrace.host.objects.urls import is_object
 OVERWRITE = "overwrite=True (--overwrite)"
 
 
-def refuse_inputs(sink: Sink, staging: Path, inputs: Collection[Path], *, whole_folders: bool = True) -> None:
+def refuse_inputs(sink: Sink, staging: Path, inputs: Iterable[Path], *, whole_folders: bool = True) -> None:
     """Raise if the output would replace an input, under any name. Each input and each output is looked at once.
 
     With `whole_folders`, an input that is a folder may not hold the output either.

@@ -82,7 +82,7 @@ def write(
             trace.emit(TaskEnded(1, reused=True))
         if left and options.cluster and again:
             marker = next(output.claim.path for output in outputs if output.claim)
-            inputs = outputs[0].inputs  # Each output was checked against all of them.
+            inputs = list(outputs[0].inputs)  # Each output was checked against all of them.
             errand = Errand(again, marker, str(outputs[0].path), inputs, bool(in_one_place))
             options.cluster.run(errand, left, options, trace)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from headrace.engine.plan import Chunk, EndOfSource, Failure, Stage
-from headrace.engine.reads import Reads, Recorder
+from headrace.engine.reads import Reads, Recorder, as_protected
 from headrace.engine.sizes import size_of, size_of_all
 from headrace.engine.state.draws import Keying, Mode
 from headrace.engine.state.snapshot import Digests, Watch
@@ -130,7 +130,7 @@ class LocalWorker:
         self._functions: dict[int, Callable[..., Any]] = {}
         self._built: dict[int, int] = {}
         self._interrupted = False
-        self._recorder = Recorder()
+        self._recorder, self._versioned = Recorder(), Recorder()
         self.busy_with = ""  # The name of the stage that it is in.
 
     @contextlib.contextmanager
@@ -178,7 +178,7 @@ class LocalWorker:
             size = size_of_all(outcome.chunk.values) if stage.kind == "filter" else made.size
             outcome.timings.append(Timing(made.tried, seconds, cpu, size, made.largest))
         outcome.queued = 0.0 if ours else seconds_queued() - queued
-        outcome.reads = self._recorder.take()
+        outcome.reads = self._recorder.take() | as_protected(self._versioned.take())
         return outcome
 
     def interrupt(self) -> None:
@@ -203,7 +203,7 @@ class LocalWorker:
             function = unaliased(function, captured, fans_out=stage.kind == "flat_map")
         scope = f"{','.join(map(str, limits.seed))}:{stage.name}"
         keying = care.draws and Keying(care.draws, limits.draw_seeds, scope, on_gpu=bool(stage.gpus))
-        with keying.job() if keying else contextlib.nullcontext(), self._recording(stage):
+        with keying.job() if keying else contextlib.nullcontext(), self._recording(stage, chunk.values):
             started, cpu = time.perf_counter(), self._cpu_clock()
             made = self._call(stage, function, chunk, limits, keying.reseed if keying else None)
             self._settle()
@@ -214,8 +214,9 @@ class LocalWorker:
             outcome.looks[index] = Look.after_job(watch)
         return chunk, made, seconds, cpu
 
-    def _recording(self, stage: Stage) -> AbstractContextManager[None]:
-        return self._recorder.recording(watch=not stage.builtin) if stage.recorded else contextlib.nullcontext()
+    def _recording(self, stage: Stage, items: Sequence[Any] = ()) -> AbstractContextManager[None]:
+        recorder = self._recorder if stage.version is None else self._versioned
+        return recorder.recording(items) if stage.recorded and not stage.builtin else contextlib.nullcontext()
 
     def _function(self, index: int) -> Callable[..., Any]:
         if (function := self._functions.get(index)) is None:
