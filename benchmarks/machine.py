@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.rows import CPUS
-from headrace.host.limits import allowed_cpus
+from headrace.system.limits import allowed_cpus
 
 _OFFLINE = {
     "AWS_EC2_METADATA_DISABLED": "true",

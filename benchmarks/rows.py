@@ -18,7 +18,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from headrace.host.limits import cpu_limit
+from headrace.system.limits import cpu_limit
 
 CPUS = cpu_limit().amount
 Contender = Callable[[], float]

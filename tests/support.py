@@ -63,7 +63,7 @@ def leaving_nothing():
 
     before = living()
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("engine.runner", "streams.staged"):  # However slowly a worker ends, a closing run waits.
+        for module in ("engine.runner", "datasets.staged"):  # However slowly a worker ends, a closing run waits.
             patch.setattr(f"headrace.{module}.PATIENCE", 60)
         yield
     assert living() - before == set()

@@ -23,7 +23,7 @@ import headrace as hr
 from benchmarks.rows import CPUS, Comparison, Figure, Group, Skip, agree
 from benchmarks.workloads import file_peers as peers
 from benchmarks.workloads.file_stages import Stages, marked
-from headrace.host.gpus import NoGpu, find_gpus
+from headrace.system.gpus import NoGpu, find_gpus
 
 group = Group("Files through CPU and GPU stages")
 # The CPU stage grows with the machine, so that both resources are busy.

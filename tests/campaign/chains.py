@@ -20,25 +20,25 @@ class Recordings:
 
     def _make(self, channels, suffix, values):
         """Its path, what must be said of it to open it, and its samples."""
-        path, facts = self.folder / f"raw{values}-{channels}{suffix}", {"rate": RATE, "channels": channels}
+        path, metadata = self.folder / f"raw{values}-{channels}{suffix}", {"rate": RATE, "channels": channels}
         if suffix == ".bin":
             (samples := noise(values // channels, channels)).tofile(path)
-            return path, facts, samples
+            return path, metadata, samples
         flat, _, samples = self.made(channels, ".bin", values)
-        assert in_fork(lambda: hr.recording(flat, **facts).write(path, durable=False).done).returned
+        assert in_fork(lambda: hr.recording(flat, **metadata).write(path, durable=False).done).returned
         return path, {}, samples
 
 
 class RandomChain:
     def __init__(self, draw, recordings):
         channels, suffix = draw.choice([16, 96, 384]), draw.choice([".bin", ".bin", ".zarr", ".cbin"])
-        self._path, self._facts, self._samples = recordings.made(channels, suffix, _VALUES)
+        self._path, self._metadata, self._samples = recordings.made(channels, suffix, _VALUES)
         self._steps = [(name, *_STEPS[name](draw, channels)) for name in _STEPS if draw.random() < 0.4]
         self._names = draw.sample(["a.bin", "b", "c.zarr", "d.cbin"], draw.choice([1, 1, 1, 2]))
         self.stages = ["map"] if any(name == "map" for name, *_ in self._steps) else []
         # Imports and compiling are outside the budget. They are done on a few samples: see `measured`.
-        path, facts, _ = recordings.made(channels, suffix, 200 * channels)
-        few = _chain(path, facts, [(name, (1, 199) if name == "slice" else given) for name, given, _ in self._steps])
+        path, metadata, _ = recordings.made(channels, suffix, 200 * channels)
+        few = _chain(path, metadata, [(name, (1, 199) if name == "slice" else given) for name, given, _ in self._steps])
         for name in self._names:
             few.write(recordings.folder / f"warm-{name}", overwrite=True, durable=False)
 
@@ -46,7 +46,7 @@ class RandomChain:
         return ", ".join([self._path.name, *(f"{name}{given}" for name, given, _ in self._steps), *self._names])
 
     def run(self, out, **options):
-        chain = _chain(self._path, self._facts, self._steps)
+        chain = _chain(self._path, self._metadata, self._steps)
         return hr.write_all({out / name: chain for name in self._names}, durable=False, **options).notes, None
 
     def check(self, out, _):
@@ -57,8 +57,8 @@ class RandomChain:
             spec.assert_close(_read(out / name, exact.shape[1]), np.asarray(exact, np.float64))
 
 
-def _chain(path, facts, steps):
-    chain = hr.recording(path, **facts)
+def _chain(path, metadata, steps):
+    chain = hr.recording(path, **metadata)
     for name, given, *_ in steps:
         chain = getattr(chain, name)(*given)
     return chain

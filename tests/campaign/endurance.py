@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.feather
 
 import headrace as hr
-from headrace.host.process import release_freed_memory
+from headrace.system.process import release_freed_memory
 from tests.campaign import stages
 from tests.campaign.memory import footprint
 

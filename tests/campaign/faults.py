@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 import psutil
 
+from headrace.checkpoint import writing
 from headrace.cli.main import main
-from headrace.engine.outputs import writing
 from tests.campaign import disks
 from tests.campaign.forks import in_fork
 from tests.campaign.outputs import KINDS, make_inputs

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from headrace.host.process import release_freed_memory
+from headrace.system.process import release_freed_memory
 from tests.campaign.forks import in_fork
 
 

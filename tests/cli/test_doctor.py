@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from headrace.explain.doctor import probes
+from headrace.diagnostics.doctor import probes
 from tests.support import HEADRACE, headrace, is_running, started, wait_until
 
 WRITES = ("sequential_write", "parallel_write", "mmap_write")
@@ -20,7 +20,7 @@ READS = ("sequential_read", "random_reads", "parallel_random_reads")
 PATIENT = """
 import sys
 from headrace.cli.main import main
-from headrace.explain.doctor import checkup
+from headrace.diagnostics.doctor import report as checkup
 checkup.PATIENCE = 100
 sys.exit(main())
 """

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from headrace.engine.outputs.status import unfinished_work
+from headrace.checkpoint.status import unfinished_work
 from tests.recordings.made import noise, spikeglx
 from tests.support import HEADRACE, headrace, python, started, tree_bytes, wait_until
 
@@ -26,7 +26,7 @@ HELD_UP = """
 import itertools, sys, threading
 from headrace.cli.main import main
 from headrace.engine.workers.base import LocalWorker
-from headrace.recordings.source import Table
+from headrace.recordings.source import SampleTable as Table
 reads, closing, read, interrupt = itertools.count(), threading.Event(), Table._read, LocalWorker.interrupt
 Table._read = lambda *arguments: (next(reads) < 4 or closing.wait()) and read(*arguments)
 LocalWorker.interrupt = lambda worker: interrupt(worker) or closing.set()

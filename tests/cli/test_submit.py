@@ -23,7 +23,7 @@ AWKWARD = [
     "é\udcff",
     "--",
 ]
-PRINTING = "import json, os, sys; from headrace.host.batch import array_part as p; "
+PRINTING = "import json, os, sys; from headrace.system.batch_schedulers import array_part as p; "
 PRINTING += "print(json.dumps([p(os.environ), os.getcwd(), os.environ['PATH'], sys.argv[1:]]))"
 
 

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import numpy as np
 
 import headrace as hr
-from headrace.engine.outputs.output import Output
+from headrace.checkpoint.output import Output
 from tests.support import wait_until
 
 ITEMS = 24

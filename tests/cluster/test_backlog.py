@@ -32,7 +32,7 @@ def test_each_worker_keeps_to_a_stretch_of_its_own():
 def test_the_window_is_seconds_of_work_and_shrinks_to_the_cpus_at_the_end():
     def filled(**state):
         held = 0
-        while size := next_group(held=held, cpus=4, appetite=6, **state):
+        while size := next_group(held=held, cpus=4, memory_estimate=6, **state):
             held += size
         return held
 

@@ -201,7 +201,7 @@ def test_a_module_that_a_worker_has_otherwise_is_refused_or_sent_whole(client, t
 
 
 def test_a_write_keeps_its_modules_when_another_on_that_worker_ends(tmp_path):
-    from headrace.cluster.packing import importing_from
+    from headrace.cluster.serialization import importing_from
 
     first, folder = importing_from([str(tmp_path)]), str(tmp_path)
     first.__enter__()
@@ -338,10 +338,10 @@ def test_every_task_run_twice_at_once_does_no_harm(made, client, tmp_path, monke
 
     run = DaskCluster.run
 
-    def twice(self, errand, positions, options, trace):
+    def twice(self, remote_task, positions, options, trace):
         with concurrent.futures.ThreadPoolExecutor(1) as other:
-            again = other.submit(run, self, errand, positions, options, type(trace)())
-            run(self, errand, positions, options, trace)
+            again = other.submit(run, self, remote_task, positions, options, type(trace)())
+            run(self, remote_task, positions, options, trace)
             again.result()
 
     monkeypatch.setattr(DaskCluster, "run", twice)

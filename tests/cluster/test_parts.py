@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import headrace as hr
-from headrace.engine.outputs import ownership
+from headrace.checkpoint import leases
 from tests.cluster import jobs
 from tests.support import ROOT, headrace, started, tree_bytes, wait_until
 
@@ -43,7 +43,7 @@ def test_parts_in_any_order_give_the_bytes_of_one_machine_and_only_the_last_fini
 AT_ONCE = """
 import sys, pathlib
 from tests.cluster import jobs
-from headrace.engine.outputs.staging import Staging
+from headrace.checkpoint.staging import Staging
 inputs, out, i, n = pathlib.Path(sys.argv[1]), pathlib.Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
 job, seal = jobs.cleaned(inputs), Staging.seal
 job.read(0, 10)
@@ -175,11 +175,9 @@ def test_a_run_that_has_lost_its_claim_does_not_tidy_away_its_successors_work(ma
 def test_a_part_waits_out_the_lease_of_one_that_died_on_another_machine(made, alone, tmp_path, monkeypatch):
     jobs.cleaned(made).write(tmp_path / "out.bin", part=(0, 2))
     claim = tmp_path / "out.bin.partial" / "owner-0.json"
-    claim.write_bytes(ownership.CLAIM.encode(ownership.Owner("node7", "elsewhere", 1, None, (1, 2))._asdict()))
-    wait = ownership.Patience.wait
-    monkeypatch.setattr(
-        ownership.Patience, "wait", lambda *given, **how: (wait(*given, **how), os.utime(claim, (0, 0)))
-    )
+    claim.write_bytes(leases.CLAIM.encode(leases.Owner("node7", "elsewhere", 1, None, (1, 2))._asdict()))
+    wait = leases.Backoff.wait
+    monkeypatch.setattr(leases.Backoff, "wait", lambda *given, **how: (wait(*given, **how), os.utime(claim, (0, 0))))
     with pytest.raises(hr.OutputError, match="node7"):
         jobs.cleaned(made).write(tmp_path / "out.bin")
     assert jobs.cleaned(made).write(tmp_path / "out.bin", part=(1, 2)).finished

@@ -181,7 +181,7 @@ def test_a_task_has_the_present_environment_although_the_site_exports_none(clust
 
 
 def test_slurm_tells_a_task_what_we_read_and_passes_its_words_as_text(cluster):
-    code = """import json, os, sys; from headrace.host import batch
+    code = """import json, os, sys; from headrace.system import batch_schedulers as batch
 print(json.dumps([batch.array_part(os.environ), min(batch.granted_cpus(os.environ))[0],
                   min(batch.granted_memory(os.environ))[0] >> 20, sys.argv[1:]]))"""
     words = ["$(touch x)", "%j '\"", "a\r\n#SBATCH --array=9\n"]

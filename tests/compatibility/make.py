@@ -16,8 +16,8 @@ from pathlib import Path
 from unittest import mock
 
 import headrace as hr
-from headrace.engine.outputs.ownership import Claim
-from headrace.engine.outputs.staging import Staging
+from headrace.checkpoint.leases import Lease
+from headrace.checkpoint.staging import Staging
 from tests.compatibility import jobs
 from tests.compatibility.jobs import OPTIONS
 from tests.support import headrace
@@ -70,7 +70,7 @@ def make(folder):
         jobs.short().write(folder / name, **OPTIONS)
     jobs.records().write(folder / "rows.parquet", **OPTIONS)
     jobs.items().write_each(folder / "each" / "{index}.txt", jobs.save, **OPTIONS)
-    with mock.patch.object(Claim, "release"):  # As after a kill, the claims stay.
+    with mock.patch.object(Lease, "release"):  # As after a kill, the claims stay.
         jobs.long().write(folder / "unfinished.bin", part=(1, 2), **OPTIONS)
         jobs.many_records().write(folder / "unfinished.arrow", part=(0, 2), tasks=2, **OPTIONS)
         with mock.patch.object(Staging, "publish", side_effect=OSError), contextlib.suppress(hr.OutputError):

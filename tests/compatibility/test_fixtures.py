@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
+from headrace.checkpoint.status import unfinished_work
 from headrace.cli.recipe import read_recipe
-from headrace.engine.outputs.status import unfinished_work
 from tests.compatibility import jobs
 from tests.compatibility.jobs import OPTIONS
 from tests.compatibility.make import FIXTURES, reports, unpacked

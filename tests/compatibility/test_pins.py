@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
-from headrace.engine.fingerprint import CodeIdentity
+from headrace.checkpoint.fingerprints.digests import CodeIdentity
 from tests.compatibility import jobs
-from tests.tables.arrayrecord.made import written
+from tests.formats.arrayrecord.made import written
 
 
 def mark(value):
@@ -72,7 +72,7 @@ def test_the_fingerprint_of_a_chain_is_pinned(tmp_path, monkeypatch, name, pinne
     def stop(self, sink, job, *_):
         raise InterruptedError(mark(sorted(job.fingerprint.items())), job.tasks)
 
-    monkeypatch.setattr("headrace.engine.outputs.output.Output.__init__", stop)
+    monkeypatch.setattr("headrace.checkpoint.output.Output.__init__", stop)
     raw = hr.recording(np.zeros((100_000, 8), np.int16), rate=30_000).with_probe([(0, 20 * n) for n in range(8)])
     job = raw.blank_saturation(500).phase_shift(np.arange(8) / 8).reference("median").interpolate_bad_channels()
     with pytest.raises(InterruptedError) as stopped:

@@ -13,7 +13,7 @@ import time
 import pytest
 
 import headrace as hr
-from headrace.host.limits import cpu_limit
+from headrace.system.limits import cpu_limit
 
 pytestmark = [
     pytest.mark.alone,

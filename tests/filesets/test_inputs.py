@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from headrace.filesets.ledger import Ledger, done_line
+from headrace.filesets.journal import Ledger, done_line
 from tests.filesets.stages import made, outputs, read, save
 
 QUIET = {"cpus": 1, "durable": False}

@@ -11,8 +11,8 @@ import time
 import pytest
 
 import headrace as hr
-from headrace.engine.documents import encoded
-from headrace.filesets import ledger
+from headrace.filesets import journal
+from headrace.storage.documents import encoded
 from tests.filesets.stages import log, logged, made, outputs, read, save, wait_for
 from tests.support import headrace, started
 
@@ -172,11 +172,11 @@ def test_unsynced_work_of_a_killed_run_is_not_trusted_after_a_restart(run, tmp_p
     run(durable=False)
     (file,) = tmp_path.glob("out/.headrace/*/items-*")
     with monkeypatch.context() as patch:
-        patch.setattr(ledger, "boot_id", lambda: "later")
+        patch.setattr(journal, "boot_id", lambda: "later")
         assert run() == ""
     file.write_text("".join(line for line in file.read_text().splitlines(True) if '"closed"' not in line))
     assert run() == ""
-    monkeypatch.setattr(ledger, "boot_id", lambda: "later")
+    monkeypatch.setattr(journal, "boot_id", lambda: "later")
     assert (run(), "never synced" in str(run.report)) == ("abcd", True)
 
 

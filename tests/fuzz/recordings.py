@@ -20,7 +20,7 @@ OPTIONS = {"memory": "200MB", "cpus": 1, "progress": False}
 def exercised(opened, folder, rng):
     """Its samples. What opens must also be described, selected from, written and opened again."""
     samples = opened.read(0, min(opened.samples, 1000), **OPTIONS)
-    json.dumps(opened._facts.to_json())
+    json.dumps(opened._metadata.to_json())
     if rng.random() < 0.2 and opened.samples <= 1000:
         with refusal(folder, "sidecar"):
             opened.select([opened.channels - 1]).write(out := fresh(folder / ".out") / "x", durable=False, **OPTIONS)

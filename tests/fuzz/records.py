@@ -15,15 +15,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import headrace as hr
-from headrace.host.caches import cache_folder
-from headrace.tables.arrayrecord import reader
-from headrace.tables.text import cutting, index
-from headrace.tables.text.opening import open_text
+from headrace.formats.arrayrecord import reader
+from headrace.formats.text import cutting, index
+from headrace.formats.text.opening import open_text
+from headrace.storage.disk_cache import cache_folder
+from tests.formats.arrayrecord import made
+from tests.formats.arrayrecord.made import CODECS, Chunk
 from tests.fuzz.harness import refusal, spoiling, target
 from tests.fuzz.mutations import NUMBERS, spoilt_bytes, spoilt_json, spoilt_json_lines, spoilt_text
 from tests.tables import made as tables
-from tests.tables.arrayrecord import made
-from tests.tables.arrayrecord.made import CODECS, Chunk
 
 _STREAMED_FROM = (0, reader._LARGE)
 _FIELDS = [number for number in NUMBERS if 0 <= number < 2**64] + [39, 40, 2**49, 2**56 - 1]

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 import headrace as hr
 from headrace.cli import status
-from headrace.engine.documents import decoded, encoded
+from headrace.storage.documents import decoded, encoded
 from tests.compatibility import jobs
 from tests.compatibility.make import FIXTURES, unpacked
 from tests.fuzz.harness import fresh, refusal, target

@@ -10,8 +10,8 @@ import zarr
 
 import headrace as hr
 from headrace.cli.recipe import parse_call, read_recipe
-from headrace.engine import documents
-from headrace.tables.text.delimited import name_columns
+from headrace.formats.text.delimited import name_columns
+from headrace.storage import documents
 from headrace.units import parse_duration, parse_size
 from tests.compatibility.make import FIXTURES
 from tests.recordings.made import noise, openephys, spikeglx

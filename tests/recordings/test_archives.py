@@ -37,7 +37,7 @@ def test_an_archive_gives_back_every_column_and_the_same_meta(samples, tmp_path,
     for extra in ([], archive.parent.glob("*.cbin.*")):  # The three files that IBL keeps are enough.
         for file in list(extra):
             file.unlink()
-        assert hr.recording(archive.parent)._facts.to_json() == hr.recording(path)._facts.to_json()
+        assert hr.recording(archive.parent)._metadata.to_json() == hr.recording(path)._metadata.to_json()
         np.testing.assert_array_equal(hr.recording(archive).read(), hr.recording(path).read())
 
 

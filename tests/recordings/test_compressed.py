@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import headrace as hr
-from headrace.recordings import chunks
+from headrace.recordings import chunk_cache
 from headrace.recordings.readers.cbin import CbinTable
 from headrace.recordings.readers.zarr_tables import ZarrTable
 from tests.recordings.made import RATE, noise, spikeglx
@@ -37,7 +37,7 @@ def store(path, x, version=3, chunk=(12_000, CHANNELS), attributes=(), **options
     attributes = {"sampling_frequency": RATE, "num_segments": 1, **dict(attributes)}
     root = zarr.open_group(path, mode="w", zarr_format=version, attributes=attributes)
     blosc = numcodecs.Blosc("lz4", 1, 2) if version == 2 else zarr.codecs.BloscCodec(cname="lz4", shuffle="bitshuffle")
-    root.create_array("traces_seg0", data=x, chunks=chunk, **{"compressors": blosc, **options})
+    root.create_array("traces_seg0", data=x, chunk_cache=chunk, **{"compressors": blosc, **options})
     root.create_array("channel_ids", data=np.arange(x.shape[1]) + 10)
     root.create_group("properties").create_array("gain_to_uV", data=np.full(x.shape[1], 0.195))
     return path
@@ -140,10 +140,10 @@ def test_a_compressed_spikeglx_file_has_its_facts_and_its_sync(tmp_path):
 
     x = noise(900, 385)
     plain = spikeglx(tmp_path, x, snsSaveChanSubset="0:383,768")
-    facts = hr.recording(plain)._facts.to_json()
+    metadata = hr.recording(plain)._metadata.to_json()
     path = compress(plain.with_suffix(".cbin"), x, chunk_duration=0.01)
     for source in (path, path.with_suffix(".meta"), tmp_path):
-        assert hr.recording(source)._facts.to_json() == facts
+        assert hr.recording(source)._metadata.to_json() == metadata
     np.testing.assert_array_equal(hr.recording(path).sync.read(), x[:, -1:])
     bridged = hr.recording(read_cbin_ibl(cbin_file_path=path))
     np.testing.assert_array_equal(bridged.read(), x[:, :-1])
@@ -234,13 +234,13 @@ class Counting:
 @given(st.integers(1, 4), st.lists(st.lists(st.tuples(st.integers(0, 29), st.integers(1, 30))), min_size=2, max_size=5))
 def test_a_cache_of_any_size_serves_any_threads_in_any_order(slots, reads):
     tables, wrong = [Counting(), Counting()], []
-    caches = chunks.Caches(tables, slots, ahead=2)
+    caches = chunk_cache.Caches(tables, slots, ahead=2)
 
     def read(spans):
         with caches.in_use():
             for start, length in spans:
                 rows = np.empty((min(length, 30 - start), 1), np.int64)
-                chunks.fill(tables[length % 2], rows, start)
+                chunk_cache.fill(tables[length % 2], rows, start)
                 wrong.append(list(rows[:, 0]) != list(range(start, start + len(rows))))
 
     threads = [threading.Thread(target=read, args=(spans,), daemon=True) for spans in reads]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from headrace.engine.documents import decoded, encoded
+from headrace.storage.documents import decoded, encoded
 from tests.cli.test_faults import peak_from_outside
 from tests.recordings import spec
 from tests.recordings.made import RATE, noise, spikeglx

@@ -8,8 +8,8 @@ from unittest.mock import patch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.host.storage import PAGE
 from headrace.recordings.writers.flat_file import FlatFile, Part
+from headrace.storage.local import PAGE
 
 
 @settings(max_examples=40)

@@ -27,11 +27,11 @@ def test_the_real_recording_agrees_with_spikeinterface_by_every_way_in(samples):
 
 def test_settings_as_windows_saves_them_read_cleanly_and_damaged_ones_are_reported(samples, tmp_path):
     copy = shutil.copytree(samples / "openephys", tmp_path / "copy", copy_function=shutil.copyfile)
-    clean, settings = hr.recording(copy, segment=0)._facts.to_json(), copy / "Record Node 104" / "settings.xml"
+    clean, settings = hr.recording(copy, segment=0)._metadata.to_json(), copy / "Record Node 104" / "settings.xml"
     for path in (settings, *copy.rglob("*.oebin")):
         text = path.read_bytes().replace(b"\r\n", b"\n").replace(b"\n", b"\r\n")
         path.write_bytes(b"\xef\xbb\xbf" + text.replace(b'Directory=""', b'Directory="D:\\M\xfcller"'))
-    assert hr.recording(copy, segment=0)._facts.to_json() == clean
+    assert hr.recording(copy, segment=0)._metadata.to_json() == clean
     settings.write_bytes(settings.read_bytes()[:5000])
     with pytest.warns(hr.HeadraceWarning, match=r"ADC shifts are unknown, because .*settings\.xml"):
         assert hr.recording(copy, segment=0).positions is None

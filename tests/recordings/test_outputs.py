@@ -13,7 +13,7 @@ import spikeinterface
 import zarr
 
 import headrace as hr
-from headrace.engine.outputs import journal
+from headrace.checkpoint import journal
 from tests.recordings.made import RATE, noise, spikeglx, spikeglx_from
 from tests.support import tree_bytes
 
@@ -75,7 +75,7 @@ def test_what_is_written_is_what_read_gives_and_sync_is_untouched(job, raw, out)
         np.testing.assert_array_equal(samples[8100:16_500], chain.read(8100, 16_500))
         np.testing.assert_array_equal(sync, np.fromfile(raw, np.int16).reshape(SAMPLES, -1)[span, -1:])
         again = hr.recording(out)
-        assert again._facts.to_json() == chain._facts.to_json()
+        assert again._metadata.to_json() == chain._metadata.to_json()
         np.testing.assert_array_equal(again.read(5, 40_000), samples[5:40_000])
         np.testing.assert_array_equal(again.sync.read(), sync)
     assert not list(out.parent.glob("*.partial"))
@@ -344,8 +344,8 @@ def test_writing_works_without_the_calls_that_only_linux_has(job, out, tmp_path,
     job.write(tmp_path / out.name)
     for name in ("preadv", "pwrite", "fdatasync", "sched_getaffinity"):
         monkeypatch.delattr(os, name)
-    monkeypatch.setattr("headrace.host.libc.LINUX", None)
-    monkeypatch.setattr("headrace.host.procfs.ROOT", str(tmp_path / "no proc"))
+    monkeypatch.setattr("headrace.system.libc.LINUX", None)
+    monkeypatch.setattr("headrace.system.procfs.ROOT", str(tmp_path / "no proc"))
     job.write(out)
     assert tree_bytes(out) == tree_bytes(tmp_path / out.name)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from headrace.recordings.source import Table
+from headrace.recordings.source import SampleTable
 from tests.recordings.made import RATE, noise, spikeglx, spikeglx_from
 from tests.support import tree_bytes
 
@@ -115,10 +115,10 @@ def raw(tmp_path):
 @pytest.fixture
 def bytes_read(monkeypatch):
     """Exact for one CPU. Among several, a thread that is kept waiting may find its chunk gone, and read it again."""
-    monkeypatch.setattr(Table, "may_wait", lambda _: False)
-    sizes, read = [], Table._read
+    monkeypatch.setattr(SampleTable, "may_wait", lambda _: False)
+    sizes, read = [], SampleTable._read
     monkeypatch.setattr(
-        Table, "_read", lambda table, rows, start: sizes.append(rows.nbytes) or read(table, rows, start)
+        SampleTable, "_read", lambda table, rows, start: sizes.append(rows.nbytes) or read(table, rows, start)
     )
     return sizes
 

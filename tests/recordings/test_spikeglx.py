@@ -163,9 +163,9 @@ def test_a_cut_file_is_never_read_silently(tmp_path):
 )
 def test_metadata_as_windows_saves_it_reads_like_a_clean_file(tmp_path, spoil):
     path = spikeglx(tmp_path, noise(50, 9))
-    clean, meta = hr.recording(path)._facts.to_json(), path.with_suffix(".meta")
+    clean, meta = hr.recording(path)._metadata.to_json(), path.with_suffix(".meta")
     meta.write_bytes(spoil(meta.read_bytes()))
-    assert hr.recording(path)._facts.to_json() == clean
+    assert hr.recording(path)._metadata.to_json() == clean
 
 
 @pytest.mark.parametrize(
@@ -191,13 +191,13 @@ def test_damaged_metadata_is_named_and_the_samples_can_still_be_read(tmp_path, f
 
 def test_metadata_cut_anywhere_gives_our_error_or_the_right_facts(tmp_path):
     path = spikeglx(tmp_path, noise(50, 9))
-    meta, clean = path.with_suffix(".meta"), hr.recording(path)._facts.to_json()
+    meta, clean = path.with_suffix(".meta"), hr.recording(path)._metadata.to_json()
     text, refused = meta.read_text(), 0
     for length in [*range(0, len(text), 499), *range(len(text) - 260, len(text), 3)]:
         meta.write_text(text[:length])
         try:
             with warnings.catch_warnings(action="ignore", category=hr.HeadraceWarning):
-                assert hr.recording(path)._facts.to_json() == clean
+                assert hr.recording(path)._metadata.to_json() == clean
         except hr.InputError:
             refused += 1
     assert refused > 50

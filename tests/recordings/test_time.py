@@ -8,7 +8,7 @@ import pytest
 
 import headrace as hr
 from headrace.recordings import timing
-from headrace.recordings.facts import INT16, Facts
+from headrace.recordings.metadata import INT16, Metadata
 from tests.recordings.made import RATE, noise, spikeglx
 
 CHANNELS, FIRST = 16, 1_234_567
@@ -237,6 +237,6 @@ def test_timestamps_are_followed_through_drift_and_dropped_samples(seed):
     numbers = 10**9 + np.cumsum(steps)
     times = numbers / RATE if seed < 4 else 5 + numbers / (RATE + 1.3) + 2e-5 * np.sin(numbers / 90_000)
     fields = timing.clock_fields(numbers, RATE, ticks_per_second=RATE) if seed < 4 else timing.clock_fields(times, RATE)
-    facts = Facts(RATE, samples, INT16, ("0",), **fields)
-    assert np.abs(facts.times(0, samples) - times).max() < 0.02 / RATE
-    np.testing.assert_allclose([gap.stop for gap in facts.gaps], times[dropped], rtol=0, atol=0.02 / RATE)
+    metadata = Metadata(RATE, samples, INT16, ("0",), **fields)
+    assert np.abs(metadata.times(0, samples) - times).max() < 0.02 / RATE
+    np.testing.assert_allclose([gap.stop for gap in metadata.gaps], times[dropped], rtol=0, atol=0.02 / RATE)

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
-from headrace.tables.formats.parquet import ParquetBlocks
+from headrace.formats.parquet import ParquetBlocks
 from tests.support import python
 
 
@@ -58,7 +58,7 @@ def test_a_budget_that_is_too_small_is_refused_with_ways_out_that_work(large):
         hr.records(large, cache="memory").loader(memory="50MB")
     code = """
 import sys, headrace as hr
-from headrace.host.process import footprint
+from headrace.system.process import footprint
 loader = hr.records(sys.argv[1]).shuffle(window=int(sys.argv[2])).batch(256).loader(memory="150MB")
 before = footprint().private
 sizes = [footprint().private for _ in loader]

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it measures thr
 
 _MEASURED = """
 import sys, headrace as hr, pyarrow.parquet
-from headrace.host.process import footprint
+from headrace.system.process import footprint
 def job(rows, memory):
     {}
 job(hr.records(pyarrow.table({{"text": [b"to import and compile"]}})), "1GB")

@@ -10,11 +10,11 @@ import pytest
 from pyarrow import feather
 
 import headrace as hr
-from headrace.streams.orders import Natural, Order, Stretch
-from headrace.streams.recipe import Request
-from headrace.tables.data import open_data
-from headrace.tables.finding import find
-from headrace.tables.formats.mapped import Maps
+from headrace.datasets.logical_plan import Request
+from headrace.datasets.orders import Natural, Order, OrderSegment
+from headrace.formats.mapped import Maps
+from headrace.tables.discovery import find
+from headrace.tables.opening import open_data
 from headrace.tables.reading import RecordReader
 from headrace.tables.source import Records
 from tests.tables.made import LAYOUTS, save, tokens
@@ -127,7 +127,7 @@ def test_a_mapped_file_that_is_cut_between_two_tasks_is_an_error(tmp_path, suffi
         else:
             feather.write_feather(pa.table({"x": values}), path, "uncompressed")
     reader = RecordReader(open_data(find(paths), None, 1), Request(), "three files")
-    reader.begin(Order([Stretch(Natural(), range(300_000))]))
+    reader.begin(Order([OrderSegment(Natural(), range(300_000))]))
     assert len(reader.stage.function(range(10))) == 10
     os.truncate(paths[1], paths[1].stat().st_size - lost)
     with pytest.raises(hr.InputError, match=f"b{suffix} has changed"):

@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
-from headrace.streams.open_budget import OpenBudget
-from headrace.tables.text import json_lines
-from headrace.tables.text.opening import open_text
+from headrace.datasets.open_budget import OpenBudget
+from headrace.formats.text import json_lines
+from headrace.formats.text.opening import open_text
 from tests.support import python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it measures through /proc")
@@ -22,8 +22,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it measures thr
 # Each attempt is a fork of one warm interpreter. A refused one is tried again with the budget that it named.
 _ATTEMPTS = """
 import json, os, re, sys, numpy as np, headrace as hr, pyarrow as pa, pyarrow.parquet as pq
-from headrace.host.process import footprint
-from headrace.tables.formats import thrift
+from headrace.system.process import footprint
+from headrace.formats import thrift
 pq.write_table(pa.table({"a": [1]}), "a.parquet")
 open("a.csv", "w").write("a\\n1\\n")
 open("a.jsonl", "w").write('{"a": 1}')
@@ -98,7 +98,7 @@ def test_windows_that_go_to_disk_give_the_same_rows_in_the_same_order(tmp_path):
 
 
 def test_the_index_is_the_same_under_any_budget(tmp_path, monkeypatch):
-    monkeypatch.setattr("headrace.tables.text.index.KEPT_FROM_BYTES", 1 << 40)
+    monkeypatch.setattr("headrace.formats.text.index.KEPT_FROM_BYTES", 1 << 40)
     (tmp_path / "a.csv").write_text("a,b\n" + "".join(f"{number},x{number}\n" for number in range(250_000)))
     tight, ample = (open_text([tmp_path / "a.csv"], None, 8, OpenBudget(limit)) for limit in (25_000_000, 1 << 40))
     assert (tight.counts, tight.sizes, tight.schema) == (ample.counts, ample.sizes, ample.schema)

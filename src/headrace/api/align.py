@@ -86,15 +86,15 @@ def _digital_pulses(stream: Any, name: str, options: RunArguments) -> list[Pulse
 
 
 def _analogue_pulses(recording: Recording, name: str, options: RunArguments) -> list[Pulses]:
-    facts = recording._facts
-    channels = np.delete(facts.channel_ids, digital_channels(facts))
+    metadata = recording._metadata
+    channels = np.delete(metadata.channel_ids, digital_channels(metadata))
     ids = [
-        *np.delete(facts.sync_ids, digital_sync(facts)),
+        *np.delete(metadata.sync_ids, digital_sync(metadata)),
         *(channels if len(channels) <= _MOST_ANALOGUE_CHANNELS else ()),
     ]
     found = [pulses for each in ids for pulses in _pulses(recording.events(str(each), **options), name)]
     # An input with nothing plugged in crosses the middle of its noise every few samples.
-    return [each for each in found if np.median(np.diff(each.times)) * (each.rate or facts.rate) > 10]
+    return [each for each in found if np.median(np.diff(each.times)) * (each.rate or metadata.rate) > 10]
 
 
 def _pulses(given: Any, name: str) -> Iterator[Pulses]:

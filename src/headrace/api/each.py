@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from headrace.datasets.stream import Listed
 from headrace.engine.options import Options
 from headrace.engine.reports.report import Report
 from headrace.errors import UsageError
 from headrace.filesets.job import run_each
-from headrace.filesets.template import Template
-from headrace.streams.stream import Listed
+from headrace.filesets.template import NameTemplate
 
 
 def write_each(
@@ -25,5 +25,5 @@ def write_each(
 ) -> Report:
     if not callable(save) or inspect.iscoroutinefunction(save):
         raise UsageError(f"write_each needs a plain function save(value, path) after the template, and got {save!r}.")
-    parsed = Template(template, fans_out=any(stage.kind == "flat_map" for stage in listed.stages))
+    parsed = NameTemplate(template, fans_out=any(stage.kind == "flat_map" for stage in listed.stages))
     return run_each(listed, parsed, save, options, None if version is None else str(version), inputs)

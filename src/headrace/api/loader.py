@@ -12,20 +12,20 @@ import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, Literal, Self
 
+from headrace.datasets import states
+from headrace.datasets.chunks import Cursor
+from headrace.datasets.epochs import group_to_agree_in, rest_of_epoch
+from headrace.datasets.logical_plan import Batch, LogicalPlan, Shape
+from headrace.datasets.states import LoaderPosition
+from headrace.datasets.stream import Stream, warn_of_skipped
+from headrace.datasets.tensors import Tensors
 from headrace.engine.options import Options, one_of, whole_number
 from headrace.engine.plan import Failure, Stage
 from headrace.engine.reports.progress import showing_progress
-from headrace.engine.reports.report import Recorder, Report
+from headrace.engine.reports.report import Report, ReportRecorder
 from headrace.engine.trace import Holding, Trace
 from headrace.errors import UsageError
-from headrace.host import launchers
-from headrace.streams import states
-from headrace.streams.epochs import group_to_agree_in, rest_of_epoch
-from headrace.streams.portions import Cursor
-from headrace.streams.recipe import Batch, Recipe, Shape
-from headrace.streams.states import Place
-from headrace.streams.stream import Stream, warn_of_skipped
-from headrace.streams.tensors import Tensors
+from headrace.system import launchers
 
 Format = Literal["numpy", "torch", "arrow"]
 _inherited: list[object] = []  # What came with a fork. To finalize it would wait for threads that only the parent has.
@@ -43,25 +43,27 @@ class Loader:
 
     batch_sampler = None  # Lightning reads it from whatever has a `sampler`.
 
-    def __init__(self, recipe: Recipe, options: Options, format: Format, device: Any, steps: int | None) -> None:
+    def __init__(
+        self, logical_plan: LogicalPlan, options: Options, format: Format, device: Any, steps: int | None
+    ) -> None:
         one_of(format, "format", ("numpy", "torch", "arrow"))
         if device is not None and format != "torch":
             raise UsageError('Only tensors can go to a device. Pass format="torch" as well.')
         self._options, self._steps = options, None if steps is None else whole_number(steps, "steps", least=1)
-        self._tensors = Tensors(device, recipe) if format == "torch" else None
-        last = [self._tensors.stage] if self._tensors else _arrow_stages(recipe) if format == "arrow" else []
-        self._make_stream = functools.partial(Stream, recipe, options, Shape(format), last)
-        self._place: Callable[[], Place] = Place
+        self._tensors = Tensors(device, logical_plan) if format == "torch" else None
+        last = [self._tensors.stage] if self._tensors else _arrow_stages(logical_plan) if format == "arrow" else []
+        self._make_stream = functools.partial(Stream, logical_plan, options, Shape(format), last)
+        self._place: Callable[[], LoaderPosition] = LoaderPosition
         self._resumes = True  # Whether the next pass goes on from the place, rather than to the next epoch.
         self._loaded = False  # Whether the place is from `load_state_dict`.
         self._least_epoch = 0  # The one that a trainer has said it is in.
         self._epoch_is_named = False  # Whether it has said so since a state was last loaded.
         self._read_ahead = False  # Whether that trainer draws each value one step before it trains on it.
         self._pass: _Pass | None = None
-        self._recorder = Recorder(Trace())
+        self._recorder = ReportRecorder(Trace())
         self._recorder.stop()
         self._open_stream()
-        shards = [ordering.shard for _, ordering in recipe.sources() if ordering.shard]
+        shards = [ordering.shard for _, ordering in logical_plan.sources() if ordering.shard]
         # This warns early where it can. A launcher's ranks may have no process group until the loop begins.
         if not self._steps and all(shard.world for shard in shards):
             group_to_agree_in(self._stream)
@@ -80,7 +82,7 @@ class Loader:
         self._undo_look(for_trainer=trainers_epoch is not None)
         place = self._place()
         if not self._resumes:
-            place = Place(place.epoch + 1)
+            place = LoaderPosition(place.epoch + 1)
         self._settle(place, resumes=True)  # Lightning makes an iterator only to see that it can, and drops it.
         self._pass = _Pass(follows_look=follows_look)
         iterators = self._iterators(place, self._pass)
@@ -91,13 +93,13 @@ class Loader:
 
     def __len__(self) -> int:
         """Of a whole epoch on this rank."""
-        if self._steps is None and (cause := self._stream.recipe.uncounted()):
+        if self._steps is None and (cause := self._stream.logical_plan.uncounted()):
             # A TypeError, as for any object with no length: `list(loader)` asks, and expects that.
             raise _Unsupported(f"The length is not known before the run, because of {cause}. loader(steps=N) sets one.")
         return self._steps or self._stream.length()
 
     def __repr__(self) -> str:
-        return f"<Loader of {self._stream.recipe!r}, at epoch {self.epoch}>"
+        return f"<Loader of {self._stream.logical_plan!r}, at epoch {self.epoch}>"
 
     def __bool__(self) -> bool:
         return True  # Or Python would ask for the length, which may be unknown.
@@ -124,7 +126,7 @@ class Loader:
         self._undo_look()
         place = self._place()
         keep, loaded = epoch == place.epoch and (self._loaded or not place.finished), self._loaded
-        self._settle(place if keep else Place(epoch), resumes=True)
+        self._settle(place if keep else LoaderPosition(epoch), resumes=True)
         self._loaded = loaded and keep
 
     def state_dict(self) -> dict[str, Any]:
@@ -169,7 +171,7 @@ class Loader:
         if not self._epoch_is_named:
             self._least_epoch, self._epoch_is_named = whole_number(epoch, "epoch"), True
         current = self._pass
-        if current and current.is_open() and not self._steps and self._stream.recipe.uncounted():
+        if current and current.is_open() and not self._steps and self._stream.logical_plan.uncounted():
             self._read_ahead |= self._only_looked()
 
     def _only_looked(self) -> bool:
@@ -178,7 +180,7 @@ class Loader:
         is_current = last and last.progress and self._place == last.progress.place
         return bool(last and is_current and self._place().steps == last.start.steps + 1)
 
-    def _start_of_look(self, *, for_trainer: bool = False) -> Place | None:
+    def _start_of_look(self, *, for_trainer: bool = False) -> LoaderPosition | None:
         """Return where the last loop began, if it was a look that does not count.
 
         One rank's look must not put it an epoch ahead of the others. Look after look is a way to train, so those count.
@@ -199,20 +201,20 @@ class Loader:
         self._stream.sample_items()
         self._close_stream = weakref.finalize(self, _close, self._stream, os.getpid())
 
-    def _settle(self, place: Place, *, resumes: bool) -> None:
+    def _settle(self, place: LoaderPosition, *, resumes: bool) -> None:
         self._place, self._resumes, self._loaded = (lambda: place), resumes, False
 
     def _end_pass(self, because: str | None) -> None:
         if self._pass:
             self._pass.end(because)
 
-    def _iterators(self, place: Place, current: "_Pass") -> Generator[Iterator[Any], None, None]:
+    def _iterators(self, place: LoaderPosition, current: "_Pass") -> Generator[Iterator[Any], None, None]:
         """One for each portion. The loop draws on them with no code of ours between two values."""
-        place = place if place.epoch >= self._least_epoch else Place(self._least_epoch)
+        place = place if place.epoch >= self._least_epoch else LoaderPosition(self._least_epoch)
         self._settle(place, resumes=False)
         current.start = place
         trace, skipped, stream = Trace(), list[Failure](), self._stream
-        recorder = self._recorder = Recorder(trace)
+        recorder = self._recorder = ReportRecorder(trace)
         trace.listen(Failure, skipped.append)
         stream.relay.switch(trace)
         wanted = bool(self._options.progress)  # A loop usually has a bar of its own.
@@ -220,10 +222,10 @@ class Loader:
         try:
             with (
                 showing_progress(trace, wanted, "items", total, lambda rate: f"{rate:,.1f} items/s"),
-                contextlib.closing(rest_of_epoch(stream, place, self._steps)) as portions,
+                contextlib.closing(rest_of_epoch(stream, place, self._steps)) as chunks,
             ):
                 steps = place.steps
-                for values, after in portions:
+                for values, after in chunks:
                     if current.over:
                         break
                     given = self._tensors.sent(values) if self._tensors else values
@@ -277,7 +279,12 @@ class _Progress:
     """How far the loop is through one portion, read off the list's own iterator."""
 
     def __init__(
-        self, earlier: Callable[[], Place], values: list[Any], after: Callable[[int], Cursor], epoch: int, steps: int
+        self,
+        earlier: Callable[[], LoaderPosition],
+        values: list[Any],
+        after: Callable[[int], Cursor],
+        epoch: int,
+        steps: int,
     ) -> None:
         self.iterator = iter(values)
         self._earlier, self._after, self._epoch, self._steps = earlier, after, epoch, steps
@@ -287,12 +294,12 @@ class _Progress:
         self._left = operator.length_hint(self.iterator)
 
     def forget_earlier(self) -> None:
-        self._earlier = Place
+        self._earlier = LoaderPosition
 
-    def place(self, back: int = 0) -> Place:
+    def place(self, back: int = 0) -> LoaderPosition:
         """Return the place after the last value that was given, or `back` values before that."""
         used = self._size - (self._left if self._left >= 0 else operator.length_hint(self.iterator)) - back
-        return Place(self._epoch, self._after(used), self._steps + used) if used > 0 else self._earlier()
+        return LoaderPosition(self._epoch, self._after(used), self._steps + used) if used > 0 else self._earlier()
 
 
 class _Pass:
@@ -301,7 +308,7 @@ class _Pass:
     generator: "weakref.ref[Generator[Any, None, None]]"
 
     def __init__(self, *, follows_look: bool) -> None:
-        self.over, self.start, self.follows_look = False, Place(), follows_look
+        self.over, self.start, self.follows_look = False, LoaderPosition(), follows_look
         self.progress: _Progress | None = None
         self._because: str | None = None
         self._entered, self._pid = threading.RLock(), os.getpid()
@@ -335,10 +342,10 @@ class _Pass:
         yield from ()
 
 
-def _arrow_stages(recipe: Recipe) -> list[Stage]:
+def _arrow_stages(logical_plan: LogicalPlan) -> list[Stage]:
     """For batches that a function has turned into dicts."""
-    from headrace.streams.arrow import as_record_batch
+    from headrace.datasets.arrow import as_record_batch
 
-    if not recipe.batched() or isinstance(recipe.all_steps()[-1], Batch):
+    if not logical_plan.batched() or isinstance(logical_plan.all_steps()[-1], Batch):
         return []
     return [Stage("arrow", as_record_batch, memory=0, executor="inline", builtin=True)]

@@ -11,8 +11,12 @@ from typing import Any, Literal, Unpack
 
 from headrace.api.loader import Format, Loader
 from headrace.api.pickling import pickled_by_value
-from headrace.api.storage import warn_if_unused
+from headrace.api.storage_options import warn_if_unused
 from headrace.cluster.options import write_options
+from headrace.datasets.collate import rows_of
+from headrace.datasets.items import SequenceSource
+from headrace.datasets.logical_plan import Batch, LogicalPlan, Mixture, Pack, Pad, Step
+from headrace.datasets.ordering import Shard, Shuffle
 from headrace.engine.items import Indexed
 from headrace.engine.options import (
     Options,
@@ -26,12 +30,8 @@ from headrace.engine.options import (
 from headrace.engine.plan import Executor, Stage
 from headrace.engine.reports.report import Report
 from headrace.errors import UsageError, warn
-from headrace.host.objects.paths import locate
-from headrace.host.objects.urls import is_url
-from headrace.streams.collate import rows_of
-from headrace.streams.items import Items
-from headrace.streams.ordering import Shard, Shuffle
-from headrace.streams.recipe import Batch, Mixture, Pack, Pad, Recipe, Step
+from headrace.storage.objects.paths import locate
+from headrace.storage.objects.urls import is_url
 from headrace.units import parse_size
 
 
@@ -46,7 +46,7 @@ def items(sequence: Indexed) -> "Pipeline":
             f"items needs something with len() and indexing, which a {type(sequence).__name__} lacks. "
             "Pass list(...) of it."
         )
-    return Pipeline(Recipe(Items(sequence)))
+    return Pipeline(LogicalPlan(SequenceSource(sequence)))
 
 
 def mix(
@@ -63,13 +63,13 @@ def mix(
         raise UsageError("mix needs a list of pipelines, and one weight for each, as in mix([a, b], [0.7, 0.3]).")
     if not all(isinstance(each, numbers.Real) and 0 <= each < math.inf for each in shares) or not any(shares):
         raise UsageError(f"The weights are {shares}. Give numbers that are zero or more, and not all zero.")
-    recipes, kept = zip(
-        *((part._recipe, float(each)) for part, each in zip(parts, shares, strict=True) if each), strict=True
+    logical_plans, kept = zip(
+        *((part._logical_plan, float(each)) for part, each in zip(parts, shares, strict=True) if each), strict=True
     )
-    if len({recipe.batched() for recipe in recipes}) > 1:
+    if len({logical_plan.batched() for logical_plan in logical_plans}) > 1:
         raise UsageError("Some of these pipelines give batches and some give rows. Batch all of them, or the mix.")
     return Pipeline(
-        Recipe(Mixture(recipes, kept, whole_number(seed, "seed"), one_of(until, "until", ("first", "all"))))
+        LogicalPlan(Mixture(logical_plans, kept, whole_number(seed, "seed"), one_of(until, "until", ("first", "all"))))
     )
 
 
@@ -80,13 +80,13 @@ class Pipeline:
     Make one with `headrace.items`, `records`, `files` or `mix`.
     """
 
-    _recipe: Recipe
+    _logical_plan: LogicalPlan
     _loops: list[None] = field(default_factory=list, init=False)
 
     def shuffle(self, seed: int = 0, *, window: int | None = None) -> "Pipeline":
         """A new order each epoch. `window` is how many records are mixed at once where they lie in blocks."""
         window = None if window is None else whole_number(window, "window", least=1)
-        return Pipeline(self._recipe.shuffled(Shuffle(whole_number(seed, "seed"), window)))
+        return Pipeline(self._logical_plan.shuffled(Shuffle(whole_number(seed, "seed"), window)))
 
     def shard(
         self, rank: int | None = None, world: int | None = None, *, mode: Literal["train", "eval"] = "train"
@@ -101,7 +101,9 @@ class Pipeline:
             rank, world = whole_number(rank, "rank"), whole_number(world, "world", least=1)
             if rank >= world:
                 raise UsageError(f"rank is {rank} and world is {world}. Ranks count from 0 to {world - 1}.")
-        return Pipeline(self._recipe.sharded(Shard(rank, world, one_of(mode, "mode", ("train", "eval")) == "train")))
+        return Pipeline(
+            self._logical_plan.sharded(Shard(rank, world, one_of(mode, "mode", ("train", "eval")) == "train"))
+        )
 
     def batch(
         self,
@@ -130,13 +132,13 @@ class Pipeline:
 
     def pack(self, length: int, *, column: str) -> "Pipeline":
         """Joins the rows' tokens end to end, and cuts them into rows of `length`. What is left over is dropped."""
-        if self._recipe.batched():
+        if self._logical_plan.batched():
             raise UsageError("pack takes rows, not batches. Call it before batch, or after unbatch.")
         return self._then(Pack(whole_number(length, "length", least=1), column))
 
     def unbatch(self) -> "Pipeline":
         """The rows of each batch, as after a function that works on batches."""
-        if not self._recipe.batched():
+        if not self._logical_plan.batched():
             raise UsageError("unbatch needs batches. Call batch first.")
         return self._then(Stage("unbatch", rows_of, "flat_map", memory=0, executor="inline", builtin=True))
 
@@ -197,7 +199,7 @@ class Pipeline:
         self, *, format: Format = "numpy", device: Any = None, steps: int | None = None, **options: Unpack[RunArguments]
     ) -> Loader:
         """Something to iterate, epoch after epoch. With `steps`, each epoch gives exactly that many values."""
-        return Loader(self._recipe, Options.parse(options), format, device, steps)
+        return Loader(self._logical_plan, Options.parse(options), format, device, steps)
 
     def write(
         self,
@@ -223,7 +225,7 @@ class Pipeline:
             path = locate(path, storage_options)
         size, checked = None if shard_size is None else parse_size(shard_size, "shard_size"), write_options(options)
         tasks = None if tasks is None else whole_number(tasks, "tasks", least=1)
-        return write(self._recipe, path, size, checked, tasks, version=version)
+        return write(self._logical_plan, path, size, checked, tasks, version=version)
 
     def write_each(
         self,
@@ -235,14 +237,14 @@ class Pipeline:
     ) -> Report:
         """`save(value, path)` writes one output for each item, atomically. Run again, it does only what is left."""
         from headrace.api.each import write_each
-        from headrace.streams.stream import listed
+        from headrace.datasets.stream import listed
 
         checked = write_options(options)
-        inputs = [file for source, _ in self._recipe.sources() for file in source.files]
-        return write_each(listed(self._recipe, checked), template, save, checked, version=version, inputs=inputs)
+        inputs = [file for source, _ in self._logical_plan.sources() for file in source.files]
+        return write_each(listed(self._logical_plan, checked), template, save, checked, version=version, inputs=inputs)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._loops and any(ordering.shuffle for _, ordering in self._recipe.sources()):
+        if self._loops and any(ordering.shuffle for _, ordering in self._logical_plan.sources()):
             warn(
                 "Each loop over a shuffled pipeline runs epoch 0, so this one repeats the last one's order. "
                 "For a new order each time, make loader = pipeline.loader() once, and loop over that."
@@ -251,13 +253,13 @@ class Pipeline:
         return iter(self.loader())
 
     def __repr__(self) -> str:
-        return repr(self._recipe)
+        return repr(self._logical_plan)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickled_by_value(Pipeline, self._recipe)
+        return pickled_by_value(Pipeline, self._logical_plan)
 
     def _then(self, step: Step) -> "Pipeline":
-        return Pipeline(replace(self._recipe, steps=(*self._recipe.steps, step)))
+        return Pipeline(replace(self._logical_plan, steps=(*self._logical_plan.steps, step)))
 
     def _with(
         self,
@@ -281,7 +283,7 @@ class Pipeline:
             raise UsageError(f'Only a process can be stopped at a timeout. Leave out executor="{executor}".')
         if gpu_share(gpus) and executor in ("inline", "thread"):
             raise UsageError(f'A stage with gpus= runs in the process of its GPU. Leave out executor="{executor}".')
-        earlier = [step for step in self._recipe.all_steps() if isinstance(step, Stage)]
+        earlier = [step for step in self._logical_plan.all_steps() if isinstance(step, Stage)]
         stage = Stage(
             _unused_name(str(name) if name else _name_of(fn), earlier),
             fn,

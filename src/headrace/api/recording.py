@@ -11,23 +11,23 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from headrace.api.pickling import pickled_by_value
-from headrace.api.storage import warn_if_unused
+from headrace.api.storage_options import warn_if_unused
 from headrace.cluster.options import write_options
 from headrace.engine.options import Options, RunArguments, WriteArguments, one_of, positive_number, whole_number
 from headrace.engine.reports.report import Report
 from headrace.errors import UsageError, warn
-from headrace.host.objects.paths import locate, pinned
-from headrace.host.objects.urls import is_object, refuse_url, text_of
 from headrace.recordings import bridge, spatial_steps, steps
-from headrace.recordings.facts import Facts, sample_type
+from headrace.recordings.metadata import Metadata, sample_type
 from headrace.recordings.readers.candidate import Segment
 from headrace.recordings.readers.headerless import Described, open_array
 from headrace.recordings.readers.joining import is_about_a_gap, join
 from headrace.recordings.readers.opening import check_agrees, open_path
 from headrace.recordings.readers.zarr_tables import refuse_absent_chunks
 from headrace.recordings.sidecar import Encoding, FormatName
-from headrace.recordings.source import Source, SyncSource
+from headrace.recordings.source import SignalSource, SyncSource
 from headrace.recordings.timing import Gap
+from headrace.storage.objects.paths import locate, pinned
+from headrace.storage.objects.urls import is_object, refuse_url, text_of
 from headrace.units import count, format_seconds
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def recording(
     return Recording(join(parts, fill=fill))
 
 
-def _open(source: object, stream: str | None, segment: Segment, given: Described) -> Source:
+def _open(source: object, stream: str | None, segment: Segment, given: Described) -> SignalSource:
     if isinstance(source, (str, os.PathLike)):
         return open_path(_path(source), stream, segment, given)
     if isinstance(source, Recording):
@@ -123,80 +123,80 @@ def _path(path: "str | os.PathLike[str]", storage_options: Mapping[str, Any] | N
 class Recording:
     """Lazy, immutable and picklable: each step returns a new recording. Make one with `headrace.recording`."""
 
-    def __init__(self, source: Source, applied: tuple[steps.Step, ...] = ()) -> None:
+    def __init__(self, source: SignalSource, applied: tuple[steps.Step, ...] = ()) -> None:
         self._source, self._steps = source, applied
-        self._facts: Facts = applied[-1].after if applied else source.facts
+        self._metadata: Metadata = applied[-1].after if applied else source.metadata
         self._compiled: Chain | None = None
 
     @property
     def rate(self) -> float:
         """In Hz."""
-        return self._facts.rate
+        return self._metadata.rate
 
     @property
     def samples(self) -> int:
-        return self._facts.samples
+        return self._metadata.samples
 
     @property
     def channels(self) -> int:
         """How many there are, sync channels aside."""
-        return self._facts.channels
+        return self._metadata.channels
 
     @property
     def channel_ids(self) -> list[str]:
-        return list(self._facts.channel_ids)
+        return list(self._metadata.channel_ids)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._facts.dtype
+        return self._metadata.dtype
 
     @property
     def gains(self) -> NDArray[np.float64] | None:
         """In µV per bit. This and the next four are None where the source does not say."""
-        return self._facts.gains
+        return self._metadata.gains
 
     @property
     def offsets(self) -> NDArray[np.float64] | None:
         """The µV that a sample of zero stands for, so that µV are `samples * gains + offsets`."""
-        return self._facts.offsets
+        return self._metadata.offsets
 
     @property
     def sample_shifts(self) -> NDArray[np.float64] | None:
         """How late each channel is sampled, in samples. Zero after `phase_shift()`."""
-        return self._facts.sample_shifts
+        return self._metadata.sample_shifts
 
     @property
     def positions(self) -> NDArray[np.float64] | None:
         """In µm, as (channels, 2)."""
-        return self._facts.positions
+        return self._metadata.positions
 
     @property
     def shanks(self) -> NDArray[np.int64] | None:
-        return self._facts.shanks
+        return self._metadata.shanks
 
     @property
     def start_time(self) -> float:
         """The time of the first sample, in seconds on the acquisition's clock. A source with no clock starts at 0."""
-        return self._facts.start_time or 0.0
+        return self._metadata.start_time or 0.0
 
     def times(self, start: int | None = 0, stop: int | None = None) -> NDArray[np.float64]:
         """Return the time of each of these samples, in seconds on the acquisition's clock."""
-        return self._facts.times(*steps.sample_range(self._facts, start, stop))
+        return self._metadata.times(*steps.sample_range(self._metadata, start, stop))
 
     @property
     def gaps(self) -> list[Gap]:
         """The `(start, stop)` in seconds of each time in which no samples were recorded."""
-        return self._facts.gaps
+        return self._metadata.gaps
 
     @property
     def periods(self) -> dict[str, list[tuple[int, int]]]:
         """The ranges of samples that were "filled", "blanked" or "clipped". The last two are known once written."""
-        return {kind: list(self._facts.periods.get(kind, ())) for kind in ("blanked", "clipped", "filled")}
+        return {kind: list(self._metadata.periods.get(kind, ())) for kind in ("blanked", "clipped", "filled")}
 
     @property
     def sync(self) -> "Recording | None":
         """The sync channels over the same samples, unfiltered. None where there are none."""
-        if not self._facts.sync_ids:
+        if not self._metadata.sync_ids:
             return None
         timed = [step for step in self._steps if isinstance(step, (steps.Slicing, steps.Decimating))]
         is_decimated = any(isinstance(step, steps.Decimating) for step in timed)
@@ -211,21 +211,21 @@ class Recording:
 
     def bandpass(self, low: float, high: float, order: int = 5) -> "Recording":
         """A Butterworth filter, run forwards and backwards so that it shifts no phase. Frequencies are in Hz."""
-        return self._then(steps.butterworth(self._facts, "bandpass", (low, high), order))
+        return self._then(steps.butterworth(self._metadata, "bandpass", (low, high), order))
 
     def highpass(self, freq: float, order: int = 5) -> "Recording":
-        return self._then(steps.butterworth(self._facts, "highpass", (freq,), order))
+        return self._then(steps.butterworth(self._metadata, "highpass", (freq,), order))
 
     def lowpass(self, freq: float, order: int = 5) -> "Recording":
-        return self._then(steps.butterworth(self._facts, "lowpass", (freq,), order))
+        return self._then(steps.butterworth(self._metadata, "lowpass", (freq,), order))
 
     def notch(self, freq: float, q: float = 30) -> "Recording":
         """Removes a band `freq / q` wide, forwards and backwards."""
-        return self._then(steps.notch(self._facts, freq, q))
+        return self._then(steps.notch(self._metadata, freq, q))
 
     def phase_shift(self, shifts: ArrayLike | None = None) -> "Recording":
         """Delays each channel by its shift in samples, by default `sample_shifts`, so that all are simultaneous."""
-        return self._then(steps.phase_shift(self._facts, shifts))
+        return self._then(steps.phase_shift(self._metadata, shifts))
 
     def reference(
         self,
@@ -239,8 +239,8 @@ class Recording:
         With `radius`, in µm, it is over the other channels within that distance, or in the ring `(inner, outer)`.
         """
         if radius is not None:
-            return self._then(spatial_steps.local_reference(self._facts, operator, by, radius))
-        return self._then(steps.reference(self._facts, operator, by))
+            return self._then(spatial_steps.local_reference(self._metadata, operator, by, radius))
+        return self._then(steps.reference(self._metadata, operator, by))
 
     def interpolate_bad_channels(
         self, bad: BadChannels = None, *, sigma: float | None = None, seed: int = 0
@@ -249,19 +249,19 @@ class Recording:
 
         The weights fall off over `sigma` µm, by default the distance between rows of contacts.
         """
-        return self._then(spatial_steps.interpolate_bad_channels(self._facts, bad, sigma, seed))
+        return self._then(spatial_steps.interpolate_bad_channels(self._metadata, bad, sigma, seed))
 
     def destripe(self, bad: BadChannels = None, *, highpass: float = 300, seed: int = 0) -> "Recording":
         """IBL's recipe: a high-pass, the phase shift, bad channels interpolated, and a high-pass along each shank."""
-        return self._then(spatial_steps.destripe(self._facts, bad, highpass, seed))
+        return self._then(spatial_steps.destripe(self._metadata, bad, highpass, seed))
 
     def whiten(self, radius: float | None = None, *, scale: float = 1, seed: int = 0) -> "Recording":
         """Decorrelates all channels, or each from those within `radius` µm. The noise then has the size `scale`."""
-        return self._then(spatial_steps.whiten(self._facts, radius, scale, seed))
+        return self._then(spatial_steps.whiten(self._metadata, radius, scale, seed))
 
     def decimate(self, factor: int, *, antialias: bool = True) -> "Recording":
         """Keeps every `factor`-th sample, after a low-pass at the new Nyquist frequency."""
-        return self._then(steps.decimate(self._facts, factor, antialias))
+        return self._then(steps.decimate(self._metadata, factor, antialias))
 
     def blank_saturation(
         self, level: float | None = None, *, jump: float | None = None, proportion: float = 0.2
@@ -271,22 +271,22 @@ class Recording:
         It looks at the source's samples, wherever it stands among the steps. The default level is the ADC's limit.
         A change of `jump` from one sample to the next counts too.
         """
-        return self._then(spatial_steps.blank_saturation(self._source.facts, self._steps, level, jump, proportion))
+        return self._then(spatial_steps.blank_saturation(self._source.metadata, self._steps, level, jump, proportion))
 
     def with_probe(self, probe: Any, shanks: ArrayLike | None = None) -> "Recording":
         """Say where the channels are: `(channels, 2)` in µm, or a probeinterface `Probe` or `ProbeGroup`.
 
         A path may name probeinterface's JSON, Kilosort's `.mat` or JSON, or a `.prb` file, which is never run.
         """
-        return self._then(*spatial_steps.with_probe(self._facts, probe, shanks))
+        return self._then(*spatial_steps.with_probe(self._metadata, probe, shanks))
 
     def select(self, indices: ArrayLike | builtins.slice) -> "Recording":
         """These channels, in this order: indices, ids, a slice or a mask."""
-        return self._then(steps.select(self._facts, indices))
+        return self._then(steps.select(self._metadata, indices))
 
     def slice(self, start: int | None = 0, stop: int | None = None) -> "Recording":
         """In samples. Earlier steps still see what lies outside it, and later ones do not."""
-        return self._then(steps.slice_samples(self._facts, start, stop))
+        return self._then(steps.slice_samples(self._metadata, start, stop))
 
     def astype(self, dtype: DTypeLike, *, gain: float | None = None) -> "Recording":
         """Change the samples' type. To an integer type it rounds, half to even, and saturates.
@@ -295,8 +295,8 @@ class Recording:
         With `gain`, the samples are scaled to that many µV per bit.
         """
         if gain is None:
-            steps.check_rounding(self._facts, self._steps, dtype)
-        return self._then(steps.astype(self._facts, dtype, gain))
+            steps.check_rounding(self._metadata, self._steps, dtype)
+        return self._then(steps.astype(self._metadata, dtype, gain))
 
     def map(
         self, fn: Callable[[NDArray[np.float32]], ArrayLike], margin: int = 0, *, version: object = None
@@ -305,7 +305,7 @@ class Recording:
 
         `version` stands in for the function's code in the job's fingerprint.
         """
-        return self._then(steps.map_blocks(self._facts, fn, margin, version))
+        return self._then(steps.map_blocks(self._metadata, fn, margin, version))
 
     def split_by_shank(self) -> dict[int, "Recording"]:
         if self.shanks is None:
@@ -314,7 +314,9 @@ class Recording:
 
     def detect_bad_channels(self, *, seed: int = 0, **options: Unpack[RunArguments]) -> dict[str, str]:
         """The ids of the bad channels, each with its label: "dead", "noise" or "out" (of the brain)."""
-        step = steps.Step("detect_bad_channels()", self._facts, fit=spatial_steps.bad_channels(self._facts, None, seed))
+        step = steps.Step(
+            "detect_bad_channels()", self._metadata, fit=spatial_steps.bad_channels(self._metadata, None, seed)
+        )
         return dict(self._then(step).fitted(**options)[-1]["bad_channels"])
 
     def fitted(self, **options: Unpack[RunArguments]) -> list[dict[str, Any]]:
@@ -326,7 +328,7 @@ class Recording:
         """The same values as these rows of the written file."""
         from headrace.recordings import reading
 
-        return reading.read(self._chain(), *steps.sample_range(self._facts, start, stop), Options.parse(options))
+        return reading.read(self._chain(), *steps.sample_range(self._metadata, start, stop), Options.parse(options))
 
     def events(
         self, line: int | str | None = None, *, threshold: float | None = None, **options: Unpack[RunArguments]
@@ -341,7 +343,7 @@ class Recording:
         if line is not None and not isinstance(line, str):
             line = whole_number(line, "line")
         found, rate = edges.events_of(self._chain(), line, threshold, Options.parse(options))
-        return events.as_table(found, rate, self._source.facts.start_time or 0.0)
+        return events.as_table(found, rate, self._source.metadata.start_time or 0.0)
 
     def write(
         self,
@@ -397,7 +399,7 @@ class Recording:
         write_preview(self._unprocessed()._chain(), self._chain(), _path(path), options)
 
     def _unprocessed(self) -> "Recording":
-        return Recording(self._source, tuple(steps.unprocessed(self._source.facts, self._steps)))
+        return Recording(self._source, tuple(steps.unprocessed(self._source.metadata, self._steps)))
 
     def _then(self, *added: steps.Step) -> "Recording":
         return Recording(self._source, (*self._steps, *added))

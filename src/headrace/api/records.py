@@ -9,12 +9,12 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.api.pipeline import Pipeline
-from headrace.api.storage import warn_if_unused
+from headrace.api.storage_options import warn_if_unused
+from headrace.datasets.logical_plan import LogicalPlan
 from headrace.errors import UsageError
-from headrace.host.objects.urls import refuse_url, text_of
-from headrace.streams.recipe import Recipe
-from headrace.tables.finding import Found, find
-from headrace.tables.formats.live import is_dataset, runs_code
+from headrace.formats.live import is_dataset, runs_code
+from headrace.storage.objects.urls import refuse_url, text_of
+from headrace.tables.discovery import Found, find
 from headrace.tables.source import Records, TransformedRecords
 
 
@@ -46,13 +46,13 @@ def records(
         if runs_code(source, columns):
             if cache is not None:
                 raise UsageError("This data set transforms or decodes each row as it is read. Leave out cache=.")
-            return Pipeline(Recipe(TransformedRecords(source, columns)))
+            return Pipeline(LogicalPlan(TransformedRecords(source, columns)))
     elif not isinstance(source, (pa.Table, pa.RecordBatch)):
         source = _files(source, storage_options)
         if source.kind == "arrayrecord" and columns:
             raise UsageError("An ArrayRecord file holds bytes, and has no columns. Leave out columns=.")
     kept = "memory" if cache == "memory" else None if cache is None else Path(cache).expanduser().absolute()
-    return Pipeline(Recipe(Records(source, columns, kept)))
+    return Pipeline(LogicalPlan(Records(source, columns, kept)))
 
 
 def _files(source: Any, storage_options: Mapping[str, Any] | None) -> Found:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, Unpack
 
 from headrace.api.recording import Recording, _path
-from headrace.api.storage import warn_if_unused
+from headrace.api.storage_options import warn_if_unused
 from headrace.cluster.options import write_options
 from headrace.engine.options import Options, WriteArguments
 from headrace.engine.reports.report import Report

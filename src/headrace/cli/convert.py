@@ -2,7 +2,7 @@
 
 import argparse
 
-from headrace.cli.shared import add_run_arguments, positive, run_options
+from headrace.cli.arguments import add_run_arguments, positive, run_options
 from headrace.errors import UsageError
 from headrace.units import parse_size
 
@@ -36,6 +36,6 @@ def run(given: argparse.Namespace) -> int:
     if given.shuffle is not None:
         pipeline = pipeline.shuffle(given.shuffle)
     shard_bytes = None if given.shard_size is None else parse_size(given.shard_size, "--shard-size")
-    report = write(pipeline._recipe, output, shard_bytes, run_options(given), given.tasks)
+    report = write(pipeline._logical_plan, output, shard_bytes, run_options(given), given.tasks)
     print(report.to_json() if given.json else report)
     return 0

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from headrace.errors import UsageError
-from headrace.host.objects.urls import refuse_url
+from headrace.storage.objects.urls import refuse_url
 
 SUMMARY = "Say what CPUs, memory and GPUs this job really has, and how fast its transport and a folder's storage are."
 
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> int:
-    from headrace.explain.doctor.checkup import check, describe
+    from headrace.diagnostics.doctor.report import check, describe
 
     if not 0 <= given.seconds <= 3600:
         raise UsageError(f"--seconds is {given.seconds}. Give a number from 0 to 3600.")

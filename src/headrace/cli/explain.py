@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from headrace.errors import HeadraceError, UsageError
-from headrace.host.objects.urls import refuse_url
+from headrace.storage.objects.urls import refuse_url
 from headrace.units import parse_duration, printable
 
 SUMMARY = "Run a Python command unchanged, and say why it is slow and what the fix would gain."
@@ -40,34 +40,34 @@ def _duration(text: str) -> float:
 
 
 def run(given: argparse.Namespace) -> int:
-    from headrace.host import procfs
+    from headrace.system import procfs
 
     if not procfs.available():
         raise HeadraceError("explain reads /proc, which only Linux has. Run it on Linux, or under WSL 2.")
     _check_outputs([name for name in (given.json, given.html, given.trace) if name is not None], given.words)
 
-    from headrace.explain.launch import CannotStart, watch
+    from headrace.diagnostics.launch import CannotStart, watch
 
     try:
-        watched = watch(given.words, given.seconds, lambda: importlib.import_module("headrace.explain.reporting"))
+        watched = watch(given.words, given.seconds, lambda: importlib.import_module("headrace.diagnostics.reporting"))
     except CannotStart as error:
         print(printable(f"headrace: error: {error}"), file=sys.stderr)
         return error.exit_code
 
     import json
 
-    from headrace.explain import reporting
-    from headrace.explain.judging import judge
-    from headrace.pages.saving import save
+    from headrace.diagnostics import reporting
+    from headrace.diagnostics.ranking import judge
+    from headrace.engine.pages.saving import save
 
     judgement = judge(watched.history)
     try:
         if given.json:
             save(given.json, json.dumps(reporting.to_json(watched, judgement), indent=2).encode() + b"\n")
         if given.html or given.trace:
-            from headrace.explain.page import to_page
-            from headrace.pages.html import save_html
-            from headrace.pages.perfetto import save_trace
+            from headrace.diagnostics.page import to_page
+            from headrace.engine.pages.html import save_html
+            from headrace.engine.pages.perfetto import save_trace
 
             page = to_page(watched, judgement)
             for name, write in ((given.html, save_html), (given.trace, save_trace)):

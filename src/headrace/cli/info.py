@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from headrace.cli.shared import add_input_arguments, input_options
+from headrace.cli.arguments import add_input_arguments, input_options
 from headrace.errors import HeadraceError, InputError
 from headrace.units import count, format_seconds, format_size, printable
 
@@ -18,12 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> int:
-    from headrace.host.objects.paths import locate, pinned
+    from headrace.storage.objects.paths import locate, pinned
 
     options, path = input_options(given), pinned(locate(given.path))
     choices = _choices(path, given.stream, given.segment)
     if not choices and not any(value is not None for value in options.values()) and _holds_records(path):
-        from headrace.tables.describing import describe, in_words
+        from headrace.tables.info import describe, in_words
 
         described = describe(path)
         print(json.dumps(described, indent=2) if given.json else printable(in_words(described)))
@@ -45,7 +45,7 @@ def run(given: argparse.Namespace) -> int:
 
 def _holds_records(path: Path) -> bool:
     from headrace.recordings.readers.outputs import find_output
-    from headrace.tables.finding import looks_like_records
+    from headrace.tables.discovery import looks_like_records
 
     return looks_like_records(path) and not (path.exists() and find_output(path))
 
@@ -71,8 +71,8 @@ def _describe(path: Path, options: dict[str, Any]) -> dict[str, Any]:
     from headrace.recordings.readers.outputs import find_output
 
     opened = recording(path, **options)
-    described = {"name": opened._source.name, "seconds": opened.samples / opened.rate, **opened._facts.to_json()}
-    probe, described["gaps"] = described["probe"], opened._facts.gaps
+    described = {"name": opened._source.name, "seconds": opened.samples / opened.rate, **opened._metadata.to_json()}
+    probe, described["gaps"] = described["probe"], opened._metadata.gaps
     described["probe"] = probe and probe.get("annotations", {}).get("model_name")
     if output := find_output(path):
         described |= output[1].provenance._asdict()

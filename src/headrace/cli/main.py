@@ -12,7 +12,7 @@ from typing import Any
 from headrace._version import __version__
 from headrace.cli import convert, demo, doctor, explain, info, preprocess, status, submit
 from headrace.errors import HeadraceError, UsageError
-from headrace.host.termination import Terminated, leaving_in_time
+from headrace.system.termination import Terminated, leaving_in_time
 from headrace.units import printable
 
 

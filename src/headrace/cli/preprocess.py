@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from headrace.cli.arguments import SAMPLE_TYPES, add_input_arguments, add_run_arguments, input_options, run_options
 from headrace.cli.recipe import Call, parse_call, read_recipe
-from headrace.cli.shared import SAMPLE_TYPES, add_input_arguments, add_run_arguments, input_options, run_options
 from headrace.errors import UsageError
 from headrace.units import printable
 

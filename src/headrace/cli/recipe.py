@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from headrace.engine.documents import INTEGER, NUMBER, Format, Misfit, check_depth, checked
 from headrace.errors import InputError, UsageError
+from headrace.storage.documents import INTEGER, NUMBER, Format, Misfit, check_depth, checked
 from headrace.units import format_size
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def _for_part(name: str, value: Any, part: "Recording", whole: "Recording") -> A
     if name == "indices":
         return [each for each in whole.select(value).channel_ids if each in own]
     if name == "bad" and value is not None:
-        found = spatial_steps.bad_channels(whole._facts, value, 0).found or {}
+        found = spatial_steps.bad_channels(whole._metadata, value, 0).found or {}
         return {each: label for each, label in found["bad_channels"].items() if each in own}
     if name in ("shifts", "by") and isinstance(value, (list, tuple)):
         if len(value) != whole.channels:

@@ -5,13 +5,13 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from headrace.errors import InputError
-from headrace.host.objects.urls import is_object
+from headrace.storage.objects.urls import is_object
 from headrace.units import count, printable
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from headrace.engine.outputs.ownership import Owner
+    from headrace.checkpoint.leases import Owner
     from headrace.engine.parts import Missing
     from headrace.filesets.status import Standing
 
@@ -24,12 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> int:
-    from headrace.engine.outputs.staging import SUFFIX
-    from headrace.engine.outputs.status import unfinished_work
+    from headrace.checkpoint.staging import SUFFIX
+    from headrace.checkpoint.status import unfinished_work
     from headrace.filesets.status import standings
-    from headrace.host.objects.paths import locate, pinned, resolved
     from headrace.recordings.readers.outputs import find_output
     from headrace.recordings.sidecar import find_damage
+    from headrace.storage.objects.paths import locate, pinned, resolved
     from headrace.tables.sidecar import read_sidecar
 
     path = resolved(locate(given.path.replace("{shard}", "00000")))
@@ -78,7 +78,7 @@ def run(given: argparse.Namespace) -> int:
 
 def _outputs_within(folder: "Path") -> str:
     """Records are read by their folder, so that is what people name here too."""
-    from headrace.engine.outputs.staging import SUFFIX
+    from headrace.checkpoint.staging import SUFFIX
     from headrace.tables.sidecar import sidecar_of
 
     entries = set(folder.iterdir())

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from headrace.cli.shared import positive
+from headrace.cli.arguments import positive
 from headrace.errors import HeadraceError, OutputError, UsageError
-from headrace.host.objects.urls import refuse_url
+from headrace.storage.objects.urls import refuse_url
 from headrace.units import count, parse_duration, parse_size, printable
 
 if TYPE_CHECKING:
-    from headrace.cluster.batch import JobArray, Scheduler
+    from headrace.cluster.job_array import BatchScheduler, JobArray
 
 SUMMARY = "Run a command as a job array on Slurm or SGE, each task doing one part."
 _LEAST_MEMORY = 10_000_000  # Python alone needs more.
@@ -77,8 +77,8 @@ def _memory(text: str) -> int:
 
 
 def run(given: argparse.Namespace) -> int:
-    from headrace.cli.submitted import in_parts
-    from headrace.cluster.batch import JobArray, quoted
+    from headrace.cli.array_task import in_parts
+    from headrace.cluster.job_array import JobArray, quoted
 
     refuse_url(given.logs, "--logs")
     scheduler = _scheduler(given)
@@ -120,7 +120,7 @@ def run(given: argparse.Namespace) -> int:
     return 0
 
 
-def _scheduler(given: argparse.Namespace) -> "Scheduler":
+def _scheduler(given: argparse.Namespace) -> "BatchScheduler":
     from headrace.cluster.sge import GridEngine
     from headrace.cluster.slurm import Slurm
 

@@ -19,12 +19,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from headrace.cluster.backlog import Backlog, next_group
+from headrace.engine.cluster_protocol import Errand
 from headrace.engine.options import Options
-from headrace.engine.sharing import Errand
 from headrace.engine.trace import Delegated, Trace
 from headrace.engine.workers.base import describe
 from headrace.errors import HeadraceError, StageError, UsageError
-from headrace.extras import need
+from headrace.system.extras import need
 from headrace.units import format_size
 
 _ROLL_SECONDS = 0.5  # Between looks at which workers there are.
@@ -47,9 +47,9 @@ class DaskCluster:
             raise UsageError(f"cluster is {given!r:.80}. Give a scheduler's address, or a client that is not async.")
         self._given = given
 
-    def run(self, errand: Errand, positions: Sequence[int], options: Options, trace: Trace) -> None:
+    def run(self, remote_task: Errand, positions: Sequence[int], options: Options, trace: Trace) -> None:
         with self._client() as client:
-            _Coordinator(client, errand, positions, options, trace).run()
+            _Coordinator(client, remote_task, positions, options, trace).run()
 
     @contextlib.contextmanager
     def _client(self) -> Iterator[Any]:
@@ -75,25 +75,27 @@ class _Worker:
     hosting: bool = False
     dismissed: bool = False
     groups: list[range] = dataclasses.field(default_factory=list)
-    appetite: int = 0
+    memory_estimate: int = 0
     rate: float = 0.0
     heard: float = 0.0
     fresh: int = 0  # Positions that have ended since then.
 
 
 class _Coordinator:
-    def __init__(self, client: Any, errand: Errand, positions: Sequence[int], options: Options, trace: Trace) -> None:
-        from headrace.cluster import errands, packing
+    def __init__(
+        self, client: Any, remote_task: Errand, positions: Sequence[int], options: Options, trace: Trace
+    ) -> None:
+        from headrace.cluster import remote_tasks, serialization
 
-        self._client, self._errands, self._trace, self._positions = client, errands, trace, positions
+        self._client, self._remote_tasks, self._trace, self._positions = client, remote_tasks, trace, positions
         self._options = dataclasses.replace(options, part=None, cluster=None, progress=False, whole_process=False)
-        self._parcel = packing.pack(errand.again)
-        inputs = errand.inputs
+        self._parcel = serialization.pack(remote_task.again)
+        inputs = remote_task.inputs
         some = [inputs[at] for at in range(0, len(inputs), max(1, len(inputs) // _INPUTS_LOOKED_AT))]
-        seen = {path.absolute(): glimpse for path in some if (glimpse := errands.glimpse(path))}
+        seen = {path.absolute(): glimpse for path in some if (glimpse := remote_tasks.glimpse(path))}
         place = os.getcwd(), list(map(os.path.abspath, sys.path)), not all(path.is_absolute() for path in some)
-        self._sight = errands.Sight(errands.versions(), errand.marker, errand.output, seen, *place)
-        self._backlog, self._undone = Backlog(len(positions), in_order=errand.in_order), len(positions)
+        self._sight = remote_tasks.Sight(remote_tasks.versions(), remote_task.marker, remote_task.output, seen, *place)
+        self._backlog, self._undone = Backlog(len(positions), in_order=remote_task.in_order), len(positions)
         self._workers: dict[str, _Worker] = {}
         self._asked: dict[str, tuple[Any, _Worker | None, Callable[[Any], None]]] = {}  # By the future's key.
         self._answers: queue.SimpleQueue[str] = queue.SimpleQueue()
@@ -128,7 +130,7 @@ class _Coordinator:
             self._lose(self._workers[address])
         for address in present.keys() - self._workers.keys() if self._undone else ():
             worker = self._workers[address] = _Worker(address, self._options.cpus or present[address])
-            self._ask(worker, functools.partial(self._looked, worker), self._errands.look, self._sight)
+            self._ask(worker, functools.partial(self._looked, worker), self._remote_tasks.look, self._sight)
         if not self._asked and not self._workers and self._undone:
             self._ask(None, lambda _: None, os.getpid)  # A cluster that adapts starts its first worker for any task.
         if not self._undone or any(worker.token for worker in self._workers.values()):
@@ -153,14 +155,16 @@ class _Coordinator:
 
     def _send_group(self, worker: _Worker, fair: float) -> bool:
         held = sum(map(len, worker.groups))
-        size = next_group(held=held, cpus=worker.cpus, appetite=worker.appetite, rate=worker.rate, fair=fair)
+        size = next_group(
+            held=held, cpus=worker.cpus, memory_estimate=worker.memory_estimate, rate=worker.rate, fair=fair
+        )
         if not size or not self._has(worker) or not (group := self._backlog.take(worker.token, size)):
             return False
         worker.groups.append(group)
         if not worker.hosting and not self._start_engine(worker):
             return False
         positions, served = self._positions[group.start : group.stop], functools.partial(self._served, worker, group)
-        self._ask(worker, served, self._errands.serve, worker.token, worker.turns, positions, int(fair) - held)
+        self._ask(worker, served, self._remote_tasks.serve, worker.token, worker.turns, positions, int(fair) - held)
         worker.turns += 1
         return True
 
@@ -179,13 +183,13 @@ class _Coordinator:
                     f"{describe(error)}. Run the driver where it can reach the workers, or keep that data in a file."
                 ) from error
         worker.hosting, worker.heard, hosted = True, time.monotonic(), functools.partial(self._hosted, worker)
-        self._ask(worker, hosted, self._errands.host, worker.token, parcel, self._options, self._sight)
+        self._ask(worker, hosted, self._remote_tasks.host, worker.token, parcel, self._options, self._sight)
         return True
 
     def _dismiss(self, worker: _Worker, *, at_once: bool) -> None:
         worker.dismissed = True
         if worker.hosting:
-            self._ask(worker, lambda _: None, self._errands.dismiss, worker.token, at_once)
+            self._ask(worker, lambda _: None, self._remote_tasks.dismiss, worker.token, at_once)
 
     def _ask(self, worker: _Worker | None, then: Callable[[Any], None], function: Any, *arguments: Any) -> None:
         key, answers = f"headrace-{function.__name__}-{os.urandom(8).hex()}", self._answers
@@ -250,7 +254,7 @@ class _Coordinator:
             return
         worker.groups.remove(group)
         self._undone -= len(group)
-        worker.appetite, worker.fresh = served.appetite, worker.fresh + len(group)
+        worker.memory_estimate, worker.fresh = served.memory_estimate, worker.fresh + len(group)
         if (seconds := time.monotonic() - worker.heard) > 0.1:
             worker.rate, worker.heard, worker.fresh = worker.fresh / seconds, worker.heard + seconds, 0
         for event in (*pickle.loads(served.failures), *served.ended):

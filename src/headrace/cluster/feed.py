@@ -11,17 +11,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from headrace.engine.cluster_protocol import Collect
 from headrace.engine.options import Options
 from headrace.engine.plan import Failure, Plan, Task, Work
 from headrace.engine.runner import Run
-from headrace.engine.sharing import Collect
 from headrace.engine.trace import TaskEnded, Trace
 from headrace.errors import OutputError
-from headrace.host import fresh
+from headrace.storage import revalidation
 
 
 @dataclasses.dataclass
-class Group:
+class PositionGroup:
     left: int
     ended: list[TaskEnded] = dataclasses.field(default_factory=list)
     failures: list[Failure] = dataclasses.field(default_factory=list)
@@ -30,10 +30,10 @@ class Group:
 
 class _Place(NamedTuple):
     position: int  # In the job's plan.
-    group: Group
+    group: PositionGroup
 
 
-class Feed:
+class WorkerFeed:
     """The engine's `Share`, and the `Plan` of its run."""
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class Feed:
         self._checked = -math.inf
         self._error: BaseException | None = None
         self._lock = threading.Lock()
-        self._waiting: dict[int, tuple[Sequence[int], Group]] = {}  # For the run to begin, or for their turn.
+        self._waiting: dict[int, tuple[Sequence[int], PositionGroup]] = {}  # For the run to begin, or for their turn.
         self._turn = 0
         self._places: dict[int, _Place] = {}
         self._starts: dict[str, int] = {}  # By task.
@@ -54,7 +54,7 @@ class Feed:
         self._expect: Callable[[Sequence[int]], None]
 
     @property
-    def appetite(self) -> int:
+    def memory_estimate(self) -> int:
         return self._run.window if self._run else 0
 
     @property
@@ -62,9 +62,9 @@ class Feed:
         """Whether the run has done all that it can of what has come."""
         return bool(self._run) and not self._places
 
-    def add(self, turn: int, positions: Sequence[int], coming: int) -> Group:
+    def add(self, turn: int, positions: Sequence[int], coming: int) -> PositionGroup:
         """Groups begin in their turn, however they arrive. `coming` is about how many more this worker will get."""
-        group = Group(len(positions))
+        group = PositionGroup(len(positions))
         with self._lock:
             if self._stopped:
                 group.over.set()
@@ -92,7 +92,7 @@ class Feed:
     def check(self, within: float = 1.0) -> None:
         """Storage is not asked twice `within` that many seconds."""
         if self.marker and (now := time.monotonic()) - self._checked > within:
-            if not fresh.exists(self.marker):
+            if not revalidation.exists(self.marker):
                 self.end(OutputError(f"Another run has taken over {self.marker.parent}, or its work was removed."))
             self._checked = now
         if self._error:

@@ -9,7 +9,7 @@ from typing import Any
 from headrace.engine.options import Options
 from headrace.engine.parts import MOST_PARTS, Part
 from headrace.errors import UsageError
-from headrace.host.batch import array_part
+from headrace.system.batch_schedulers import array_part
 
 
 def write_options(given: Mapping[str, Any]) -> Options:

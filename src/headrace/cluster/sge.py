@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from headrace.cluster.batch import WARNING_SECONDS, JobArray, Scheduler, clock, mebibytes, plain, quoted
-from headrace.host.batch import MEMORY
+from headrace.cluster.job_array import WARNING_SECONDS, BatchScheduler, JobArray, clock, mebibytes, plain, quoted
+from headrace.system.batch_schedulers import MEMORY
 
 
 @dataclass(frozen=True)
-class GridEngine(Scheduler):
+class GridEngine(BatchScheduler):
     """Each site chooses these two names."""
 
     parallel_environment: str = "smp"

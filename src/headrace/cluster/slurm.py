@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from headrace.cluster.batch import WARNING_SECONDS, JobArray, Scheduler, clock, mebibytes, plain
+from headrace.cluster.job_array import WARNING_SECONDS, BatchScheduler, JobArray, clock, mebibytes, plain
 
 _SHORT_JOB = 600  # Seconds. The warning may come a minute early, so a shorter job has only the SIGTERM at its limit.
 _VARIABLES = {
@@ -21,7 +21,7 @@ _VARIABLES = {
 }
 
 
-class Slurm(Scheduler):
+class Slurm(BatchScheduler):
     name, prefix, index, first = "slurm", "#SBATCH", "SLURM_ARRAY_TASK_ID", 0
     submitter, canceller = ("sbatch", "--parsable"), "scancel"
 

@@ -13,7 +13,7 @@ from headrace.engine.scheduler import Piece
 from headrace.engine.trace import MemorySeen, Trace
 from headrace.engine.workers.base import Outcome, is_class_stage
 from headrace.errors import BudgetError
-from headrace.host.process import Footprint, footprint, freed_memory, release_freed_memory, release_thread_heap
+from headrace.system.process import Footprint, footprint, freed_memory, release_freed_memory, release_thread_heap
 from headrace.units import format_size
 
 _OURS = 4_000_000  # Threads' stacks and the engine's own objects.

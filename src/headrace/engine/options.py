@@ -8,11 +8,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
+from headrace.engine.cluster_protocol import Cluster, Share
 from headrace.engine.parts import Part
-from headrace.engine.sharing import Cluster, Share
 from headrace.engine.trace import Trace
 from headrace.errors import UsageError
-from headrace.host.limits import cpu_limit, memory_limit
+from headrace.system.limits import cpu_limit, memory_limit
 from headrace.units import count, format_size, parse_size
 
 _CHOSEN = {  # Options of other libraries, which people bring with them.

@@ -8,9 +8,9 @@ import traceback
 from headrace.engine.budget import Budget
 from headrace.engine.gpus.slots import GpuSlots
 from headrace.engine.plan import Chunk, Work
+from headrace.engine.pool_manager import PoolManager
 from headrace.engine.scheduler import INLINE, Job, Scheduler
 from headrace.engine.sizes import size_of_all
-from headrace.engine.staffing import Staffing
 from headrace.engine.trace import JobEnded
 from headrace.engine.tuner import Tuner
 from headrace.engine.workers.base import Outcome
@@ -20,10 +20,10 @@ class Outcomes:
     """Every method is called under the run's lock."""
 
     def __init__(
-        self, work: Work, scheduler: Scheduler, budget: Budget, tuner: Tuner, staffing: Staffing, gpus: GpuSlots
+        self, work: Work, scheduler: Scheduler, budget: Budget, tuner: Tuner, pool_manager: PoolManager, gpus: GpuSlots
     ) -> None:
         self._work, self._scheduler, self._budget, self._tuner = work, scheduler, budget, tuner
-        self._staffing, self._gpus = staffing, gpus
+        self._pool_manager, self._gpus = pool_manager, gpus
         self._adapts = not work.fixed_grid or not all(stage.builtin for stage in work.stages)
 
     def sizes_of(self, parts: list[tuple[int, Chunk]], outcome: Outcome) -> list[int]:
@@ -39,7 +39,7 @@ class Outcomes:
         stage = job.stages.stop if chunk.keys else len(stages)
         pieces = 1
         if stage < len(stages) and stages[stage - 1].kind == "flat_map":
-            pieces = self._tuner.pieces(len(chunk.keys), stage, self._staffing.placements)
+            pieces = self._tuner.pieces(len(chunk.keys), stage, self._pool_manager.placements)
             pieces = max(pieces, math.ceil(len(chunk.keys) / self._budget.most_values(stage)))
         parts = [(stage, part) for part in chunk.split(pieces)]
         # Each of these is cut short again if need be, so their number need only be enough to share out.
@@ -54,10 +54,10 @@ class Outcomes:
         surprise = used - job.reserved
         if surprise > 0.05 * budget.total and self._scheduler.memory_held + surprise > budget.room:
             budget.report_overrun(job.stages, used)
-        changed = self._staffing.probed(job) or costs != budget.costs()
+        changed = self._pool_manager.probed(job) or costs != budget.costs()
         for stage, timing in zip(job.stages, event.timings, strict=False):
             if self._scheduler.demands[stage] == job.demand:  # Or else the stage has moved since.
-                changed |= self._tuner.stages[stage].observe(timing, event, self._staffing.widths[stage], left)
+                changed |= self._tuner.stages[stage].observe(timing, event, self._pool_manager.widths[stage], left)
         for stage in job.stages if borrowed and self._gpus.devices else ():  # All of them, so that they stay together.
             changed |= self._tuner.stages[stage].borrows(len(self._gpus.devices), left)
         if self._scheduler.demands[job.stages.start] == job.demand:

@@ -23,8 +23,8 @@ from contextvars import ContextVar
 from pathlib import Path, PurePath
 from typing import Any, Literal, NamedTuple
 
+from headrace.checkpoint.inputs import paths_in
 from headrace.engine.code import is_library, is_standard
-from headrace.engine.outputs.inputs import paths_in
 
 # Maps "file:PATH", "folder:PATH" (its names), "tree:PATH" (all below it), "glob:PATTERN", "variable:NAME" (or
 # "variable:PREFIX*") or "package:NAME" to what was observed of it. For "protected:PATH", see `as_protected`.
@@ -54,7 +54,7 @@ _PLACEMENT = re.compile(
 )
 
 
-class Read(NamedTuple):
+class ReadEvent(NamedTuple):
     """A trace event: the job that has just ended read these, on the way to the values with these keys."""
 
     reads: Reads
@@ -62,11 +62,11 @@ class Read(NamedTuple):
 
 
 # A context variable, and not a thread's own, so that it follows work that a library such as Zarr hands to asyncio.
-_watching: "ContextVar[Recorder | None]" = ContextVar("watching", default=None)
+_watching: "ContextVar[ReadRecorder | None]" = ContextVar("watching", default=None)
 _read_by: dict[int, tuple[types.CodeType, Reads]] = {}  # By id, since hashing code is slow.
 
 
-class Recorder:
+class ReadRecorder:
     """Collects the reads of one worker."""
 
     def __init__(self) -> None:
@@ -189,19 +189,19 @@ class Recorder:
 
 # By the name of Python's audit event.
 _HANDLERS: dict[str, Callable[..., None]] = {
-    "open": Recorder._open,
-    "os.rename": Recorder._rename,
-    "os.remove": Recorder._write,
-    "os.listdir": Recorder._list,
-    "os.scandir": Recorder._list,
-    "glob.glob/2": Recorder._glob,
-    "pathlib.Path.glob": Recorder._path_glob,
-    "pathlib.Path.rglob": Recorder._path_rglob,
-    "tempfile.mkstemp": Recorder._make_scratch,
-    "tempfile.mkdtemp": Recorder._make_scratch,
-    "sqlite3.connect": Recorder._connect,
-    "subprocess.Popen": Recorder._spawn,
-    "os.system": Recorder._system,
+    "open": ReadRecorder._open,
+    "os.rename": ReadRecorder._rename,
+    "os.remove": ReadRecorder._write,
+    "os.listdir": ReadRecorder._list,
+    "os.scandir": ReadRecorder._list,
+    "glob.glob/2": ReadRecorder._glob,
+    "pathlib.Path.glob": ReadRecorder._path_glob,
+    "pathlib.Path.rglob": ReadRecorder._path_rglob,
+    "tempfile.mkstemp": ReadRecorder._make_scratch,
+    "tempfile.mkdtemp": ReadRecorder._make_scratch,
+    "sqlite3.connect": ReadRecorder._connect,
+    "subprocess.Popen": ReadRecorder._spawn,
+    "os.system": ReadRecorder._system,
 }
 
 
@@ -344,7 +344,7 @@ def _note(handler: Callable[..., None], *arguments: Any) -> None:
             _watching.reset(before)
 
 
-def _watched_by(recorder: Recorder, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+def _watched_by(recorder: ReadRecorder, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     before = _watching.set(recorder)
     try:
         return function(*arguments, **keywords)
@@ -365,7 +365,7 @@ def _install_hooks() -> None:
 
     def noting_variable(self: Any, key: Any) -> Any:
         if watching() and isinstance(key, (str, bytes)):
-            _note(Recorder._get_variable, os.fsdecode(key), sys._getframe(1))
+            _note(ReadRecorder._get_variable, os.fsdecode(key), sys._getframe(1))
         return get_variable(self, key)
 
     def noting_copy(self: Any) -> Any:
@@ -377,31 +377,31 @@ def _install_hooks() -> None:
     def noting_text(self: PurePath) -> Any:
         text = path_text(self)
         if (recorder := watching()) and text not in recorder._handed_over:
-            _note(Recorder._name, text)
+            _note(ReadRecorder._name, text)
         return text
 
     def noting_name(path: Any) -> Any:
         if watching() and type(path) is str:
             caller = sys._getframe(1).f_code
             if caller.co_name in _PASS_NAMES_ON or _author_of(caller.co_filename) in ("user", "library"):
-                _note(Recorder._name, path)
+                _note(ReadRecorder._name, path)
         return fspath(path)
 
     def noting_joined(a: Any, *parts: Any) -> Any:
         path = join(a, *parts)
         if watching() and _author_of(sys._getframe(1).f_code.co_filename) == "user":
-            _note(Recorder._name, path)
+            _note(ReadRecorder._name, path)
         return path
 
     def noting_expanded(path: Any) -> Any:
         path = expand(path)
         if watching() and _author_of(sys._getframe(1).f_code.co_filename) == "user":
-            _note(Recorder._name, path)
+            _note(ReadRecorder._name, path)
         return path
 
     def noting_size(filename: Any) -> Any:
         if watching():
-            _note(Recorder._name, filename)
+            _note(ReadRecorder._name, filename)
         return size(filename)
 
     def noting_absence(exists: Callable[..., bool]) -> Callable[..., bool]:
@@ -409,7 +409,7 @@ def _install_hooks() -> None:
             found = exists(path, **keywords)
             author = watching() and _author_of(sys._getframe(1).f_code.co_filename)
             if author == ("library" if found else "user"):  # A library looks for a file before its compiled part reads.
-                _note(Recorder._name if found else Recorder._miss, path)
+                _note(ReadRecorder._name if found else ReadRecorder._miss, path)
             return found
 
         return noted

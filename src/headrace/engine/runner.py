@@ -19,26 +19,26 @@ import time
 import weakref
 from collections.abc import Callable, Generator
 
+from headrace.engine.affinity import Cores
 from headrace.engine.budget import Budget
-from headrace.engine.cores import Cores
+from headrace.engine.cluster_protocol import Collect
 from headrace.engine.gpus.borrowing import Loan, offering
 from headrace.engine.gpus.slots import GpuSlots
+from headrace.engine.monitor import InFlight, Monitor
 from headrace.engine.options import Allowance, Options
 from headrace.engine.outcomes import Outcomes, let_frames_go
 from headrace.engine.plan import Chunk, Task, Work
-from headrace.engine.reads import Read
+from headrace.engine.pool_manager import PoolManager
+from headrace.engine.reads import ReadEvent
 from headrace.engine.scheduler import Job, Next, Piece, Scheduler
-from headrace.engine.sharing import Collect
-from headrace.engine.staffing import Staffing
 from headrace.engine.state.draws import move_on
 from headrace.engine.trace import Began, Consumed, GpuHeld, JobEnded, TaskEnded, Trace
 from headrace.engine.tuner import Tuner
-from headrace.engine.watcher import InFlight, Watcher
-from headrace.engine.workers import native
-from headrace.engine.workers.ambient import draw_seeds
+from headrace.engine.workers import native_threads
 from headrace.engine.workers.base import Limits, Outcome, Recalled, Unplaceable, Worker, describe
-from headrace.engine.workers.pools import Pool, Slot
-from headrace.engine.workers.stepwise import one_by_one
+from headrace.engine.workers.per_value import one_by_one
+from headrace.engine.workers.pools import Pool, WorkerSlot
+from headrace.engine.workers.thread_context import draw_seeds
 from headrace.errors import StageError
 
 PATIENCE = 2.0  # Seconds that a closing run waits for items that threads are in the middle of.
@@ -56,7 +56,9 @@ class Run:
         collect: Collect | None = None,
         is_done: Callable[[Task], bool] = lambda _: False,
     ) -> None:
-        if trace.is_heard(Read):  # `version=` stands for what a function reads, which must still never be replaced.
+        if trace.is_heard(
+            ReadEvent
+        ):  # `version=` stands for what a function reads, which must still never be replaced.
             stages = [dataclasses.replace(it, recorded=it.version is None or options.overwrite) for it in work.stages]
             work = dataclasses.replace(work, stages=stages)
         self._work, self._options, self._trace, self._collect, self._is_done = work, options, trace, collect, is_done
@@ -76,12 +78,14 @@ class Run:
         )
         self._cores = Cores()
         self._tuner = Tuner(work.stages, allowance.cpus, len(self._gpus.devices))
-        self._staffing = Staffing(work, scheduler, budget, self._tuner, self._gpus, trace, self, skip=self._skip)
-        self._guards = self._staffing.guards
+        self._pool_manager = PoolManager(work, scheduler, budget, self._tuner, self._gpus, trace, self, skip=self._skip)
+        self._guards = self._pool_manager.guards
         self.draw_seeds = work.draw_seeds or (draw_seeds() if self._guards.of else ())
         self._owes_a_draw = not work.draw_seeds
-        self._outcomes = Outcomes(work, scheduler, budget, self._tuner, self._staffing, self._gpus)
-        self._watcher = Watcher(work, self._pieces, scheduler, budget, self._staffing, threading.Condition(self._lock))
+        self._outcomes = Outcomes(work, scheduler, budget, self._tuner, self._pool_manager, self._gpus)
+        self._watcher = Monitor(
+            work, self._pieces, scheduler, budget, self._pool_manager, threading.Condition(self._lock)
+        )
         self._watching = threading.Thread(target=self._watch, name="headrace-watch", daemon=True)
         self._failed_tasks: set[int] = set()
         self._pid = os.getpid()
@@ -136,7 +140,7 @@ class Run:
     def outdated(self) -> str | None:
         """Between passes: a stage whose workers would give other results than its function now does."""
         with self._lock:
-            return self._staffing.outdated()
+            return self._pool_manager.outdated()
 
     @property
     def draws(self) -> bool:
@@ -173,7 +177,7 @@ class Run:
             self._watcher.close()
             self._closed = True
             self._gpus.close()
-            threads = [*self._staffing.close(), self._watching]
+            threads = [*self._pool_manager.close(), self._watching]
             self._for_caller.notify()
         if threading.current_thread() not in threads:  # The collector may close an abandoned run from any thread.
             deadline = patience and time.monotonic() + patience
@@ -206,7 +210,7 @@ class Run:
                     self._for_caller.wait(1)  # Windows sees Ctrl-C only between waits.
                     continue
                 self._hand_out(job)
-            self.execute(job, self._staffing.inline, lambda: None)
+            self.execute(job, self._pool_manager.inline, lambda: None)
             result_first = job.stages.stop == len(self._work.stages)
 
     def warn(self, text: str) -> None:
@@ -219,7 +223,7 @@ class Run:
             if not self._closed:
                 self._trace.note(text)
 
-    def warm_up(self, pool: Pool, slot: Slot) -> None:
+    def warm_up(self, pool: Pool, slot: WorkerSlot) -> None:
         problem = None
         try:
             with self._kept_to(pool.cores, slot.worker):
@@ -254,17 +258,17 @@ class Run:
     def _run_job(self, job: Job, piece: InFlight, worker: Worker) -> Outcome:
         assert piece.terms
         tuners, care = self._tuner.stages[job.stages.start : job.stages.stop], piece.terms.care
-        seconds = 4 * max(tuner.task_seconds(self._staffing.placements[job.stages.start]) for tuner in tuners)
+        seconds = 4 * max(tuner.task_seconds(self._pool_manager.placements[job.stages.start]) for tuner in tuners)
         limits = Limits(seconds, self._budget.piece_bytes, self._work.seed, care, self.draw_seeds)
-        if worker is not self._staffing.inline or not care:
+        if worker is not self._pool_manager.inline or not care:
             return worker.run(job.stages, piece.chunk, limits)
         if len(piece.chunk.keys) > 1 and any(each.alone for each in care.values()):
-            return one_by_one(self._staffing.inline, job.stages, piece.chunk, limits, skip=self._skip)
+            return one_by_one(self._pool_manager.inline, job.stages, piece.chunk, limits, skip=self._skip)
         if all(tuner.settled or tuner.cheap for tuner in tuners):
             return worker.run(job.stages, piece.chunk, limits)
-        helpers = native.helpers_cpu_seconds()
+        helpers = native_threads.helpers_cpu_seconds()
         outcome = worker.run(job.stages, piece.chunk, limits)
-        outcome.helped = native.helpers_cpu_seconds() - helpers
+        outcome.helped = native_threads.helpers_cpu_seconds() - helpers
         return outcome
 
     def _kept_to(self, cores: int, worker: Worker) -> contextlib.AbstractContextManager[None]:
@@ -290,7 +294,7 @@ class Run:
             self._dispatch()
         except BaseException as error:
             self._fail(error)
-        if not self._collect or not self._scheduler.in_flight or self._staffing.has_inline:
+        if not self._collect or not self._scheduler.in_flight or self._pool_manager.has_inline:
             self._for_caller.notify()
 
     def _job_ended(self, job: Job, piece: InFlight, outcome: Outcome | BaseException) -> None:
@@ -342,7 +346,7 @@ class Run:
             scheduler.finish(job, [Next(job.stages.start)])
             return
         if outcome.reads:
-            self._trace.emit(Read(outcome.reads, piece.chunk.keys))
+            self._trace.emit(ReadEvent(outcome.reads, piece.chunk.keys))
         if outcome.source_ended or (outcome.chunk.failures and not self._skip):
             self._admitting = False
         parts = outcomes.parts_left_by(job, outcome)
@@ -354,7 +358,7 @@ class Run:
 
     def _take_problem(self, problem: BaseException | None) -> None:
         if isinstance(problem, Unplaceable):
-            self._staffing.refuse(problem)
+            self._pool_manager.refuse(problem)
         elif problem and not isinstance(problem, Recalled):
             raise problem
         self._restaff()
@@ -391,7 +395,9 @@ class Run:
         while self._admitting and scheduler.has_place and (left := self._left()) > 0:
             span = 1
             if not self._work.fixed_grid and not self._first_task and not self._guards.in_lockstep:
-                span = max(1, int(min(self._tuner.span(self._staffing.placements, left), self._budget.most_values())))
+                span = max(
+                    1, int(min(self._tuner.span(self._pool_manager.placements, left), self._budget.most_values()))
+                )
             task = plan.task(self._position, span)
             if self._is_done(task):
                 self._trace.emit(TaskEnded(task.span, reused=True))
@@ -405,10 +411,10 @@ class Run:
     def _start_jobs(self) -> None:
         while job := self._scheduler.start():
             self._hand_out(job)
-            self._staffing.hand(job)
+            self._pool_manager.hand(job)
 
     def _hand_out(self, job: Job) -> None:
-        executor = self._staffing.placements[job.stages[0]].executor
+        executor = self._pool_manager.placements[job.stages[0]].executor
         self._pieces[job.piece].terms = self._guards.terms(job.stages, executor)
         if executor in ("inline", "thread") and not all(self._work.stages[stage].builtin for stage in job.stages):
             self._budget.watch(job.piece)
@@ -421,7 +427,7 @@ class Run:
 
     def _restaff(self) -> None:
         length = self._work.plan.length
-        self._staffing.update(None if length is None else length + self._work.coming(), first_task=self._first_task)
+        self._pool_manager.update(None if length is None else length + self._work.coming(), first_task=self._first_task)
 
 
 _open_runs: "weakref.WeakSet[Run]" = weakref.WeakSet()

@@ -12,33 +12,33 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from headrace.checkpoint.dependencies import with_version
+from headrace.checkpoint.leases import Backoff
+from headrace.datasets.stream import Listed, warn_of_skipped
+from headrace.engine.cluster_protocol import Errand
 from headrace.engine.items import is_plain, source_stage
 from headrace.engine.options import Options
-from headrace.engine.outputs.dependencies import with_version
-from headrace.engine.outputs.ownership import Patience
 from headrace.engine.parts import WHOLE
 from headrace.engine.plan import Failure, Stage, Task, Work, named_by
-from headrace.engine.reads import Read, Reads
+from headrace.engine.reads import ReadEvent, Reads
 from headrace.engine.reports.progress import showing_progress
-from headrace.engine.reports.report import Recorder, Report
+from headrace.engine.reports.report import Report, ReportRecorder
 from headrace.engine.runner import Run
-from headrace.engine.sharing import Errand
 from headrace.engine.trace import CarriesState, TaskEnded, Trace
 from headrace.errors import UsageError
-from headrace.filesets.identifying import Code, code_of
-from headrace.filesets.ledger import Ledger
+from headrace.filesets.commit import Publisher, explaining
+from headrace.filesets.dependencies import ItemReads
+from headrace.filesets.destinations import Places
+from headrace.filesets.fingerprint import Code, code_of
+from headrace.filesets.journal import Ledger
+from headrace.filesets.leases import owning, staged
 from headrace.filesets.listing import FileList, common_base
-from headrace.filesets.owning import owning, staged
-from headrace.filesets.places import Places
-from headrace.filesets.publishing import Publisher, explaining
-from headrace.filesets.reading import ItemReads
+from headrace.filesets.planning import ItemSurvey
 from headrace.filesets.saving import stage_output
 from headrace.filesets.status import is_finished
-from headrace.filesets.survey import Survey
-from headrace.filesets.template import Items, Template
-from headrace.host.objects.urls import is_object
-from headrace.host.storage import file_system
-from headrace.streams.stream import Listed, warn_of_skipped
+from headrace.filesets.template import ItemKeys, NameTemplate
+from headrace.storage.local import file_system
+from headrace.storage.objects.urls import is_object
 from headrace.units import count
 
 
@@ -68,7 +68,7 @@ class _Job(NamedTuple):
     def work(self, ledger: Ledger, publisher: Publisher, trace: Trace) -> Work:
         places = self.places
         trace.listen(Failure, publisher.fail)
-        trace.listen(Read, publisher.see_reads)
+        trace.listen(ReadEvent, publisher.see_reads)
         trace.listen(CarriesState, publisher.see_state)
         stages = _all_stages(places.sequence, self.stages, self.save, places.template, ledger, publisher)
         return Work(
@@ -83,7 +83,7 @@ class _Job(NamedTuple):
 
 def run_each(
     listed: Listed,
-    template: Template,
+    template: NameTemplate,
     save: Callable[..., Any],
     options: Options,
     version: str | None,
@@ -94,14 +94,14 @@ def run_each(
     if version is not None:
         stages = [with_version(each, version) for each in stages]
     trace = Trace()
-    recorder, files = Recorder(trace), _files_of(sequence, template)
+    recorder, files = ReportRecorder(trace), _files_of(sequence, template)
     if files is not None:
         template.anchor(files)
     ledger, code = Ledger.of(template.root, template.rest), code_of(stages, save, version, seed, trace)
     known = [*inputs, *(file for function in code.functions for file in function.open_files)]
     places = Places(
         sequence,
-        Items(files),
+        ItemKeys(files),
         template,
         [str(file) for file in known if not is_object(file)],
         [os.path.realpath(file) for function in code.functions for file in function.files],
@@ -112,11 +112,11 @@ def run_each(
     part = options.part or WHOLE
     if len(indices) < len(sequence):  # Shards of one job do not meet, and each is known by its first item.
         part = (min(indices, default=0) * part[1] + part[0], len(sequence) * part[1])
-    with owning(ledger, part, template.text, Patience(trace, unattended=options.is_shared)) as claim:
+    with owning(ledger, part, template.text, Backoff(trace, unattended=options.is_shared)) as claim:
         with explaining(template.text):
             if (earlier := ledger.job()) and earlier.code == code.former_digest:
                 code = code._replace(digest=code.former_digest)
-            survey = Survey(places, ledger, code, options, trace)
+            survey = ItemSurvey(places, ledger, code, options, trace)
             survey.take(indices)
         publisher = Publisher(places, ledger, survey.reads, options)
         publisher.check, publisher.leaves_gaps = claim.check, survey.leaves_gaps
@@ -130,8 +130,8 @@ def run_each(
                         _on_worker, job, ledger.staging, code.digest, ledger.order + 1, survey.held
                     )
                     publisher.count_from(trace)
-                    errand = Errand(again, claim.path, template.text, files or ())
-                    options.cluster.run(errand, range(len(survey.todo)), options, trace)
+                    remote_task = Errand(again, claim.path, template.text, files or ())
+                    options.cluster.run(remote_task, range(len(survey.todo)), options, trace)
                 else:
                     with _settling(code, publisher):
                         Run(job.work(ledger, publisher, trace), options, trace, collect=publisher.collect).complete()
@@ -166,7 +166,7 @@ def _settling(code: Code, publisher: Publisher) -> Iterator[None]:
             function.settle()
 
 
-def _are_all_parts_done(survey: Survey, ledger: Ledger) -> bool:
+def _are_all_parts_done(survey: ItemSurvey, ledger: Ledger) -> bool:
     """The journal still lists an item whose input has changed, until the part that owns it has begun."""
     return is_finished(ledger) and survey.is_all_current(ledger.history())
 
@@ -192,7 +192,7 @@ def _on_worker(job: _Job, staging: Path, code: str, order: int, held: Reads, opt
         options.share.run(job.work(ledger, publisher, trace), options, trace, collect=publisher.collect, settle=settle)
 
 
-def _files_of(sequence: Any, template: Template) -> FileList | None:
+def _files_of(sequence: Any, template: NameTemplate) -> FileList | None:
     """The items as paths, if the template needs that or they plainly are."""
     if isinstance(sequence, FileList):
         return sequence
@@ -214,7 +214,7 @@ def _all_stages(
     sequence: Any,
     stages: Sequence[Stage],
     save: Stage,
-    template: Template,
+    template: NameTemplate,
     ledger: Ledger,
     publisher: Publisher,
 ) -> list[Stage]:

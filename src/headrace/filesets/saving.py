@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 
 from headrace.engine.workers.base import as_path
 from headrace.errors import OutputError
-from headrace.filesets.template import Template
+from headrace.filesets.template import NameTemplate
 
 _DESK = "saving"
 
 
-class Staged(NamedTuple):
+class StagedOutput(NamedTuple):
     item: int
     name: str  # Of the output, below the root.
     files: dict[str, str]  # Where each waits, by its name below the root: any companions, and the output last.
 
 
-def stage_output(save: Callable[..., Any], template: Template, staging: str, key: Any, value: Any) -> Staged:
+def stage_output(save: Callable[..., Any], template: NameTemplate, staging: str, key: Any, value: Any) -> StagedOutput:
     """The file has its final name already, since savers choose the format by it, and some store it.
 
     So each thread saves in a folder of its own, which it empties again. That lies in another, to catch what strays.
@@ -51,7 +51,7 @@ def stage_output(save: Callable[..., Any], template: Template, staging: str, key
     except BaseException:
         shutil.rmtree(room, ignore_errors=True)
         raise
-    return Staged(int(item), name, files)
+    return StagedOutput(int(item), name, files)
 
 
 def _call(save: Callable[..., Any], value: Any, path: Path) -> None:

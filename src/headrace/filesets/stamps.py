@@ -5,8 +5,8 @@ import stat
 from collections.abc import Collection
 from typing import Any
 
-from headrace.engine.fingerprint import CodeIdentity, digest
-from headrace.engine.outputs.inputs import paths_in, sample_of, tree_of
+from headrace.checkpoint.fingerprints.digests import CodeIdentity, digest
+from headrace.checkpoint.inputs import paths_in, sample_of, tree_of
 
 _UNIDENTIFIED = "?"
 

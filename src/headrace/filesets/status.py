@@ -4,12 +4,12 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from headrace.engine.outputs.ownership import Owner, living_owners
+from headrace.checkpoint.leases import Owner, living_owners
 from headrace.engine.parts import Missing
 from headrace.errors import UsageError
-from headrace.filesets.ledger import Ledger, ledgers_in
-from headrace.filesets.places import is_in_place
-from headrace.filesets.template import Template
+from headrace.filesets.destinations import is_in_place
+from headrace.filesets.journal import Ledger, ledgers_in
+from headrace.filesets.template import NameTemplate
 
 
 class Standing(NamedTuple):
@@ -33,7 +33,7 @@ def standings(text: str) -> list[Standing]:
     ledgers, rest = ledgers_in(Path(text)), None
     if not ledgers and "{" in text:
         try:
-            template = Template(text, fans_out="{piece" in text)
+            template = NameTemplate(text, fans_out="{piece" in text)
         except UsageError:
             return []
         ledgers, rest = ledgers_in(Path(template.root)), template.rest

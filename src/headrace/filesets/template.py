@@ -7,22 +7,22 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
-from headrace.engine.documents import is_path
 from headrace.errors import UsageError
 from headrace.filesets.listing import FileList, path_text
-from headrace.host.objects.urls import is_url, shown
+from headrace.storage.documents import is_path
+from headrace.storage.objects.urls import is_url, shown
 
 _OF_PATHS = ("stem", "name", "parent")
 _FIELDS = (*_OF_PATHS, "index", "piece")
 
 
-class Item(int):
+class ItemKey(int):
     """An index, as a key that also carries to the worker what the output's name is made of."""
 
     file = parent = ""
 
 
-class Template:
+class NameTemplate:
     """`root` is the fixed folder at its start, and every name that it gives is relative to that."""
 
     def __init__(self, template: Any, *, fans_out: bool) -> None:
@@ -35,7 +35,7 @@ class Template:
                 raise ValueError(f"there is no field {{{min(unknown)}}}")
             if not is_path(text) or any(re.search(r"\d{4}|{", spec or "") for _, _, spec, _ in parts):
                 raise ValueError("it is no path of under 4,096 bytes, or a field's width is not a number below 1,000")
-            example = text.format(stem="a", name="a", parent="a", index=0, piece=_Piece((0,)))
+            example = text.format(stem="a", name="a", parent="a", index=0, piece=_TemplatePart((0,)))
             if not is_path(example) or max(map(len, os.fsencode(example).split(os.fsencode(os.sep)))) > 255:
                 raise ValueError("it gives a name that no file can have, such as one of over 255 bytes")
         except (ValueError, KeyError, IndexError) as error:
@@ -70,15 +70,17 @@ class Template:
             self.root = os.path.realpath(files.folder or files.base)
             self.rest = self.rest[len("{parent}/") :] if files.folder else self.rest
 
-    def name(self, item: Item, piece: Sequence[int] | None = None) -> str:
+    def name(self, item: ItemKey, piece: Sequence[int] | None = None) -> str:
         """Without a piece, `{piece}` stays in it. That is the item's key in the journal."""
         dot = item.file.rfind(".")
         stem = item.file[:dot] if 0 < dot < len(item.file) - 1 else item.file
-        text = self.rest.format(stem=stem, name=item.file, parent=item.parent, index=int(item), piece=_Piece(piece))
+        text = self.rest.format(
+            stem=stem, name=item.file, parent=item.parent, index=int(item), piece=_TemplatePart(piece)
+        )
         return os.path.normpath(f".{os.sep}{text}")
 
 
-class _Piece:
+class _TemplatePart:
     def __init__(self, places: Sequence[int] | None) -> None:
         self._places = places
 
@@ -86,7 +88,7 @@ class _Piece:
         return "{piece}" if self._places is None else "-".join(format(place, spec) for place in self._places)
 
 
-class Items:
+class ItemKeys:
     """Makes the key of each index."""
 
     def __init__(self, files: FileList | None) -> None:
@@ -94,10 +96,10 @@ class Items:
         self._parent_of = functools.lru_cache(1024)(self._relative)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Items, (self.files,)
+        return ItemKeys, (self.files,)
 
-    def __getitem__(self, index: int) -> Item:
-        item = Item(index)
+    def __getitem__(self, index: int) -> ItemKey:
+        item = ItemKey(index)
         if self.files is not None:
             folder, item.file = os.path.split(self.files.text(index).rstrip(os.sep))
             item.parent = self._parent_of(folder)

@@ -17,13 +17,13 @@ from numpy.typing import NDArray
 from headrace.engine.options import Options
 from headrace.engine.trace import Trace
 from headrace.recordings.decimation import Decimation
-from headrace.recordings.facts import FLOAT32
 from headrace.recordings.identity import function_digest
 from headrace.recordings.lowering import lower
-from headrace.recordings.operations import Map, Operation, Slice, Span
-from headrace.recordings.source import Placement, Rows, Source, Wrapper, cut_rows, rows_room
+from headrace.recordings.metadata import FLOAT32
+from headrace.recordings.operations import Map, Operation, SliceOperation, Span
+from headrace.recordings.source import PartSpan, Rows, SignalSource, Wrapper, cut_rows, rows_room
 from headrace.recordings.spatial_operations import Mute
-from headrace.recordings.steps import Decimating, Mapping, Slicing, Step, unrounded
+from headrace.recordings.steps import Decimating, MapStep, Slicing, Step, unrounded
 from headrace.recordings.workspace import Workspace
 
 _PAGE_ROWS = 4096  # Any multiple of this many rows is a whole number of pages.
@@ -43,10 +43,10 @@ class Loaded(NamedTuple):
 
 
 class Chain(Wrapper):
-    def __init__(self, source: Source, steps: Sequence[Step]) -> None:
-        super().__init__([source], steps[-1].after if steps else source.facts)
+    def __init__(self, source: SignalSource, steps: Sequence[Step]) -> None:
+        super().__init__([source], steps[-1].after if steps else source.metadata)
         self.source, self.steps = source, steps
-        self._input, self._own, self._decimation = source.facts, steps, None
+        self._input, self._own, self._decimation = source.metadata, steps, None
         for index, step in reversed(list(enumerate(steps))):
             if isinstance(step, Decimating):
                 self._input, self._own = step.after, steps[index + 1 :]
@@ -65,7 +65,7 @@ class Chain(Wrapper):
     @functools.cached_property
     def block_rows(self) -> int:
         margin = sum(operation.margin for operation in self._operations)
-        narrow = min(max(256 // self.source.facts.channels, 1), 8)  # Few channels would make for tiny tasks.
+        narrow = min(max(256 // self.source.metadata.channels, 1), 8)  # Few channels would make for tiny tasks.
         # A task that decimates reads many times what it gives. It is long only where its ends cut the earlier grid.
         least = _PAGE_ROWS if self._decimation and not self._decimation.before.has_grid else _BLOCK_ROWS
         # Long margins get long blocks, though not so long that memory grows faster than the waste shrinks.
@@ -79,7 +79,7 @@ class Chain(Wrapper):
         if not any(operation.margin or isinstance(operation, Map) for operation in operations):
             return None
         last = operations[-1]
-        return (last.offset, last.samples) if isinstance(last, Slice) else (0, self.facts.samples)
+        return (last.offset, last.samples) if isinstance(last, SliceOperation) else (0, self.metadata.samples)
 
     @property
     def has_grid(self) -> bool:
@@ -91,12 +91,12 @@ class Chain(Wrapper):
 
     @property
     def runs_user_code(self) -> bool:
-        return any(isinstance(step, Mapping) for step in self.all_steps())
+        return any(isinstance(step, MapStep) for step in self.all_steps())
 
     @property
-    def unversioned(self) -> list[Mapping]:
+    def unversioned(self) -> list[MapStep]:
         """The steps that run a function of the user's with no version, for which its code and its reads stand."""
-        return [step for step in self.all_steps() if isinstance(step, Mapping) and not step.version]
+        return [step for step in self.all_steps() if isinstance(step, MapStep) and not step.version]
 
     def forget_fits_of_user_code(self) -> None:
         """Have statistics fitted again where a function comes before them, since what it reads may have changed."""
@@ -135,7 +135,7 @@ class Chain(Wrapper):
         for operation in self._operations:
             operation.prepare()
 
-    def placements(self) -> Sequence[Placement]:
+    def placements(self) -> Sequence[PartSpan]:
         return []  # Its steps say where its samples come from.
 
     def identity(self) -> Any:
@@ -145,7 +145,7 @@ class Chain(Wrapper):
         """Return the steps as JSON."""
         recipe = []
         for step in self.steps:
-            if isinstance(step, Mapping):
+            if isinstance(step, MapStep):
                 recipe.append(["map", step.margin, step.version or function_digest(step)])
             else:
                 scales = [[*map(list, each)] for each in step.conversion or () if each]
@@ -161,7 +161,7 @@ class Chain(Wrapper):
             longest = operation.most_rows(longest)
         if self._grid and not aligned:
             longest += -(-rows // self.block_rows) * self.block_rows
-            computing += rows_room(self.facts, rows)
+            computing += rows_room(self.metadata, rows)
         longest = min(longest, self._input.samples)
         if self._decimation:
             return self._decimation.room(longest, loaded=loaded) + computing
@@ -190,7 +190,7 @@ class Chain(Wrapper):
         sync = loaded.rows.sync[start + self._start - loaded.first : stop + self._start - loaded.first]
         if len(blocks) == 1:
             return Rows(self._compute_block(blocks[0], loaded.span, loaded, space), sync)
-        whole = cut_rows(self.facts, stop - start, space).samples
+        whole = cut_rows(self.metadata, stop - start, space).samples
         for block in blocks:
             wanted = max(start, block[0]), min(stop, block[1])
             with space.briefly():

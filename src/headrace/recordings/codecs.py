@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import UsageError
-from headrace.extras import need
+from headrace.system.extras import need
 
 # Blosc shuffles the bits of each block apart. Its own choice of block, or 256 KiB, is larger on disk and no faster.
 _BLOSC_BLOCK_BYTES = 1 << 20

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.recordings.facts import FLOAT32
 from headrace.recordings.kernels.mixing.products import ROWS_AT_ONCE, STRIP, add_decimated
 from headrace.recordings.marks import changes_in, digital_sync
+from headrace.recordings.metadata import FLOAT32
 from headrace.recordings.operations import Span
 from headrace.recordings.source import Rows
 from headrace.recordings.steps import Decimating
@@ -25,8 +25,8 @@ class Decimation:
     """Gives unrounded float32. Spans are in the time of its output."""
 
     def __init__(self, before: "Chain", step: Decimating) -> None:
-        self.before, self.factor, self._facts, self._half = before, step.factor, step.after, step.reach
-        self._width = -(-self._facts.channels // STRIP) * STRIP
+        self.before, self.factor, self._metadata, self._half = before, step.factor, step.after, step.reach
+        self._width = -(-self._metadata.channels // STRIP) * STRIP
         self._taps = _staggered(_antialias_taps(self.factor, self._half), self.factor) if self._half else None
         self._words = digital_sync(step.after)
         self._kernel: Callable[..., Any]
@@ -34,18 +34,18 @@ class Decimation:
     def window(self, span: Span) -> Span:
         start, stop = span[0] * self.factor - self._half, span[1] * self.factor + self._half
         stop += bool(self._words and not self._half)  # A pulse may end at the next sample that is kept.
-        return max(start, 0), min(stop, self.before.facts.samples)
+        return max(start, 0), min(stop, self.before.metadata.samples)
 
     def room(self, rows: int, *, loaded: bool) -> int:
         piece = self._piece_rows
         ours = room((rows + 2 * ROWS_AT_ONCE, self._width), FLOAT32) + room(_STRIP, FLOAT32)
-        sync = room((rows, len(self._facts.sync_ids)), self._facts.sync_dtype)
+        sync = room((rows, len(self._metadata.sync_ids)), self._metadata.sync_dtype)
         return ours + sync + self.before.room(piece, aligned=piece <= self.before.block_rows, loaded=loaded)
 
     def prepare(self) -> None:
         self.before.prepare()
         if self._taps is not None:
-            piece, floats = np.empty((1, 1), self.before.facts.dtype), np.empty((1, 1), FLOAT32)
+            piece, floats = np.empty((1, 1), self.before.metadata.dtype), np.empty((1, 1), FLOAT32)
             self._kernel = add_decimated.prepare(piece, 0, 0, floats, floats, floats)
 
     def read(self, span: Span, fetch: Callable[[Span], Rows], space: Workspace) -> Rows:
@@ -54,9 +54,9 @@ class Decimation:
         base = start // ROWS_AT_ONCE * ROWS_AT_ONCE
         totals = space.cut((-(-(stop - base) // ROWS_AT_ONCE) * ROWS_AT_ONCE, self._width), FLOAT32)
         totals.fill(0)
-        sync = space.cut((stop - start, len(self._facts.sync_ids)), self._facts.sync_dtype)
+        sync = space.cut((stop - start, len(self._metadata.sync_ids)), self._metadata.sync_dtype)
         result, strip = (
-            Rows(totals[start - base : stop - base, : self._facts.channels], sync),
+            Rows(totals[start - base : stop - base, : self._metadata.channels], sync),
             space.cut(_STRIP, FLOAT32),
         )
         changes: dict[int, list[NDArray[np.int64]]] = {word: [] for word in self._words}
@@ -105,7 +105,7 @@ class Decimation:
     def _with_reflections(self, piece: NDArray[Any], first: int) -> Iterator[tuple[int, NDArray[Any]]]:
         """Each with the time of its first row. Beyond the recording's ends lies its mirror image."""
         yield first, piece
-        end = self.before.facts.samples - 1
+        end = self.before.metadata.samples - 1
         for mirror, start, stop in ((0, 1, self._half + 1), (end, end - self._half, end)):
             start, stop = max(start, first), min(stop, first + len(piece))
             if start < stop:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from headrace.engine import npy
 from headrace.errors import InputError
+from headrace.storage import npy_header
 
 EVENT = np.dtype([("sample", "<i8"), ("time", "<f8"), ("line", "<i4"), ("rising", "?")])
 
@@ -46,7 +46,7 @@ class FoundEvents(NamedTuple):
 def load_events(path: Path) -> NDArray[Any]:
     """Return the events that `FoundEvents.save` wrote."""
     try:
-        events = npy.mapped(path)
+        events = npy_header.mapped(path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Copy it along with its output.") from error
     if events.dtype != EVENT or events.ndim != 1:

@@ -8,20 +8,20 @@ from typing import Any
 
 from headrace.engine.options import Options
 from headrace.engine.plan import Stage, Task, Work
-from headrace.engine.reads import Read
+from headrace.engine.reads import ReadEvent
 from headrace.engine.runner import Run
 from headrace.engine.trace import Trace
-from headrace.engine.workers.native import capped
-from headrace.host.process import release_freed_memory
+from headrace.engine.workers.native_threads import capped
 from headrace.recordings import geometry, tasks
 from headrace.recordings import steps as asked
 from headrace.recordings.chain import Chain
+from headrace.recordings.fitted_state import recalled
 from headrace.recordings.operations import Span
-from headrace.recordings.recalling import recalled
-from headrace.recordings.source import Source
+from headrace.recordings.source import SignalSource
 from headrace.recordings.spatial_steps import Blanking, LocalReferencing, listed, out_of_reach
 from headrace.recordings.statistics import LOWEST_SPIKE_RATE, BadChannels, Estimator, Whitening
 from headrace.recordings.workspace import Workspaces
+from headrace.system.process import release_freed_memory
 from headrace.units import count, format_seconds
 
 _LINGERING = 16_000_000  # What BLAS keeps for itself afterwards.
@@ -70,17 +70,17 @@ def fit_steps(
 
 
 class _Fitting:
-    def __init__(self, fit: asked.Fit, source: Source, before: Sequence[asked.Step]) -> None:
+    def __init__(self, fit: asked.Fit, source: SignalSource, before: Sequence[asked.Step]) -> None:
         self._fit = fit
         self._estimator: Estimator
         if fit.kind == "whitening":
             self._chain = Chain(source, asked.unrounded(before))
-            self._estimator = Whitening(self._chain.facts, fit.settings["radius"], fit.settings["scale"])
+            self._estimator = Whitening(self._chain.metadata, fit.settings["radius"], fit.settings["scale"])
         else:
             kept = _for_detection(source, before)
-            facts = kept[-1].after if kept else source.facts
-            self._chain = Chain(source, [*kept, asked.astype(facts, "float32")])
-            self._estimator = BadChannels(facts, integers=facts.dtype.kind != "f")
+            metadata = kept[-1].after if kept else source.metadata
+            self._chain = Chain(source, [*kept, asked.astype(metadata, "float32")])
+            self._estimator = BadChannels(metadata, integers=metadata.dtype.kind != "f")
         self._spans = _choose(self._chain, self._estimator.excerpts, self._estimator.rows, fit.settings["seed"])
         self._chain.prepare()
         self._room = self._chain.room(self._estimator.rows, aligned=True)
@@ -104,8 +104,8 @@ class _Fitting:
         memory: dict[str, Any] = {"task_memory": self.task_memory, "fixed_memory": least - self.task_memory}
         work = Work(_Excerpts(self._spans), [stage], fixed_grid=True, **memory)
         trace = Trace()
-        if chain.unversioned and job.is_heard(Read):  # What the function reads here counts for the job too.
-            trace.listen(Read, job.emit)
+        if chain.unversioned and job.is_heard(ReadEvent):  # What the function reads here counts for the job too.
+            trace.listen(ReadEvent, job.emit)
         with capped(1):  # How BLAS rounds depends on its number of threads.
             for chunk in Run(work, dataclasses.replace(options, on_error="raise"), trace):
                 for measured in chunk.values:
@@ -120,7 +120,7 @@ def _choose(chain: Chain, limits: tuple[int, int], rows: int, seed: int) -> list
 
     Within the limits on their number, they cost a twentieth of the job.
     """
-    samples, offset = chain.facts.samples, chain.grid_offset
+    samples, offset = chain.metadata.samples, chain.grid_offset
     block = chain.block_rows if chain.has_grid else rows
     each, wanted = -(-block // rows), min(max(samples // (20 * block), limits[0]), limits[1])
 
@@ -138,7 +138,7 @@ def _choose(chain: Chain, limits: tuple[int, int], rows: int, seed: int) -> list
     return [(start_of(excerpt), start_of(excerpt + 1)) for excerpt in chosen]
 
 
-def _for_detection(source: Source, before: Sequence[asked.Step]) -> list[asked.Step]:
+def _for_detection(source: SignalSource, before: Sequence[asked.Step]) -> list[asked.Step]:
     """Filters and references just before the step are left out, since they remove the evidence."""
     hiding = (asked.Filtering, asked.Shifting, asked.Referencing, LocalReferencing, asked.Casting, Blanking)
     kept, choosing = list(before), list[asked.Step]()
@@ -146,9 +146,9 @@ def _for_detection(source: Source, before: Sequence[asked.Step]) -> list[asked.S
         if not isinstance(step := kept.pop(), hiding):
             choosing.insert(0, step)
     kept += choosing
-    facts = kept[-1].after if kept else source.facts
-    if facts.rate > LOWEST_SPIKE_RATE:
-        kept.append(asked.butterworth(facts, "highpass", (300,), 3))
+    metadata = kept[-1].after if kept else source.metadata
+    if metadata.rate > LOWEST_SPIKE_RATE:
+        kept.append(asked.butterworth(metadata, "highpass", (300,), 3))
     return kept
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from headrace.engine.fingerprint import CodeIdentity, digest
-from headrace.engine.outputs.sink import Fingerprint
+from headrace.checkpoint.fingerprints.digests import CodeIdentity, digest
+from headrace.checkpoint.sink import Fingerprint
 from headrace.errors import InputError
-from headrace.recordings.facts import DESCRIPTIVE
+from headrace.recordings.metadata import DESCRIPTIVE
 from headrace.recordings.source import Relabelled
-from headrace.recordings.steps import Mapping
+from headrace.recordings.steps import MapStep
 
 if TYPE_CHECKING:
     from headrace.recordings.chain import Chain
@@ -18,20 +18,20 @@ if TYPE_CHECKING:
 # Raise this with any change to the kernels or the grid that can alter a byte, so that no output mixes old and new.
 _ARITHMETIC = 1
 # While a job is identified, its functions' digests. Chains within other sources are reached only through `identity()`.
-_digests: ContextVar[dict[Mapping, str] | None] = ContextVar("digests", default=None)
+_digests: ContextVar[dict[MapStep, str] | None] = ContextVar("digests", default=None)
 
 
-class Identity(NamedTuple):
+class ChainIdentity(NamedTuple):
     fingerprint: Fingerprint
     former: Fingerprint  # What an earlier Headrace gave the same job.
     code: list[CodeIdentity]
 
 
-def identify(chain: "Chain", storage: Any) -> Identity:
+def identify(chain: "Chain", storage: Any) -> ChainIdentity:
     """Return the identity of writing a chain. `storage` is JSON for how its samples are stored."""
     code = {step: CodeIdentity(step.function) for step in chain.unversioned}
 
-    def fingerprint(digests: dict[Mapping, str]) -> Fingerprint:
+    def fingerprint(digests: dict[MapStep, str]) -> Fingerprint:
         token = _digests.set(digests)
         try:
             steps = digest([chain.recipe(), _ARITHMETIC])
@@ -42,21 +42,23 @@ def identify(chain: "Chain", storage: Any) -> Identity:
     present = {step: each.digest for step, each in code.items()}
     former = {step: each.former_digest for step, each in code.items()}
     ours = fingerprint(present)
-    return Identity(ours, ours if former == present else fingerprint(former), list(code.values()))
+    return ChainIdentity(ours, ours if former == present else fingerprint(former), list(code.values()))
 
 
-def function_digest(step: Mapping) -> str:
+def function_digest(step: MapStep) -> str:
     return (_digests.get() or {}).get(step) or CodeIdentity(step.function).digest
 
 
 def _input_digest(chain: "Chain") -> str:
-    facts = {name: value for name, value in chain.source.facts.to_json().items() if name not in DESCRIPTIVE}
-    del facts["probe"]  # Its annotations vary with probeinterface's version. What we use of it is in the other facts.
+    metadata = {name: value for name, value in chain.source.metadata.to_json().items() if name not in DESCRIPTIVE}
+    del metadata[
+        "probe"
+    ]  # Its annotations vary with probeinterface's version. What we use of it is in the other facts.
     labelled = (source for source in chain.walk() if not source.parts or isinstance(source, Relabelled))
-    if all(source.facts.start_time is None or source.clock for source in labelled):
-        facts.pop("start_time", None)  # It follows from the files and the steps.
+    if all(source.metadata.start_time is None or source.clock for source in labelled):
+        metadata.pop("start_time", None)  # It follows from the files and the steps.
     with _reading(chain):
-        return digest([chain.source.identity(), facts])
+        return digest([chain.source.identity(), metadata])
 
 
 def files_digest(chain: "Chain") -> str:

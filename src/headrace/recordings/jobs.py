@@ -9,20 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from headrace.engine.documents import Damaged, Misfit
-from headrace.engine.fingerprint import digest, note_on_missing_source
+from headrace.checkpoint import writing
+from headrace.checkpoint.destination import OVERWRITE
+from headrace.checkpoint.fingerprints.digests import digest, note_on_missing_source
+from headrace.checkpoint.inputs import InputFiles
+from headrace.checkpoint.journal import JobSpec
+from headrace.checkpoint.output import Output
+from headrace.checkpoint.staging import Staging
 from headrace.engine.options import Options
-from headrace.engine.outputs import writing
-from headrace.engine.outputs.inputs import InputFiles
-from headrace.engine.outputs.journal import Job
-from headrace.engine.outputs.output import Output
-from headrace.engine.outputs.place import OVERWRITE
-from headrace.engine.outputs.staging import Staging
 from headrace.engine.reports.progress import showing_progress
-from headrace.engine.reports.report import Recorder, Report
+from headrace.engine.reports.report import Report, ReportRecorder
 from headrace.engine.trace import Trace
 from headrace.errors import InputError, OutputError, UsageError
-from headrace.host.storage import file_system
 from headrace.recordings import reading, tasks
 from headrace.recordings.chain import Chain
 from headrace.recordings.edges import has_lines
@@ -30,13 +28,15 @@ from headrace.recordings.identity import files_digest, identify
 from headrace.recordings.marking import MarkingSink
 from headrace.recordings.marks import digital_sync
 from headrace.recordings.sidecar import Encoding, Provenance
-from headrace.recordings.source import Rows, Source
+from headrace.recordings.source import Rows, SignalSource
 from headrace.recordings.spatial_steps import Blanking
-from headrace.recordings.tasks import Order
+from headrace.recordings.tasks import ChainWindows
 from headrace.recordings.windows import Span, window_key
 from headrace.recordings.workspace import Workspace
-from headrace.recordings.writers.base import Block
+from headrace.recordings.writers.base import OutputBlock
 from headrace.recordings.writers.formats import check_options, least_task_rows, make_sink, sink_identity
+from headrace.storage.documents import Damaged, Misfit
+from headrace.storage.local import file_system
 from headrace.units import count, format_seconds
 
 
@@ -48,7 +48,7 @@ def write_all(jobs: Sequence[tuple[Path, Chain]], encoding: Encoding, options: O
     """Each output has the journal and the bytes that it would have if it were written alone."""
     check_options([path for path, _ in jobs], encoding)
     trace = Trace()
-    recorder = Recorder(trace)
+    recorder = ReportRecorder(trace)
     targets = [_Target(chain, path, encoding, options, trace) for path, chain in jobs]
     _check_apart(targets)
     inputs = InputFiles(dict.fromkeys(file for target in targets for file in target.chain.files))
@@ -89,20 +89,22 @@ class _Target:
         # A function has another digest on a cluster's worker, so the marks go by the rest.
         label = digest([self._files, [step.text for step in chain.all_steps()], self.windows.rows])
         self._marking = MarkingSink(self.sink, chain, self.windows, self._aligned, label, options)
-        job = Job(identity.fingerprint, len(self.windows), code=identity.code, former=identity.former)
+        job = JobSpec(identity.fingerprint, len(self.windows), code=identity.code, former=identity.former)
         self.output = output = Output(self._marking, job, options, trace)
         self._marking.done = lambda: output.done
 
-    def order(self, prefix: str, options: Options, trace: Trace) -> Order:
+    def order(self, prefix: str, options: Options, trace: Trace) -> ChainWindows:
         sink = self.sink
         sink.prepare()
 
-        def encode(span: Span, rows: Rows, space: Workspace) -> tuple[str, Block]:
+        def encode(span: Span, rows: Rows, space: Workspace) -> tuple[str, OutputBlock]:
             self._marking.watch(span, rows, space)
-            return prefix + window_key(span), Block(span[0], sink.encode(rows, space), space)
+            return prefix + window_key(span), OutputBlock(span[0], sink.encode(rows, space), space)
 
         fit = functools.partial(self._fit, options, trace)
-        return Order(self.chain, self.windows, self._aligned, fit, encode, sink.room(), sink.memory_outside(), prefix)
+        return ChainWindows(
+            self.chain, self.windows, self._aligned, fit, encode, sink.room(), sink.memory_outside(), prefix
+        )
 
     def _fit(self, options: Options, trace: Trace, task_memory: int) -> int:
         """A job that resumes uses the statistics that it began with. Returns the bytes that fitting leaves held."""
@@ -113,7 +115,7 @@ class _Target:
             way_out = "Delete it to fit them again and go on, or start afresh with overwrite=True (--overwrite)."
             raise Damaged(Staging(output.path).folder / "fitted-statistics.json", misfit, way_out) from None
         if fitted := chain.fitted():
-            from headrace.recordings.recalling import packed
+            from headrace.recordings.fitted_state import packed
 
             output.keep("statistics", packed(fitted))
         inputs = [source for source in chain.walk() if not source.parts]
@@ -121,7 +123,7 @@ class _Target:
             [source.name for source in inputs],
             [text for source in chain.walk() for text in _step_texts(source)],
             fitted,
-            [source.facts.samples for source in inputs],
+            [source.metadata.samples for source in inputs],
         )
         return held
 
@@ -129,7 +131,7 @@ class _Target:
         """Compare a finished output with what its fingerprint leaves out, such as the input's clock."""
         if not (sidecar := self.sink.sidecar()):
             return
-        ours, theirs = self.chain.facts, sidecar.facts
+        ours, theirs = self.chain.metadata, sidecar.metadata
         ends = [0, ours.samples - 1]
         is_in_time = np.allclose(ours.times_at(ends), theirs.times_at(ends), rtol=0, atol=0.5 / ours.rate)
         if not is_in_time and theirs.start_time is not None and sidecar.provenance.events is not None:
@@ -159,14 +161,16 @@ class _Target:
         """`pace` is the share of it that each second of this run has made. None where there was nothing to do."""
         if pace is None or not self.output.finished:
             return f"{self.path} is already finished." if pace is None else self.output.standing
-        duration, channels = self.chain.facts.samples / self.chain.facts.rate, self.chain.facts.channels
+        duration, channels = self.chain.metadata.samples / self.chain.metadata.rate, self.chain.metadata.channels
         return (
             f"Wrote {self.path}: {format_seconds(duration)} of {count(channels, 'channel')}, "
             f"at {duration * pace:,.1f}x real time."
         )
 
 
-def _on_worker(jobs: Sequence[tuple[Path, Source, Any]], encoding: Encoding, options: Options, trace: Trace) -> None:
+def _on_worker(
+    jobs: Sequence[tuple[Path, SignalSource, Any]], encoding: Encoding, options: Options, trace: Trace
+) -> None:
     targets = [_Target(Chain(source, steps), path, encoding, options, trace) for path, source, steps in jobs]
     for target in targets:
         target.output.check(InputFiles(target.chain.files))

@@ -11,39 +11,39 @@ from typing import Any
 import numpy as np
 
 from headrace.engine.state.unordered import UnorderedFunction
-from headrace.engine.workers.ambient import draw_seeds
+from headrace.engine.workers.thread_context import draw_seeds
 from headrace.recordings import spatial_steps as spatial
 from headrace.recordings import steps as asked
-from headrace.recordings.facts import FLOAT32, INT16, Facts
 from headrace.recordings.filters import Filter
-from headrace.recordings.levels import Affine
-from headrace.recordings.operations import Map, Operation, Reference, Select, Shift, Slice, Strips
+from headrace.recordings.metadata import FLOAT32, INT16, Metadata
+from headrace.recordings.operations import Map, Operation, Reference, Select, Shift, SliceOperation, Strips
+from headrace.recordings.scaling import Affine
 from headrace.recordings.spatial_mixing import Mix, MixIntegers
 from headrace.recordings.spatial_operations import Destripe, Interpolate, LocalReference, Mute, Rescale, Spatial
 
 
-def lower(facts: Facts, steps: Sequence[asked.Step], held: np.dtype[Any]) -> list[Operation]:
+def lower(metadata: Metadata, steps: Sequence[asked.Step], held: np.dtype[Any]) -> list[Operation]:
     """`held` is the type that blocks arrive in."""
-    builder = _Builder(facts, held)
+    builder = _Builder(metadata, held)
     for step in steps:
-        builder.add(step, facts)
-        facts = step.after
-    builder.flush(facts.dtype)
+        builder.add(step, metadata)
+        metadata = step.after
+    builder.flush(metadata.dtype)
     builder.apply_slices()
     return builder.operations
 
 
 class _Builder:
-    def __init__(self, facts: Facts, held: np.dtype[Any]) -> None:
+    def __init__(self, metadata: Metadata, held: np.dtype[Any]) -> None:
         self.operations: list[Operation] = []
-        self._input, self._kept = facts, np.arange(facts.channels)
-        self._held, self._channels, self._samples = held, facts.channels, facts.samples
+        self._input, self._kept = metadata, np.arange(metadata.channels)
+        self._held, self._channels, self._samples = held, metadata.channels, metadata.samples
         self._fused: list[Filter | Shift] = []
         self._band: list[Filter] = []  # The filters of the present run of linear steps. Its shifts share the list.
         self._slice: tuple[int, int] | None = None  # The start and the length. It waits behind row-by-row steps.
 
-    def add(self, step: asked.Step, before: Facts) -> None:
-        if isinstance(step, (asked.Filtering, asked.Shifting, asked.Mapping, spatial.Blanking)):
+    def add(self, step: asked.Step, before: Metadata) -> None:
+        if isinstance(step, (asked.Filtering, asked.Shifting, asked.MapStep, spatial.Blanking)):
             self.apply_slices()
         if not step.conversion:
             self._add(step, before)
@@ -52,12 +52,12 @@ class _Builder:
         self._add(step, replace(before, dtype=FLOAT32))
         self._rescale(step.conversion.after, step.after)
 
-    def _rescale(self, change: Affine | None, facts: Facts) -> None:
+    def _rescale(self, change: Affine | None, metadata: Metadata) -> None:
         if change:
             self._flush_unrounded()
-            self._then(Rescale(change, facts, self._held, self._own))
+            self._then(Rescale(change, metadata, self._held, self._own))
 
-    def _add(self, step: asked.Step, before: Facts) -> None:
+    def _add(self, step: asked.Step, before: Metadata) -> None:
         match step:
             case asked.Filtering():
                 self._fused.append(step.design)
@@ -83,11 +83,11 @@ class _Builder:
             case spatial.LocalReferencing():
                 self.flush(before.dtype)
                 self._then(LocalReference(step, self._held, self._own))
-            case asked.Mapping():
+            case asked.MapStep():
                 self._flush_unrounded()
                 function = UnorderedFunction(step.function, draw_seeds())
                 self._then(Map(function, self._channels, self._samples, step.margin))
-            case spatial.Mixing():
+            case spatial.MatrixStep():
                 self._flush_unrounded()
                 dense = step.fit and step.fit.kind and step.fit.settings["radius"] is None
                 kind = MixIntegers if dense and self._held == INT16 else Mix
@@ -106,7 +106,7 @@ class _Builder:
     @property
     def _own(self) -> bool:
         """Whether the block is this task's to change."""
-        return any(not isinstance(each, (Slice, Select)) for each in self.operations)
+        return any(not isinstance(each, (SliceOperation, Select)) for each in self.operations)
 
     def _then(self, operation: Operation) -> None:
         self.operations.append(operation)
@@ -114,7 +114,9 @@ class _Builder:
 
     def flush(self, dtype: np.dtype[Any]) -> None:
         """Runs the waiting steps, and leaves the block in that type."""
-        last = next((each for each in reversed(self.operations) if not isinstance(each, (Slice, Select))), None)
+        last = next(
+            (each for each in reversed(self.operations) if not isinstance(each, (SliceOperation, Select))), None
+        )
         if not self._fused and isinstance(last, (Reference, Spatial)) and last.target == FLOAT32:
             last.target = dtype  # It rounds as it stores, which saves a pass.
         elif self._fused or self._held != dtype:
@@ -124,7 +126,7 @@ class _Builder:
     def apply_slices(self) -> None:
         if self._slice:
             self._flush_unrounded()
-            self.operations.append(Slice(self._samples, self._slice[0]))
+            self.operations.append(SliceOperation(self._samples, self._slice[0]))
             self._samples, self._slice = self._slice[1], None
 
     def _flush_unrounded(self) -> None:

@@ -18,9 +18,9 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.host import fresh
-from headrace.host.objects.store import concurrently
-from headrace.host.objects.urls import is_object
+from headrace.storage import revalidation
+from headrace.storage.objects.store import concurrently
+from headrace.storage.objects.urls import is_object
 
 _SAVE_SECONDS, _OBJECT_SAVE_SECONDS = 0.2, 2.0
 _FRAME = struct.Struct("<QI")  # The length of a record, and its CRC-32.
@@ -108,7 +108,7 @@ class MarkLog:
 
     def _places(self) -> dict[int, tuple[Path | bytes, int]]:
         """Return the file, or the bytes, and the offset of each task's record."""
-        paths = [path for path in fresh.inside(self._folder) if path.name.startswith(self._prefix)]
+        paths = [path for path in revalidation.inside(self._folder) if path.name.startswith(self._prefix)]
         saved = concurrently(lambda path: path.read_bytes(), paths) if is_object(self._folder) else paths
         places: dict[int, tuple[Path | bytes, int]] = {}
         for where in (*saved, b"".join(self._unsaved)):

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.checkpoint.sink import Counts, Stored
 from headrace.engine.options import Options
-from headrace.engine.outputs.sink import Counts, Stored
 from headrace.recordings import edges, reading, timing
 from headrace.recordings.chain import Chain
 from headrace.recordings.events import FoundEvents
@@ -20,7 +20,7 @@ from headrace.recordings.source import Rows
 from headrace.recordings.spatial_steps import Blanking, listed
 from headrace.recordings.windows import Span, Windows, window_key
 from headrace.recordings.workspace import Workspace
-from headrace.recordings.writers.base import Block
+from headrace.recordings.writers.base import OutputBlock
 from headrace.recordings.writers.formats import AnySink
 from headrace.units import count, format_seconds
 
@@ -39,12 +39,14 @@ class MarkingSink:
     ) -> None:
         self._sink, self._chain, self._windows, self._aligned, self._job = sink, chain, windows, aligned, job
         self._options = dataclasses.replace(options, progress=False, on_error="raise")
-        self._watches = edges.is_in_sync_words(chain.source) and chain.facts.sync_ids == chain.source.facts.sync_ids
-        self._words = digital_sync(chain.facts) if self._watches and chain.factor == 1 else []
+        self._watches = (
+            edges.is_in_sync_words(chain.source) and chain.metadata.sync_ids == chain.source.metadata.sync_ids
+        )
+        self._words = digital_sync(chain.metadata) if self._watches and chain.factor == 1 else []
         self._blanks = any(isinstance(step, Blanking) for step in chain.all_steps())
         is_decimated = any(isinstance(each, Chain) and each.factor > 1 for each in chain.walk())
         # An earlier Headrace logged no marks, and let short pulses slip from decimated sync channels.
-        self._rewrites = is_decimated and bool(digital_sync(chain.facts))
+        self._rewrites = is_decimated and bool(digital_sync(chain.metadata))
         self._log: MarkLog | None = None
         self.done: Callable[[], Mapping[str, Counts]] = dict  # It returns what the journal has of each task.
 
@@ -60,7 +62,7 @@ class MarkingSink:
         self._sink.open(folder, durable=durable)
         self._log = MarkLog(folder, self._job)
 
-    def write(self, key: str, block: Block) -> Counts:
+    def write(self, key: str, block: OutputBlock) -> Counts:
         counts = self._sink.write(key, block)
         if self._has_marks(counts):
             self._keep(block.start, block.space.marks)
@@ -83,13 +85,13 @@ class MarkingSink:
         starts = [span[0] for span in spans if self._has_marks(done.get(window_key(span), {}))]
         records = self._log.reader(starts, self._compute_again)
         periods: dict[str, list[NDArray[np.int64]]] = {kind: [] for kind in _KINDS}
-        inherited, blanked, is_noisy = self._chain.facts.periods, 0, False
+        inherited, blanked, is_noisy = self._chain.metadata.periods, 0, False
         for record in records():
             periods["blanked"].append(record.blanked)
             periods["clipped"].append(record.clipped)
             blanked, is_noisy = blanked + record.blanked_samples, is_noisy or record.is_noisy
         own = {kind: timing.merged(np.concatenate(spans)) for kind, spans in periods.items() if spans}
-        sink.facts = dataclasses.replace(sink.facts, periods=timing.periods_joined([(0, inherited), (0, own)]))
+        sink.metadata = dataclasses.replace(sink.metadata, periods=timing.periods_joined([(0, inherited), (0, own)]))
         sink.events = None if is_noisy else self._events(records)
         sink.provenance = sink.provenance._replace(events=sink.events and sink.events.total)
         self._tell(blanked, len(own.get("blanked", ())), is_noisy=is_noisy)
@@ -116,7 +118,7 @@ class MarkingSink:
         def keep(span: Span, rows: Rows, space: Workspace) -> None:
             self.watch(span, rows, space)
             if self._rewrites:
-                sink.write(window_key(span), Block(span[0], sink.encode(rows, space), space))
+                sink.write(window_key(span), OutputBlock(span[0], sink.encode(rows, space), space))
             self._keep(span[0], space.marks)
 
         sink, rows = self._sink, self._windows.rows
@@ -129,29 +131,29 @@ class MarkingSink:
             sink.flush()
 
     def _events(self, records: Callable[[], Iterator[TaskMarks]]) -> FoundEvents | None:
-        chain, span = self._chain, (0, self._chain.facts.samples)
+        chain, span = self._chain, (0, self._chain.metadata.samples)
         if not self._watches:
             if not edges.has_lines(chain):
                 return None
             events = edges.digital_events(chain, span, self._options)
             return FoundEvents(len(events), lambda: [events])
-        reach = edges.reach_of(chain.source.facts, chain.steps, span)
+        reach = edges.reach_of(chain.source.metadata, chain.steps, span)
 
         def pieces() -> Iterator[NDArray[Any]]:
             tables = _batched(record.changes for record in records())
-            return map(reach.carried, edges.edges_in(tables, chain.source.facts, reach.origin))
+            return map(reach.carried, edges.edges_in(tables, chain.source.metadata, reach.origin))
 
         return FoundEvents(sum(map(len, pieces())), pieces)
 
     def _tell(self, blanked: int, periods: int, *, is_noisy: bool) -> None:
-        facts, name = self._chain.facts, self._sink.path.name
+        metadata, name = self._chain.metadata, self._sink.path.name
         if blanked:
             self._sink.note(
-                f"{name} has {count(blanked, 'blanked sample')} ({format_seconds(blanked / facts.rate)}), in "
+                f"{name} has {count(blanked, 'blanked sample')} ({format_seconds(blanked / metadata.rate)}), in "
                 f"{count(periods, 'period')}."
             )
-        kept = [] if is_noisy else [facts.sync_ids[at] for at in digital_sync(facts)]
-        if self._chain.factor > 1 and (thinned := [each for each in facts.sync_ids if each not in kept]):
+        kept = [] if is_noisy else [metadata.sync_ids[at] for at in digital_sync(metadata)]
+        if self._chain.factor > 1 and (thinned := [each for each in metadata.sync_ids if each not in kept]):
             why = "change at most samples" if is_noisy else "are analogue"
             self._sink.note(
                 f"The sync channels {listed(thinned)} {why}, so {name} has no events for them, and only one of their "

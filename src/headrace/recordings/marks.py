@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.recordings.facts import Facts
+from headrace.recordings.metadata import Metadata
 
 DIGITAL_WORD = re.compile(r"(nidq|obx\d*)#XD\d+")  # The id of a channel that holds 16 digital lines.
 _ANALOGUE = re.compile(r"ADC|AUX|#(XA|MA|MN)\d")  # For sync channels whose scales are not known.
@@ -23,16 +23,18 @@ class Marks:
     periods: dict[str, list[NDArray[np.int64]]] = field(default_factory=dict)  # Ranges of the output's samples.
 
 
-def digital_sync(facts: Facts) -> list[int]:
+def digital_sync(metadata: Metadata) -> list[int]:
     """Return the indices of the sync channels that are digital words."""
     return [
-        at for at, name in enumerate(facts.sync_ids) if name not in facts.sync_scales and not _ANALOGUE.search(name)
+        at
+        for at, name in enumerate(metadata.sync_ids)
+        if name not in metadata.sync_scales and not _ANALOGUE.search(name)
     ]
 
 
-def digital_channels(facts: Facts) -> list[int]:
+def digital_channels(metadata: Metadata) -> list[int]:
     """Return the indices of the channels that are digital words, as an NI-DAQ stream has."""
-    return [at for at, name in enumerate(facts.channel_ids) if DIGITAL_WORD.fullmatch(name)]
+    return [at for at, name in enumerate(metadata.channel_ids) if DIGITAL_WORD.fullmatch(name)]
 
 
 def changes_in(words: Sequence[NDArray[Any]], first: int) -> NDArray[np.int64]:

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace import simd
 from headrace.engine.state.unordered import UnorderedFunction
 from headrace.errors import UsageError
+from headrace.jit import simd
 from headrace.recordings.delays import delay_window, design_delay
-from headrace.recordings.facts import FLOAT32
 from headrace.recordings.filters import Filter
 from headrace.recordings.kernels import reference, strips
 from headrace.recordings.kernels.strips import Cascade, Copy, Delay
+from headrace.recordings.metadata import FLOAT32
 from headrace.recordings.workspace import Workspace, room
 
 Span = tuple[int, int]
@@ -49,7 +49,7 @@ class Operation:
 
 
 @dataclass
-class Slice(Operation):
+class SliceOperation(Operation):
     samples: int  # Before.
     offset: int = 0
 

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from headrace.engine.options import Options
 from headrace.errors import OutputError, UsageError
-from headrace.host.storage import replace_file
 from headrace.recordings import geometry, reading
 from headrace.recordings.chain import Chain
 from headrace.recordings.plots import SIGNED, SIZES, Axis, Box, Sheet
+from headrace.storage.local import replace_file
 from headrace.units import count, format_seconds
 
 _SECONDS, _FEWEST_SAMPLES = 2.0, 16
@@ -30,16 +30,16 @@ class _Stretch:
         self, chain: Chain, start: int, stop: int, order: NDArray[np.int64], options: Options, factor: int
     ) -> None:
         """`factor` is how many of its samples become one of the output's."""
-        facts, samples = chain.facts, reading.read(chain, start, stop, options)
-        self.rate, self.start, self.stop = facts.rate, start / facts.rate, stop / facts.rate
-        self.unit = "uV" if facts.gains is not None else "units"
+        metadata, samples = chain.metadata, reading.read(chain, start, stop, options)
+        self.rate, self.start, self.stop = metadata.rate, start / metadata.rate, stop / metadata.rate
+        self.unit = "uV" if metadata.gains is not None else "units"
         self.segment, self._detailed = min(2048 * factor, len(samples)), _COLUMNS * factor
         parts = []
         for first in range(0, order.size, _CHANNELS_AT_ONCE):
             chosen = order[first : first + _CHANNELS_AT_ONCE]
             signal = np.nan_to_num(samples[:, chosen].T.astype(np.float64, order="C"), posinf=0, neginf=0)
             signal -= signal.mean(axis=1, keepdims=True)
-            parts.append(self._summarise(signal if facts.gains is None else signal * facts.gains[chosen, None]))
+            parts.append(self._summarise(signal if metadata.gains is None else signal * metadata.gains[chosen, None]))
         self.sizes, self.detail, self.noise, spectra = (np.concatenate(each) for each in zip(*parts, strict=True))
         self.spectrum, self.frequencies = np.median(spectra, axis=0), np.fft.rfftfreq(self.segment, 1 / self.rate)[1:]
 
@@ -57,30 +57,30 @@ class _Stretch:
 
 def write_preview(before: Chain, after: Chain, path: Path, options: Options) -> None:
     """`before` has the same channels and times as `after`, perhaps at a higher rate."""
-    facts = after.facts
+    metadata = after.metadata
     if path.suffix.lower() != ".png":
         raise UsageError(f"A preview is a PNG file. End its name, {path.name}, in .png.")
     if path.exists() and any(path.samefile(file) for file in after.files if file.exists()):
         raise OutputError(f"The preview would replace the input {path}. Choose another name.")
-    if facts.samples < _FEWEST_SAMPLES:
-        raise UsageError(f"A preview needs {_FEWEST_SAMPLES} samples, and this recording has {facts.samples}.")
-    length = min(max(round(_SECONDS * facts.rate), _FEWEST_SAMPLES), facts.samples)
-    start, order = (facts.samples - length) // 2, np.concatenate(geometry.along_shanks(facts))
+    if metadata.samples < _FEWEST_SAMPLES:
+        raise UsageError(f"A preview needs {_FEWEST_SAMPLES} samples, and this recording has {metadata.samples}.")
+    length = min(max(round(_SECONDS * metadata.rate), _FEWEST_SAMPLES), metadata.samples)
+    start, order = (metadata.samples - length) // 2, np.concatenate(geometry.along_shanks(metadata))
     stretches = {}
     for name, chain in {"Before": before, "After": after}.items():
         factor = after.factor // chain.factor
-        stop = min((start + length) * factor, chain.facts.samples)
+        stop = min((start + length) * factor, chain.metadata.samples)
         stretches[name] = _Stretch(chain, start * factor, stop, order, options, factor)
 
     sheet = Sheet(2 * _STRIDE, 2560)
-    size = f"{count(facts.channels, 'channel')}, {format_seconds(facts.samples / facts.rate)}"
+    size = f"{count(metadata.channels, 'channel')}, {format_seconds(metadata.samples / metadata.rate)}"
     sheet.write((50, 40), f"{after.name[:120]}: {size}", "la", 40)
     sheet.write((50, 100), textwrap.shorten(", ".join(step.text for step in after.steps) or "No steps", 200), "la", 32)
-    channels = Axis("channel" if (np.diff(order) == 1).all() else "by depth", -0.5, facts.channels - 0.5)
+    channels = Axis("channel" if (np.diff(order) == 1).all() else "by depth", -0.5, metadata.channels - 0.5)
     for index, (name, stretch) in enumerate(stretches.items()):
         _draw_signal(sheet, _LEFT + index * _STRIDE, name, stretch, channels)
     bad = {name: label for each in after.fitted() for name, label in each.get("bad_channels", {}).items()}
-    _draw_noise(sheet, stretches, channels, [bad.get(facts.channel_ids[channel]) for channel in order])
+    _draw_noise(sheet, stretches, channels, [bad.get(metadata.channel_ids[channel]) for channel in order])
     _draw_spectra(sheet, stretches)
     _save(sheet, path)
 

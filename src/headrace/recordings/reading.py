@@ -22,7 +22,7 @@ Visitor = Callable[[Span, Rows, Workspace], None]
 
 
 def read(chain: Chain, start: int, stop: int, options: Options) -> NDArray[Any]:
-    result = np.empty((stop - start, chain.facts.channels), chain.facts.dtype)
+    result = np.empty((stop - start, chain.metadata.channels), chain.metadata.dtype)
 
     def copy(span: Span, rows: Rows, _: Workspace) -> None:
         result[span[0] - start : span[1] - start] = rows.samples
@@ -65,7 +65,9 @@ def visit_windows(
 ) -> None:
     """Call `visitor` with each of these windows. It takes that `room` in the workspace, and that `memory` besides."""
     trace = Trace()
-    order = tasks.Order(chain, windows, aligned, functools.partial(chain.fit, options, trace), visitor, room, memory)
+    order = tasks.ChainWindows(
+        chain, windows, aligned, functools.partial(chain.fit, options, trace), visitor, room, memory
+    )
     work = tasks.build([order], name, options, trace)
     with showing_progress(trace, bool(options.progress), "read", len(windows), speed([chain], [windows])):
         Run(work, options, trace, collect=lambda *_: None).complete()
@@ -76,20 +78,20 @@ def windows_to_write(chain: Chain, least_rows: int = 0) -> tuple[Windows, bool]:
     # After a slice, the tasks are off the grid and each computes one block too many, so they are made longer.
     on_grid = chain.grid_offset % chain.block_rows == 0
     rows = _task_rows(chain) if on_grid else max(_task_rows(chain), 4 * chain.block_rows)
-    rows, samples = rows * max(1, -(-least_rows // rows)), chain.facts.samples
+    rows, samples = rows * max(1, -(-least_rows // rows)), chain.metadata.samples
     return Windows(0, samples, min(rows, whole_pages(samples))), rows == chain.block_rows
 
 
 def _task_rows(chain: Chain) -> int:
     """Return a whole number of blocks, or else one call of the foreign step that makes the samples."""
     last = next((source for source in reversed([*chain.walk()]) if source.foreign), None)
-    if last and not chain.has_grid and last.facts.samples == chain.facts.samples:
+    if last and not chain.has_grid and last.metadata.samples == chain.metadata.samples:
         return last.least_task_rows
-    least = max(source.least_task_rows * chain.facts.rate / source.facts.rate for source in chain.walk())
+    least = max(source.least_task_rows * chain.metadata.rate / source.metadata.rate for source in chain.walk())
     return chain.block_rows * max(1, round(least / chain.block_rows))
 
 
 def speed(chains: Sequence[Chain], windows: Sequence[Windows]) -> Callable[[float], str]:
     """Return a function from tasks per second to the text of a progress line."""
-    seconds = max((each.stop - each.start) / chain.facts.rate for chain, each in zip(chains, windows, strict=True))
+    seconds = max((each.stop - each.start) / chain.metadata.rate for chain, each in zip(chains, windows, strict=True))
     return lambda done: f"{done * seconds / sum(map(len, windows)):,.1f}x real time"

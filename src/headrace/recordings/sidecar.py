@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from headrace._version import __version__
-from headrace.engine.documents import COUNT, LARGEST_OURS, Damaged, Format, one_of, read_json, whole
-from headrace.engine.outputs.sink import STORED_SHAPE, Stored
+from headrace.checkpoint.sink import STORED_SHAPE, Stored
 from headrace.recordings.codecs import COMPRESSORS
-from headrace.recordings.facts import STORED, Facts
+from headrace.recordings.metadata import STORED, Metadata
+from headrace.storage.documents import COUNT, LARGEST_OURS, Damaged, Format, one_of, read_json, whole
 
 _SIZE = (whole(1, 1 << 62), None)
 _SHAPE = {
@@ -43,24 +43,24 @@ class Encoding(NamedTuple):
     metadata: Mapping[str, Any] | None = None  # NWB's description of the session.
 
 
-class Layout(NamedTuple):
+class OutputPaths(NamedTuple):
     samples: Path
     sync: Path
     sidecar: Path
 
 
-def flat_layout(path: Path) -> Layout:
-    return Layout(path, path.with_name(f"{path.name}.sync.npy"), path.with_name(f"{path.name}.json"))
+def flat_layout(path: Path) -> OutputPaths:
+    return OutputPaths(path, path.with_name(f"{path.name}.sync.npy"), path.with_name(f"{path.name}.json"))
 
 
-def folder_layout(path: Path) -> Layout:
-    return Layout(path / "traces_cached_seg0.raw", path / "sync.npy", path / "headrace.json")
+def folder_layout(path: Path) -> OutputPaths:
+    return OutputPaths(path / "traces_cached_seg0.raw", path / "sync.npy", path / "headrace.json")
 
 
-def found_zarr_layout(path: Path) -> Layout:
+def found_zarr_layout(path: Path) -> OutputPaths:
     """Return the layout of the store that is at `path`, in whichever format it is."""
     is_second = not (path / "zarr.json").exists() and (path / ".zattrs").exists()
-    return Layout(path / ZARR_TRACES, path / ZARR_SYNC, path / (".zattrs" if is_second else "zarr.json"))
+    return OutputPaths(path / ZARR_TRACES, path / ZARR_SYNC, path / (".zattrs" if is_second else "zarr.json"))
 
 
 def flat_events(path: Path) -> Path:
@@ -83,8 +83,8 @@ class Provenance(NamedTuple):
     events: int | None = None  # How many are stored with the output. None where none were looked for.
 
 
-class Sidecar(NamedTuple):
-    facts: Facts
+class RecordingSidecar(NamedTuple):
+    metadata: Metadata
     provenance: Provenance
     stored: Stored
     chunk_rows: int | None = None  # In Zarr.
@@ -104,14 +104,14 @@ class Sidecar(NamedTuple):
             "chunk_rows": self.chunk_rows,
             "packed_bytes": self.packed_bytes,
             **({"storage": dict(self.storage)} if self.storage else {}),
-            **self.facts.to_json(),
+            **self.metadata.to_json(),
         }
         if self.provenance.events is None:
             del fields["events"]
         return FORMAT.stamped(fields)
 
 
-def read_sidecar(path: Path) -> Sidecar | None:
+def read_sidecar(path: Path) -> RecordingSidecar | None:
     """Return the sidecar in this file, or None where the file is absent or is not one of ours."""
     document = read_json(path, largest=LARGEST_OURS)
     if path.name == "zarr.json" and isinstance(document, dict) and isinstance(document.get("attributes"), dict):
@@ -121,54 +121,56 @@ def read_sidecar(path: Path) -> Sidecar | None:
     return parse_sidecar(document, path)
 
 
-def parse_sidecar(document: Any, path: Path) -> Sidecar | None:
+def parse_sidecar(document: Any, path: Path) -> RecordingSidecar | None:
     """Return the sidecar that was stored at `path` as this JSON value. Return None if it is not one of ours."""
     if not (fields := FORMAT.opened(document, path)):
         return None
     try:
-        facts = Facts.from_json(fields)
+        metadata = Metadata.from_json(fields)
     except ValueError as error:
         raise Damaged(path, error, FORMAT.way_out) from None
     provenance = Provenance(**{name: fields[name] for name in Provenance._fields if name in fields})
     stored = Stored.from_json(fields)
-    facts = replace(facts, noise_size=facts.noise_size or _whitened_size(facts, provenance))
-    return Sidecar(
-        facts, provenance, stored, fields["chunk_rows"], fields.get("packed_bytes"), fields.get("storage", {})
+    metadata = replace(metadata, noise_size=metadata.noise_size or _whitened_size(metadata, provenance))
+    return RecordingSidecar(
+        metadata, provenance, stored, fields["chunk_rows"], fields.get("packed_bytes"), fields.get("storage", {})
     )
 
 
-def _whitened_size(facts: Facts, provenance: Provenance) -> float | None:
+def _whitened_size(metadata: Metadata, provenance: Provenance) -> float | None:
     """Return the scale of the whitening that gave an output's floats, which older sidecars have only in its fit."""
     scaling = [text for text in provenance.steps if text.startswith(("whiten(", "map(", "spikeinterface:"))]
     fits = [found for found in provenance.fitted if scaling and found.get("step") == scaling[-1]]
-    scale = fits[-1].get("scale") if fits and facts.dtype.kind == "f" and facts.gains is None else None
+    scale = fits[-1].get("scale") if fits and metadata.dtype.kind == "f" and metadata.gains is None else None
     return float(scale) if isinstance(scale, (int, float)) and 0 < scale < 1e30 else None
 
 
-def zarr_chunks(array: Path, sidecar: Sidecar) -> list[Path]:
+def zarr_chunks(array: Path, sidecar: RecordingSidecar) -> list[Path]:
     """Return the files of an output's array that hold its chunks."""
     return sorted(array.glob("[0-9]*.0" if sidecar.zarr_format == 2 else "c.*"))
 
 
-def find_damage(layout: Layout, sidecar: Sidecar) -> str | None:
+def find_damage(layout: OutputPaths, sidecar: RecordingSidecar) -> str | None:
     """Return what is missing or cut, as a phrase."""
-    facts = sidecar.facts
+    metadata = sidecar.metadata
     if sidecar.packed_bytes and not cbin_index(layout.samples).exists():
         return f"{cbin_index(layout.samples).name} is missing"
-    parts = [(layout.samples, sidecar.packed_bytes or facts.samples * facts.channels * facts.dtype.itemsize)]
-    if facts.sync_ids and not sidecar.storage.get("archive"):
-        parts.append((layout.sync, SYNC_HEADER + facts.samples * len(facts.sync_ids) * facts.sync_dtype.itemsize))
+    parts = [(layout.samples, sidecar.packed_bytes or metadata.samples * metadata.channels * metadata.dtype.itemsize)]
+    if metadata.sync_ids and not sidecar.storage.get("archive"):
+        parts.append(
+            (layout.sync, SYNC_HEADER + metadata.samples * len(metadata.sync_ids) * metadata.sync_dtype.itemsize)
+        )
     for path, size in parts:
         if not path.exists():
             return f"{path.name} is missing"
         if sidecar.chunk_rows:
-            expected, found = -(-facts.samples // sidecar.chunk_rows), len(zarr_chunks(path, sidecar))
+            expected, found = -(-metadata.samples // sidecar.chunk_rows), len(zarr_chunks(path, sidecar))
             if found != expected:
                 return f"{path.name} holds {found:,} chunks in place of {expected:,}"
             name = ".zarray" if sidecar.zarr_format == 2 else "zarr.json"
             described = read_json(path / name, {"shape": [COUNT]})
-            if not described or described["shape"][:1] != [facts.samples]:
-                return f"the {name} of {path.name} does not give its {facts.samples:,} samples"
+            if not described or described["shape"][:1] != [metadata.samples]:
+                return f"the {name} of {path.name} does not give its {metadata.samples:,} samples"
         elif path.stat().st_size != size:
             return f"{path.name} holds {path.stat().st_size:,} bytes in place of {size:,}"
     return None

@@ -12,12 +12,12 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.engine.fingerprint import array_identity, file_identity
+from headrace.checkpoint.fingerprints.digests import array_identity, file_identity
 from headrace.errors import InputError
-from headrace.host.storage import File, file_system, is_remote
-from headrace.recordings import chunks
-from headrace.recordings.facts import Facts, joined
+from headrace.recordings import chunk_cache
+from headrace.recordings.metadata import Metadata, joined
 from headrace.recordings.workspace import Workspace, room
+from headrace.storage.local import File, file_system, is_remote
 
 _SHARED_ROWS = 8192
 
@@ -36,10 +36,10 @@ class Clock(NamedTuple):
     first_sample: int | None
 
 
-class Placement(NamedTuple):
+class PartSpan(NamedTuple):
     """A run of a part's samples, and where it lies in the source that draws on that part."""
 
-    part: "Source"
+    part: "SignalSource"
     first: int  # In the part.
     start: int  # In the whole.
     length: int
@@ -51,13 +51,13 @@ class Placement(NamedTuple):
             return self.part.read(start + shift, stop + shift, space)
 
 
-class Source:
-    facts: Facts
+class SignalSource:
+    metadata: Metadata
     name: str  # For messages and provenance.
     files: Sequence[Path] = ()  # All that it reads, metadata included. No output may replace them.
-    parts: Sequence["Source"] = ()
+    parts: Sequence["SignalSource"] = ()
     notes: Sequence[str] = ()  # What its reader had to warn of.
-    tables: Sequence["Table"] = ()  # Those that it reads itself.
+    tables: Sequence["SampleTable"] = ()  # Those that it reads itself.
     clock: Clock | None = None
     # It returns the source's own `EVENT`s, in its own samples and times. They stand in for the edges of its sync lines.
     events: Callable[[], NDArray[Any]] | None = None
@@ -67,7 +67,7 @@ class Source:
 
     def room(self, rows: int) -> int:
         """The workspace that `read` takes for that many rows."""
-        return rows_room(self.facts, rows)
+        return rows_room(self.metadata, rows)
 
     def read(self, start: int, stop: int, space: Workspace) -> Rows:
         raise NotImplementedError
@@ -91,30 +91,31 @@ class Source:
         """A few samples, from a source whose copy in another process might give others."""
         return b""
 
-    def placements(self) -> Sequence[Placement]:
+    def placements(self) -> Sequence[PartSpan]:
         """Return where the samples of its parts lie among its own. Return none where that cannot be said."""
-        is_whole = len(self.parts) == 1 and self.parts[0].facts.samples == self.facts.samples
-        return [Placement(self.parts[0], 0, 0, self.facts.samples)] if is_whole else []
+        is_whole = len(self.parts) == 1 and self.parts[0].metadata.samples == self.metadata.samples
+        return [PartSpan(self.parts[0], 0, 0, self.metadata.samples)] if is_whole else []
 
-    def walk(self) -> Iterator["Source"]:
+    def walk(self) -> Iterator["SignalSource"]:
         """The sources that this one draws on, and then itself."""
         for part in self.parts:
             yield from part.walk()
         yield self
 
 
-def rows_room(facts: Facts, rows: int) -> int:
-    return room((rows, facts.channels), facts.dtype) + room((rows, len(facts.sync_ids)), facts.sync_dtype)
+def rows_room(metadata: Metadata, rows: int) -> int:
+    return room((rows, metadata.channels), metadata.dtype) + room((rows, len(metadata.sync_ids)), metadata.sync_dtype)
 
 
-def cut_rows(facts: Facts, rows: int, space: Workspace) -> Rows:
+def cut_rows(metadata: Metadata, rows: int, space: Workspace) -> Rows:
     return Rows(
-        space.cut((rows, facts.channels), facts.dtype), space.cut((rows, len(facts.sync_ids)), facts.sync_dtype)
+        space.cut((rows, metadata.channels), metadata.dtype),
+        space.cut((rows, len(metadata.sync_ids)), metadata.sync_dtype),
     )
 
 
 @dataclass(frozen=True)
-class Table:
+class SampleTable:
     """A file of rows with a fixed number of columns. Compressed formats override `bounds` and `decode`."""
 
     compressed: ClassVar[bool] = False
@@ -144,8 +145,8 @@ class Table:
         return 0
 
     def fill(self, rows: NDArray[Any], start: int) -> None:
-        if self.compressed or (chunks.is_cached(self) and start + len(rows) <= self.bounds[-1]):
-            chunks.fill(self, rows, start)
+        if self.compressed or (chunk_cache.is_cached(self) and start + len(rows) <= self.bounds[-1]):
+            chunk_cache.fill(self, rows, start)
         else:
             self._read(rows, start)
 
@@ -181,14 +182,14 @@ class Table:
 
 
 @dataclass(frozen=True, eq=False)
-class FileSource(Source):
+class FileSource(SignalSource):
     """Interleaved samples. The sync channels are the table's next columns, or those of `aside`, or `sync_table`."""
 
-    facts: Facts
-    table: Table
-    metadata: Sequence[Path] = ()
+    metadata: Metadata
+    table: SampleTable
+    metadata_files: Sequence[Path] = ()
     notes: Sequence[str] = ()
-    sync_table: Table | None = None
+    sync_table: SampleTable | None = None
     aside: Sequence[int] = ()
     clock: Clock | None = None
     events: Callable[[], NDArray[Any]] | None = None
@@ -197,24 +198,26 @@ class FileSource(Source):
     def __post_init__(self) -> None:
         object.__setattr__(self, "tables", [table for table in (self.table, self.sync_table) if table])
         object.__setattr__(self, "name", self.table.name)
-        object.__setattr__(self, "files", [*(table.path for table in self.tables), *self.metadata])
+        object.__setattr__(self, "files", [*(table.path for table in self.tables), *self.metadata_files])
 
     def room(self, rows: int) -> int:
         apart = (
-            rows_room(self.facts, rows) if self.aside else room((rows, len(self.facts.sync_ids)), self.facts.sync_dtype)
+            rows_room(self.metadata, rows)
+            if self.aside
+            else room((rows, len(self.metadata.sync_ids)), self.metadata.sync_dtype)
         )
         return room((rows, self.table.columns), self.table.dtype) + apart
 
     def read(self, start: int, stop: int, space: Workspace) -> Rows:
-        facts, raw = self.facts, space.cut((stop - start, self.table.columns), self.table.dtype)
+        metadata, raw = self.metadata, space.cut((stop - start, self.table.columns), self.table.dtype)
         self.table.fill(raw, start)
         if self.aside:
-            rows = cut_rows(facts, stop - start, space)
+            rows = cut_rows(metadata, stop - start, space)
             np.take(raw, np.delete(np.arange(raw.shape[1]), self.aside), axis=1, out=rows.samples, mode="clip")
             np.take(raw, self.aside, axis=1, out=rows.sync, mode="clip")
             return rows
         if not self.sync_table:
-            return Rows(raw[:, : facts.channels], raw[:, facts.channels :][:, : len(facts.sync_ids)])
+            return Rows(raw[:, : metadata.channels], raw[:, metadata.channels :][:, : len(metadata.sync_ids)])
         sync = space.cut((stop - start, self.sync_table.columns), self.sync_table.dtype)
         self.sync_table.fill(sync, start)
         return Rows(raw, sync)
@@ -230,9 +233,9 @@ class FileSource(Source):
         return self.table.may_wait()
 
 
-class ArraySource(Source):
-    def __init__(self, array: NDArray[Any], facts: Facts) -> None:
-        self._array, self.facts, self.name = array, facts, "an array"
+class ArraySource(SignalSource):
+    def __init__(self, array: NDArray[Any], metadata: Metadata) -> None:
+        self._array, self.metadata, self.name = array, metadata, "an array"
         owner = array
         while isinstance(owner.base, np.ndarray):
             owner = owner.base
@@ -241,7 +244,7 @@ class ArraySource(Source):
             self.files = [Path(self._mapped.filename)]
 
     def read(self, start: int, stop: int, space: Workspace) -> Rows:
-        rows = cut_rows(self.facts, stop - start, space)
+        rows = cut_rows(self.metadata, stop - start, space)
         rows.samples[:] = self._array[start:stop]
         return rows
 
@@ -256,11 +259,11 @@ class ArraySource(Source):
         return bool(self.files)
 
 
-class Wrapper(Source):
+class Wrapper(SignalSource):
     """A source that draws on others."""
 
-    def __init__(self, parts: Sequence[Source], facts: Facts) -> None:
-        self.parts, self.facts = parts, facts
+    def __init__(self, parts: Sequence[SignalSource], metadata: Metadata) -> None:
+        self.parts, self.metadata = parts, metadata
         self.name = ", ".join(part.name for part in parts)
         self.files = [file for part in parts for file in part.files]
         self.notes = [note for part in parts for note in part.notes]
@@ -279,8 +282,8 @@ class Wrapper(Source):
 class SyncSource(Wrapper):
     """Another source's sync channels, as channels."""
 
-    def __init__(self, whole: Source) -> None:
-        super().__init__([whole], whole.facts.of_sync())
+    def __init__(self, whole: SignalSource) -> None:
+        super().__init__([whole], whole.metadata.of_sync())
 
     def room(self, rows: int) -> int:
         return self.parts[0].room(rows)
@@ -298,29 +301,31 @@ class Relabelled(Wrapper):
 
     def read(self, start: int, stop: int, space: Workspace) -> Rows:
         rows = self.parts[0].read(start, stop, space)
-        return Rows(rows.samples, rows.sync[:, : len(self.facts.sync_ids)])
+        return Rows(rows.samples, rows.sync[:, : len(self.metadata.sync_ids)])
 
 
 class Concatenation(Wrapper):
-    def __init__(self, parts: Sequence[Source]) -> None:
+    def __init__(self, parts: Sequence[SignalSource]) -> None:
         for part in parts[1:]:
             _check_alike(parts[0], part)
-        self._starts = [0, *itertools.accumulate(part.facts.samples for part in parts)]
-        super().__init__(parts, joined([part.facts for part in parts]))
-        self._placements = [Placement(it, 0, at, it.facts.samples) for it, at in zip(parts, self._starts, strict=False)]
+        self._starts = [0, *itertools.accumulate(part.metadata.samples for part in parts)]
+        super().__init__(parts, joined([part.metadata for part in parts]))
+        self._placements = [
+            PartSpan(it, 0, at, it.metadata.samples) for it, at in zip(parts, self._starts, strict=False)
+        ]
 
-    def placements(self) -> Sequence[Placement]:
+    def placements(self) -> Sequence[PartSpan]:
         return self._placements
 
     def room(self, rows: int) -> int:
-        return rows_room(self.facts, rows) + max(part.room(min(rows, part.facts.samples)) for part in self.parts)
+        return rows_room(self.metadata, rows) + max(part.room(min(rows, part.metadata.samples)) for part in self.parts)
 
     def read(self, start: int, stop: int, space: Workspace) -> Rows:
         starts = self._starts
         first, last = bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop) - 1
         if first == last:
             return self._placements[first].read(start, stop, space)
-        whole = cut_rows(self.facts, stop - start, space)
+        whole = cut_rows(self.metadata, stop - start, space)
         for index in range(first, last + 1):
             begin, end = max(start, starts[index]), min(stop, starts[index + 1])
             with space.briefly():
@@ -330,15 +335,17 @@ class Concatenation(Wrapper):
         return whole
 
 
-def _check_alike(first: Source, other: Source) -> None:
-    def traits(facts: Facts) -> dict[str, Any]:
-        numbers = {"channels": facts.channels, "sync channels": len(facts.sync_ids), "rate": facts.rate}
-        arrays = {name: getattr(facts, name) for name in ("gains", "offsets", "positions", "shanks", "sample_shifts")}
-        arrays["channel ids"] = [name.rpartition("#")[2] for name in facts.channel_ids]
-        arrays["scales of sync channels"] = [facts.sync_scales.get(name, (1, 0)) for name in facts.sync_ids]
-        return {**numbers, "dtype": facts.dtype.name, **arrays, "sync dtype": facts.sync_dtype.name}
+def _check_alike(first: SignalSource, other: SignalSource) -> None:
+    def traits(metadata: Metadata) -> dict[str, Any]:
+        numbers = {"channels": metadata.channels, "sync channels": len(metadata.sync_ids), "rate": metadata.rate}
+        arrays = {
+            name: getattr(metadata, name) for name in ("gains", "offsets", "positions", "shanks", "sample_shifts")
+        }
+        arrays["channel ids"] = [name.rpartition("#")[2] for name in metadata.channel_ids]
+        arrays["scales of sync channels"] = [metadata.sync_scales.get(name, (1, 0)) for name in metadata.sync_ids]
+        return {**numbers, "dtype": metadata.dtype.name, **arrays, "sync dtype": metadata.sync_dtype.name}
 
-    for (trait, ours), theirs in zip(traits(first.facts).items(), traits(other.facts).values(), strict=True):
+    for (trait, ours), theirs in zip(traits(first.metadata).items(), traits(other.metadata).values(), strict=True):
         if not np.array_equal(ours, theirs):
             values = f" ({ours!s} and {theirs!s})" if np.isscalar(ours) else ""
             raise InputError(

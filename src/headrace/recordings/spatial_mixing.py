@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.recordings.facts import FLOAT32
 from headrace.recordings.kernels.mixing import integers, products
 from headrace.recordings.kernels.mixing.products import GROUP, ROWS_AT_ONCE
+from headrace.recordings.metadata import FLOAT32
 from headrace.recordings.spatial_operations import Shape, Spatial, packed
 
 _ROWS = 8 * ROWS_AT_ONCE
@@ -20,7 +20,7 @@ class Mix(Spatial):
     _blank = (_REALS, _INDICES[0], _INDICES, _REALS)
 
     def _tabulate(self, found: dict[str, Any]) -> tuple[Any, ...]:
-        spare = self._padded(GROUP) - self.facts.channels
+        spare = self._padded(GROUP) - self.metadata.channels
         matrix = np.pad(np.asarray(found["matrix"], FLOAT32), ((0, 0), (0, spare)))
         return np.pad(np.asarray(found["mean"], FLOAT32), (0, spare))[None], *_banded(matrix)
 
@@ -41,7 +41,7 @@ class MixIntegers(Mix):
     def _tabulate(self, found: dict[str, Any]) -> tuple[Any, ...]:
         if not (quantum := found.get("quantum")):
             return super()._tabulate(found)
-        spare = self._padded(GROUP) - self.facts.channels
+        spare = self._padded(GROUP) - self.metadata.channels
         matrix, mean = np.pad(np.asarray(found["matrix"]), (0, spare)), np.pad(np.asarray(found["mean"]), (0, spare))
         level, diagonal = mean.round(), matrix.diagonal()
         bias = sum(row * change for row, change in zip(matrix, level - mean, strict=True))  # In a fixed order.

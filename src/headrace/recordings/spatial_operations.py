@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.jit import Kernel
+from headrace.jit.compiler import Kernel
 from headrace.recordings import filters, geometry, spatial_steps
-from headrace.recordings.facts import FLOAT32, UINT16, Facts
 from headrace.recordings.kernels.mixing import rows, tiles
-from headrace.recordings.levels import Affine
+from headrace.recordings.metadata import FLOAT32, UINT16, Metadata
 from headrace.recordings.operations import Operation, Span, make_cascade
+from headrace.recordings.scaling import Affine
 from headrace.recordings.steps import Fit
 from headrace.recordings.workspace import Workspace, room
 
@@ -31,8 +31,8 @@ class Spatial(Operation):
     kernel: Kernel
     _blank: tuple[Any, ...] = ()  # Tables of the right types.
 
-    def __init__(self, facts: Facts, source: np.dtype[Any], may_overwrite: bool, fit: Fit | None = None) -> None:
-        self.facts, self.source, self.target, self._may_overwrite = facts, source, FLOAT32, may_overwrite
+    def __init__(self, metadata: Metadata, source: np.dtype[Any], may_overwrite: bool, fit: Fit | None = None) -> None:
+        self.metadata, self.source, self.target, self._may_overwrite = metadata, source, FLOAT32, may_overwrite
         self._fit, self._made = fit, (object(), self._blank)
         self._compiled: Callable[..., Any]
 
@@ -56,14 +56,14 @@ class Spatial(Operation):
         return []
 
     def _padded(self, multiple: int) -> int:
-        return -(-self.facts.channels // multiple) * multiple
+        return -(-self.metadata.channels // multiple) * multiple
 
     def most_rows(self, rows: int) -> int:
         # With no margin it may run ahead of a slice, and so on more rows than its facts have.
-        return min(rows + 2 * self.margin, self.facts.samples) if self.margin else rows
+        return min(rows + 2 * self.margin, self.metadata.samples) if self.margin else rows
 
     def room(self, rows: int) -> int:
-        output = 0 if self._in_place else room((rows, self.facts.channels), self.target)
+        output = 0 if self._in_place else room((rows, self.metadata.channels), self.target)
         return output + sum(room(shape, FLOAT32) for shape in self._scratch(rows))
 
     def prepare(self) -> None:
@@ -77,10 +77,10 @@ class Spatial(Operation):
     def _run(
         self, block: NDArray[Any], window: tuple[int, ...], counted: Span, space: Workspace, arguments: Sequence[Any]
     ) -> NDArray[Any]:
-        assert (block.shape[1], block.dtype) == (self.facts.channels, self.source)
+        assert (block.shape[1], block.dtype) == (self.metadata.channels, self.source)
         assert not self._fit or self._fit.found is not None, "the chain has not been fitted"
         start, stop = window[-2:]
-        shape = (stop - start, self.facts.channels)
+        shape = (stop - start, self.metadata.channels)
         target = block[start - window[0] : stop - window[0]] if self._in_place else space.cut(shape, self.target)
         with space.briefly():
             scratch = [space.cut(each, FLOAT32) for each in self._scratch(stop - start)]
@@ -96,15 +96,15 @@ def packed(lists: Sequence[NDArray[Any]]) -> tuple[NDArray[np.int64], NDArray[np
     return np.cumsum([0, *map(len, lists)]).astype(np.int64), np.concatenate([_INTEGERS, *lists]).astype(np.int64)
 
 
-def _labelled(facts: Facts, found: dict[str, Any], *labels: str) -> list[int]:
-    return [index for index, name in enumerate(facts.channel_ids) if found["bad_channels"].get(name) in labels]
+def _labelled(metadata: Metadata, found: dict[str, Any], *labels: str) -> list[int]:
+    return [index for index, name in enumerate(metadata.channel_ids) if found["bad_channels"].get(name) in labels]
 
 
 class Rescale(Spatial):
     kernel = rows.rescale
 
-    def __init__(self, change: Affine, facts: Facts, source: np.dtype[Any], may_overwrite: bool) -> None:
-        super().__init__(facts, source, may_overwrite)
+    def __init__(self, change: Affine, metadata: Metadata, source: np.dtype[Any], may_overwrite: bool) -> None:
+        super().__init__(metadata, source, may_overwrite)
         self._made = None, (np.array(change, FLOAT32),)
 
 
@@ -120,8 +120,8 @@ class Interpolate(Spatial):
         if "weights" in found:
             bad, weights = found["bad"], found["weights"]
         else:
-            bad = _labelled(self.facts, found, "dead", "noise")
-            weights = geometry.interpolation_weights(self.facts, bad, self._sigma)
+            bad = _labelled(self.metadata, found, "dead", "noise")
+            weights = geometry.interpolation_weights(self.metadata, bad, self._sigma)
         neighbours = packed([np.flatnonzero(row) for row in weights])
         return np.array(bad, np.int64), *neighbours, weights[weights != 0].astype(FLOAT32)
 
@@ -171,7 +171,7 @@ class Destripe(Spatial):
 
     def __init__(self, step: spatial_steps.Destriping, source: np.dtype[Any], may_overwrite: bool) -> None:
         super().__init__(step.after, source, may_overwrite, step.fit)
-        half = max(round(int(self.facts.rate / 10) / 2), 1)
+        half = max(round(int(self.metadata.rate / 10) / 2), 1)
         self._step = max(half // 48, 1)  # The window is then right to 3e-4 of its height.
         self._reach = half // self._step + 1  # In bins. The outermost are incomplete, and have no weight.
         times = np.arange(-self._reach, self._reach + 1) * self._step
@@ -181,14 +181,14 @@ class Destripe(Spatial):
 
     def window(self, span: Span) -> tuple[int, ...]:
         last = ((span[1] - 1) // self._step + 1 + self._reach) * self._step
-        return max(self._first_bin(span[0]), 0), min(last, self.facts.samples), *span
+        return max(self._first_bin(span[0]), 0), min(last, self.metadata.samples), *span
 
     def _first_bin(self, start: int) -> int:
         return (start // self._step - self._reach) * self._step
 
     def _tabulate(self, found: dict[str, Any]) -> tuple[Any, ...]:
-        outside = _labelled(self.facts, found, "out")
-        lines = [line[~np.isin(line, outside)] for line in geometry.along_shanks(self.facts)]
+        outside = _labelled(self.metadata, found, "out")
+        lines = [line[~np.isin(line, outside)] for line in geometry.along_shanks(self.metadata)]
         lines = [line for line in lines if line.size >= geometry.SHORTEST_LINE]
         parts = [part for line in lines for part in (line[:_MIRRORED][::-1], line, line[-_MIRRORED:][::-1])]
         bounds, order = packed(parts)
@@ -215,7 +215,7 @@ class Mute(Spatial):
         step: spatial_steps.Blanking,
         source: np.dtype[Any],
         may_overwrite: bool,
-        raw: Facts,
+        raw: Metadata,
         watched: NDArray[np.int64],
     ) -> None:
         super().__init__(step.after, source, may_overwrite)
@@ -226,7 +226,7 @@ class Mute(Spatial):
         self._limits = tuple(map(np.float32, limits))
 
     def window(self, span: Span) -> tuple[int, ...]:
-        return max(span[0] - self.margin, 0), min(span[1] + self.margin, self.facts.samples), *span
+        return max(span[0] - self.margin, 0), min(span[1] + self.margin, self.metadata.samples), *span
 
     def _arguments(self, window: tuple[int, ...]) -> tuple[Any, ...]:
         return self._beside(self._example, window, _REALS)
@@ -247,5 +247,5 @@ class Mute(Spatial):
         return target, faded[window[2] - window[0] :][: len(target)] > 0
 
 
-def _middle(facts: Facts) -> float:
-    return 32768.0 if facts.dtype == UINT16 else 0.0
+def _middle(metadata: Metadata) -> float:
+    return 32768.0 if metadata.dtype == UINT16 else 0.0

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from headrace.errors import InputError
 from headrace.recordings import geometry
-from headrace.recordings.facts import FLOAT32, INT16, Facts
+from headrace.recordings.metadata import FLOAT32, INT16, Metadata
 
 LOWEST_SPIKE_RATE = 2600  # Hz. Up to here, a stream is taken to be LFP.
 _ROWS_AT_ONCE = 1024
@@ -41,12 +41,12 @@ class Whitening:
 
     excerpts, rows = (16, 256), 4096
 
-    def __init__(self, facts: Facts, radius: float | None, scale: float) -> None:
-        self._facts, self._radius, self._scale = facts, radius, scale
-        self._count, self._mean, self._scatter = 0, np.zeros(facts.channels), np.zeros((facts.channels,) * 2)
+    def __init__(self, metadata: Metadata, radius: float | None, scale: float) -> None:
+        self._metadata, self._radius, self._scale = metadata, radius, scale
+        self._count, self._mean, self._scatter = 0, np.zeros(metadata.channels), np.zeros((metadata.channels,) * 2)
 
     def memory(self) -> tuple[int, int]:
-        channels = self._facts.channels
+        channels = self._metadata.channels
         return 8 * channels * (2 * _ROWS_AT_ONCE + 2 * channels), 100 * channels**2
 
     def measure(self, excerpt: NDArray[Any]) -> Any:
@@ -66,7 +66,7 @@ class Whitening:
         count, mean, scatter = measured
         if not np.isfinite(mean).all():
             raise InputError(
-                f"whiten cannot be fitted: channel {self._facts.channel_ids[np.isfinite(mean).argmin()]} holds NaN or "
+                f"whiten cannot be fitted: channel {self._metadata.channel_ids[np.isfinite(mean).argmin()]} holds NaN or "
                 "infinity. Leave it out with select(), or replace it with interpolate_bad_channels()."
             )
         change, share = mean - self._mean, count / (self._count + count)
@@ -74,28 +74,28 @@ class Whitening:
         self._count, self._mean = self._count + count, self._mean + change * share
 
     def result(self) -> dict[str, Any]:
-        covariance, facts = self._scatter / self._count, self._facts
+        covariance, metadata = self._scatter / self._count, self._metadata
         if not covariance.any():
             raise InputError("whiten cannot be fitted: every channel is flat in the excerpts. Try another seed.")
-        usual = facts.channels * float(np.median(covariance.diagonal()))
+        usual = metadata.channels * float(np.median(covariance.diagonal()))
         if self._radius is None:
             matrix = _inverse_root(covariance, usual)
         else:
             matrix = np.zeros_like(covariance)
-            for channel in range(facts.channels):
-                near = np.flatnonzero(geometry.distances(np.asarray(facts.positions), channel) <= self._radius)
+            for channel in range(metadata.channels):
+                near = np.flatnonzero(geometry.distances(np.asarray(metadata.positions), channel) <= self._radius)
                 matrix[near, channel] = _inverse_root(covariance[np.ix_(near, near)], usual)[near == channel][0]
         silent = np.flatnonzero((covariance @ matrix * matrix).sum(axis=0) < _SILENT)
         matrix *= self._scale
         # Eight digits are all that float32 can use, and they drop what differs between builds of LAPACK.
         decimals = 7 - math.floor(math.log10(np.median(matrix.diagonal()[matrix.diagonal() > 0])))
         quantum = None
-        if facts.dtype == INT16 and self._radius is None and (whole := _in_quanta(matrix, covariance, self._scale)):
+        if metadata.dtype == INT16 and self._radius is None and (whole := _in_quanta(matrix, covariance, self._scale)):
             quantum, matrix = whole
             decimals = max(decimals, -math.floor(math.log10(quantum)))
         return {
             "quantum": quantum,
-            "silent_channels": [facts.channel_ids[channel] for channel in silent],
+            "silent_channels": [metadata.channel_ids[channel] for channel in silent],
             "mean": self._mean.astype(FLOAT32).tolist(),
             "matrix": (matrix.round(decimals) + 0.0).tolist(),
         }
@@ -151,20 +151,20 @@ class BadChannels:
 
     excerpts, rows = (11, 41), 8192
 
-    def __init__(self, facts: Facts, *, integers: bool) -> None:
+    def __init__(self, metadata: Metadata, *, integers: bool) -> None:
         self._flat = _FLAT if integers else 0
-        self._facts, self._lines = facts, geometry.along_shanks(facts)
-        self._gains = np.ones(facts.channels) if facts.gains is None else np.abs(facts.gains)
+        self._metadata, self._lines = metadata, geometry.along_shanks(metadata)
+        self._gains = np.ones(metadata.channels) if metadata.gains is None else np.abs(metadata.gains)
         self._measured: list[Any] = []
-        size = max(int(facts.rate / 100), 16)  # Welch's segments, of 10 ms.
+        size = max(int(metadata.rate / 100), 16)  # Welch's segments, of 10 ms.
         bins, times = np.arange(int(0.4 * size) + 1, size // 2 + 1)[:, None], np.arange(size)
         window = np.sin(np.pi * times / size) ** 2
-        density = np.where(2 * bins == size, 1, 2) / (facts.rate * (window**2).sum() * bins.size)
+        density = np.where(2 * bins == size, 1, 2) / (metadata.rate * (window**2).sum() * bins.size)
         waves = np.sqrt(density) * window * np.exp(2j * np.pi * bins * times / size)
         self._waves = np.concatenate([waves.real, waves.imag]).astype(FLOAT32)
 
     def memory(self) -> tuple[int, int]:
-        return 4 * self._facts.channels * (self.rows + 2 * _ROWS_AT_ONCE + len(self._waves)), 0
+        return 4 * self._metadata.channels * (self.rows + 2 * _ROWS_AT_ONCE + len(self._waves)), 0
 
     def measure(self, excerpt: NDArray[Any]) -> Any:
         size = self._waves.shape[1]
@@ -179,7 +179,7 @@ class BadChannels:
         starts = range(0, len(signal) - size + 1, size - size // 2)
         power = sum(np.square(self._waves @ signal[at : at + size]).sum(axis=0) for at in starts) / len(starts)
         power = np.where(flat | (power <= 1e-6 * _usual(np.asarray(power))), 0, power)
-        likeness = np.ones(self._facts.channels)
+        likeness = np.ones(self._metadata.channels)
         for line in self._live_lines(power):
             common = _medians(signal, line)
             if energy := float(common @ common):
@@ -192,16 +192,18 @@ class BadChannels:
 
     def result(self) -> dict[str, Any]:
         if not self._measured:
-            raise InputError(f"{self._facts.samples} samples are too few to find bad channels in. Name them with bad=.")
+            raise InputError(
+                f"{self._metadata.samples} samples are too few to find bad channels in. Name them with bad=."
+            )
         longest = max(rows for rows, _, _ in self._measured)
         whole = [each[1:] for each in self._measured if 2 * each[0] > longest]
         power = np.median([power for _, power in whole], axis=0)
-        limit = 0.02 if self._facts.rate > LOWEST_SPIKE_RATE else 1.4  # µV²/Hz.
-        if relative := bool(self._facts.gains is None or 3 * np.sum(power > limit) > np.count_nonzero(power)):
+        limit = 0.02 if self._metadata.rate > LOWEST_SPIKE_RATE else 1.4  # µV²/Hz.
+        if relative := bool(self._metadata.gains is None or 3 * np.sum(power > limit) > np.count_nonzero(power)):
             limit = 4 * _usual(power)
         votes = zip(*(self._labels(likeness, power, limit) for likeness, power in whole), strict=True)
         labels = [Counter(sorted(each, key="good".__ne__)).most_common(1)[0][0] for each in votes]
-        bad = {name: label for name, label in zip(self._facts.channel_ids, labels, strict=True) if label != "good"}
+        bad = {name: label for name, label in zip(self._metadata.channel_ids, labels, strict=True) if label != "good"}
         return {"bad_channels": bad, "noise_limit": float(f"{limit:.3g}"), "noise_limit_is_relative": relative}
 
     def _labels(self, likeness: NDArray[Any], power: NDArray[Any], limit: float) -> list[str]:

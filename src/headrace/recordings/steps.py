@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from headrace.engine.options import one_of, positive_number, whole_number
 from headrace.errors import UsageError, warn
-from headrace.recordings import filters, levels
-from headrace.recordings.facts import FLOAT32, INT16, UINT16, Facts, sample_type
+from headrace.recordings import filters, scaling
 from headrace.recordings.marks import DIGITAL_WORD
+from headrace.recordings.metadata import FLOAT32, INT16, UINT16, Metadata, sample_type
 
 _HIGHEST_ORDER = 16
 _LONGEST_SHIFT = 256
@@ -32,10 +32,10 @@ class Fit:
 @dataclass(frozen=True, eq=False)
 class Step:
     text: str  # As the user would write it.
-    after: Facts
+    after: Metadata
     parameters: Any = None  # With `text`, all that its result depends on, as JSON.
     fit: Fit | None = None
-    conversion: levels.Conversion | None = None  # Where it cannot run on the stored numbers as they are.
+    conversion: scaling.Conversion | None = None  # Where it cannot run on the stored numbers as they are.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -81,80 +81,80 @@ class Casting(Step):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Mapping(Step):
+class MapStep(Step):
     function: Callable[..., Any] = field(repr=False)
     margin: int
     version: str | None
 
 
-def butterworth(facts: Facts, kind: str, frequencies: Sequence[float], order: int) -> Step:
+def butterworth(metadata: Metadata, kind: str, frequencies: Sequence[float], order: int) -> Step:
     order = whole_number(order, "order", least=1)
     if order > _HIGHEST_ORDER:
         raise UsageError(f"order is {order}, and the highest is {_HIGHEST_ORDER}. Both passes apply it, so 5 is steep.")
-    edges = [_frequency(facts, kind, frequency) for frequency in frequencies]
+    edges = [_frequency(metadata, kind, frequency) for frequency in frequencies]
     if len(edges) == 2 and edges[0] >= edges[1]:
         raise UsageError(f"bandpass needs low below high, and got {edges[0]:g} and {edges[1]:g} Hz. Swap them.")
-    design = getattr(filters, kind)(*(edge / facts.rate for edge in edges), order)
+    design = getattr(filters, kind)(*(edge / metadata.rate for edge in edges), order)
     text = f"{kind}({', '.join(f'{edge:g}' for edge in edges)}{f', order={order}' * (order != 5)})"
     if kind == "lowpass":
-        return _keeping_level(text, facts, edges, design)
-    return Filtering(text, replace(centred(facts), filtered=True), edges, design=design)
+        return _keeping_level(text, metadata, edges, design)
+    return Filtering(text, replace(centred(metadata), filtered=True), edges, design=design)
 
 
-def notch(facts: Facts, frequency: float, q: float) -> Step:
-    frequency, q = _frequency(facts, "notch", frequency), positive_number(q, "q")
-    if not _LOWEST_FREQUENCY * facts.rate <= frequency / q < facts.rate / 2:
+def notch(metadata: Metadata, frequency: float, q: float) -> Step:
+    frequency, q = _frequency(metadata, "notch", frequency), positive_number(q, "q")
+    if not _LOWEST_FREQUENCY * metadata.rate <= frequency / q < metadata.rate / 2:
         raise UsageError(f"q={q:g} makes the notch {frequency / q:g} Hz wide, which cannot be built. 30 is usual.")
-    design = filters.notch(frequency / facts.rate, q)
-    return _keeping_level(f"notch({frequency:g}, q={q:g})", facts, [frequency, q], design)
+    design = filters.notch(frequency / metadata.rate, q)
+    return _keeping_level(f"notch({frequency:g}, q={q:g})", metadata, [frequency, q], design)
 
 
-def _keeping_level(text: str, facts: Facts, parameters: list[float], design: filters.Filter) -> Step:
+def _keeping_level(text: str, metadata: Metadata, parameters: list[float], design: filters.Filter) -> Step:
     """Return a filter that passes 0 Hz, after which the type and the offsets still hold."""
-    warn_of_digital_channels(facts)
-    has_level = bool(levels.silence(facts).any())
-    return Filtering(text, replace(facts, filtered=True), parameters + ["level"] * has_level, design=design)
+    warn_of_digital_channels(metadata)
+    has_level = bool(scaling.silence(metadata).any())
+    return Filtering(text, replace(metadata, filtered=True), parameters + ["level"] * has_level, design=design)
 
 
-def phase_shift(facts: Facts, shifts: ArrayLike | None) -> Step:
-    if shifts is None and facts.sample_shifts is None:
+def phase_shift(metadata: Metadata, shifts: ArrayLike | None) -> Step:
+    if shifts is None and metadata.sample_shifts is None:
         raise UsageError(
             "phase_shift needs each channel's ADC delay, and this recording does not say it. Read the recording with "
             "its Neuropixels metadata, or pass phase_shift(shifts), in samples."
         )
     try:
-        delays = np.array(facts.sample_shifts if shifts is None else shifts, np.float64)
+        delays = np.array(metadata.sample_shifts if shifts is None else shifts, np.float64)
     except (TypeError, ValueError):
         delays = np.empty(0)
-    if delays.shape != (facts.channels,) or not (np.abs(delays) <= _LONGEST_SHIFT).all():
+    if delays.shape != (metadata.channels,) or not (np.abs(delays) <= _LONGEST_SHIFT).all():
         raise UsageError(
-            f"shifts must be one number for each of the {facts.channels} channels, of at most {_LONGEST_SHIFT} samples."
+            f"shifts must be one number for each of the {metadata.channels} channels, of at most {_LONGEST_SHIFT} samples."
         )
-    warn_of_digital_channels(facts)
-    left = None if facts.sample_shifts is None else facts.sample_shifts - delays
+    warn_of_digital_channels(metadata)
+    left = None if metadata.sample_shifts is None else metadata.sample_shifts - delays
     text = "phase_shift()" if shifts is None else "phase_shift(shifts)"
-    after = replace(facts, sample_shifts=left)
-    return Shifting(text, after, delays.tolist(), conversion=levels.about_zero(facts), shifts=delays)
+    after = replace(metadata, sample_shifts=left)
+    return Shifting(text, after, delays.tolist(), conversion=scaling.about_zero(metadata), shifts=delays)
 
 
-def reference(facts: Facts, operator: str, by: str | ArrayLike | None) -> Step:
+def reference(metadata: Metadata, operator: str, by: str | ArrayLike | None) -> Step:
     one_of(operator, "The reference", ("median", "mean"))
-    groups, text = groups_of(facts, by), f"reference({operator!r}{by_text(by)})"
-    after = centred(facts)
-    conversion = levels.in_microvolts(facts, groups)
+    groups, text = groups_of(metadata, by), f"reference({operator!r}{by_text(by)})"
+    after = centred(metadata)
+    conversion = scaling.in_microvolts(metadata, groups)
     return Referencing(text, after, groups.tolist(), conversion=conversion, median=operator == "median", groups=groups)
 
 
-def groups_of(facts: Facts, by: str | ArrayLike | None) -> NDArray[np.int64]:
+def groups_of(metadata: Metadata, by: str | ArrayLike | None) -> NDArray[np.int64]:
     if isinstance(by, str):
         one_of(by, "by", ("shank", None))
-        if facts.shanks is None:
+        if metadata.shanks is None:
             raise UsageError(
                 'by="shank" needs a probe, and this recording has none. Pass by= a label for each channel.'
             )
-    labels = np.zeros(facts.channels) if by is None else _array(facts.shanks if isinstance(by, str) else by)
-    if labels.shape != (facts.channels,) or labels.dtype.hasobject:
-        raise UsageError(f'by must be "shank", or one label for each of the {facts.channels} channels.')
+    labels = np.zeros(metadata.channels) if by is None else _array(metadata.shanks if isinstance(by, str) else by)
+    if labels.shape != (metadata.channels,) or labels.dtype.hasobject:
+        raise UsageError(f'by must be "shank", or one label for each of the {metadata.channels} channels.')
     return np.unique(labels, return_inverse=True)[1].astype(np.int64)
 
 
@@ -162,68 +162,68 @@ def by_text(by: str | ArrayLike | None) -> str:
     return "" if by is None else f", by={by!r}" if isinstance(by, str) else ", by=labels"
 
 
-def select(facts: Facts, indices: Any) -> Step:
-    chosen = channel_indices(facts, indices, "select")
-    return Selecting(f"select({chosen.size} channels)", facts.select(chosen), chosen.tolist(), indices=chosen)
+def select(metadata: Metadata, indices: Any) -> Step:
+    chosen = channel_indices(metadata, indices, "select")
+    return Selecting(f"select({chosen.size} channels)", metadata.select(chosen), chosen.tolist(), indices=chosen)
 
 
-def channel_indices(facts: Facts, indices: Any, name: str, *, may_be_empty: bool = False) -> NDArray[np.int64]:
+def channel_indices(metadata: Metadata, indices: Any, name: str, *, may_be_empty: bool = False) -> NDArray[np.int64]:
     if isinstance(indices, slice):
         try:
-            indices = range(facts.channels)[indices]
+            indices = range(metadata.channels)[indices]
         except (TypeError, ValueError) as error:
             raise UsageError(f"{name} cannot use {indices}: {error}.") from None
     chosen = np.atleast_1d(_array(indices))
-    if chosen.dtype == bool and chosen.shape == (facts.channels,):
+    if chosen.dtype == bool and chosen.shape == (metadata.channels,):
         chosen = np.flatnonzero(chosen)
     elif chosen.dtype.kind == "U" and chosen.ndim == 1:
-        if unknown := [str(each) for each in chosen if each not in facts.channel_ids]:
-            raise UsageError(f"There is no channel {unknown[0]!r}. The ids start with {facts.channel_ids[0]!r}.")
-        chosen = np.array([facts.channel_ids.index(each) for each in chosen])
+        if unknown := [str(each) for each in chosen if each not in metadata.channel_ids]:
+            raise UsageError(f"There is no channel {unknown[0]!r}. The ids start with {metadata.channel_ids[0]!r}.")
+        chosen = np.array([metadata.channel_ids.index(each) for each in chosen])
     if may_be_empty and np.shape(chosen) == (0,) and (chosen.dtype.kind == "i" or not len(indices)):
         return np.empty(0, np.int64)
     if chosen.ndim != 1 or not chosen.size or chosen.dtype.kind not in "iu":
         raise UsageError(f"{name} needs at least one channel: indices, ids, a slice, or a bool for each channel.")
-    if outside := [int(index) for index in chosen if not -facts.channels <= int(index) < facts.channels]:
-        raise UsageError(f"There is no channel {outside[0]}: this recording has 0 to {facts.channels - 1}.")
-    chosen = chosen.astype(np.int64) % facts.channels
+    if outside := [int(index) for index in chosen if not -metadata.channels <= int(index) < metadata.channels]:
+        raise UsageError(f"There is no channel {outside[0]}: this recording has 0 to {metadata.channels - 1}.")
+    chosen = chosen.astype(np.int64) % metadata.channels
     if np.unique(chosen).size < chosen.size:
         raise UsageError(f"{name} names channel {np.bincount(chosen).argmax()} more than once. Name each once.")
     return chosen
 
 
-def sample_range(facts: Facts, start: int | None, stop: int | None) -> tuple[int, int]:
-    first, last = 0 if start is None else start, facts.samples if stop is None else stop
+def sample_range(metadata: Metadata, start: int | None, stop: int | None) -> tuple[int, int]:
+    first, last = 0 if start is None else start, metadata.samples if stop is None else stop
     whole = all(isinstance(each, numbers.Integral) and not isinstance(each, bool) for each in (first, last))
-    if not whole or not 0 <= first <= last <= facts.samples:
+    if not whole or not 0 <= first <= last <= metadata.samples:
         raise UsageError(
-            f"Samples {first} to {last} are not a range within this recording, which has {facts.samples:,}. "
+            f"Samples {first} to {last} are not a range within this recording, which has {metadata.samples:,}. "
             "Give whole numbers of samples, not seconds."
         )
     return int(first), int(last)
 
 
-def slice_samples(facts: Facts, start: int | None, stop: int | None) -> Step:
-    start, stop = sample_range(facts, start, stop)
+def slice_samples(metadata: Metadata, start: int | None, stop: int | None) -> Step:
+    start, stop = sample_range(metadata, start, stop)
     if start == stop:
         raise UsageError(f"slice({start}, {stop}) leaves no samples. Give a stop above the start.")
-    return Slicing(f"slice({start}, {stop})", facts.sliced(start, stop), start=start)
+    return Slicing(f"slice({start}, {stop})", metadata.sliced(start, stop), start=start)
 
 
-def decimate(facts: Facts, factor: int, antialias: bool = True) -> Step:
+def decimate(metadata: Metadata, factor: int, antialias: bool = True) -> Step:
     factor = whole_number(factor, "factor", least=1)
     if factor > _LARGEST_FACTOR:
         raise UsageError(f"factor is {factor:,}, and the largest is {_LARGEST_FACTOR:,}. Decimate in two steps.")
     reach = 10 * factor if one_of(antialias, "antialias", (True, False)) and factor > 1 else 0
-    if reach and reach >= facts.samples:
+    if reach and reach >= metadata.samples:
         raise UsageError(
             f"decimate({factor}) needs more than {reach:,} samples for its filter, and this recording has "
-            f"{facts.samples:,}. The factor is not a rate: from 30 kHz, decimate(12) gives 2.5 kHz."
+            f"{metadata.samples:,}. The factor is not a rate: from 30 kHz, decimate(12) gives 2.5 kHz."
         )
     if reach:
-        warn_of_digital_channels(facts)
+        warn_of_digital_channels(metadata)
     text = call_text("decimate", str(factor), antialias=(bool(antialias), True))
-    return Decimating(text, facts.decimated(factor), factor=factor, reach=reach)
+    return Decimating(text, metadata.decimated(factor), factor=factor, reach=reach)
 
 
 def unrounded(steps: Sequence[Step]) -> list[Step]:
@@ -232,23 +232,23 @@ def unrounded(steps: Sequence[Step]) -> list[Step]:
     return [*steps] if last is None or isinstance(last, Casting) else [*steps, astype(steps[-1].after, FLOAT32)]
 
 
-def unprocessed(facts: Facts, steps: Sequence[Step]) -> list[Step]:
+def unprocessed(metadata: Metadata, steps: Sequence[Step]) -> list[Step]:
     """Steps that choose the same channels and times from the source, and change no sample."""
     kept: list[Step] = []
     factor = 1
     for step in steps:
         match step:
             case Selecting():
-                kept.append(select(facts, step.indices))
+                kept.append(select(metadata, step.indices))
             case Slicing():
-                stop = min((step.start + step.after.samples) * factor, facts.samples)
-                kept.append(slice_samples(facts, step.start * factor, stop))
+                stop = min((step.start + step.after.samples) * factor, metadata.samples)
+                kept.append(slice_samples(metadata, step.start * factor, stop))
             case Placing(after=placed):
-                after = replace(facts, positions=placed.positions, shanks=placed.shanks, probe=placed.probe)
+                after = replace(metadata, positions=placed.positions, shanks=placed.shanks, probe=placed.probe)
                 kept.append(replace(step, after=after))
             case Decimating():
                 factor *= step.factor
-        facts = kept[-1].after if kept else facts
+        metadata = kept[-1].after if kept else metadata
     return kept
 
 
@@ -262,17 +262,17 @@ def call_text(name: str, *first: str, **options: tuple[Any, Any]) -> str:
     return f"{name}({', '.join([*first, *shown])})"
 
 
-def astype(facts: Facts, dtype: DTypeLike, gain: float | None = None) -> Step:
+def astype(metadata: Metadata, dtype: DTypeLike, gain: float | None = None) -> Step:
     kind, gain = sample_type(dtype), None if gain is None else positive_number(gain, "gain")
-    after, conversion = levels.cast(facts, kind, gain)
+    after, conversion = scaling.cast(metadata, kind, gain)
     return Casting(call_text("astype", repr(kind.name), gain=(gain, None)), after, conversion=conversion)
 
 
-def check_rounding(facts: Facts, before: Sequence[Step], dtype: DTypeLike) -> None:
+def check_rounding(metadata: Metadata, before: Sequence[Step], dtype: DTypeLike) -> None:
     """Refuse a change of type that would round the signal away, and warn of one that may."""
-    if facts.dtype != FLOAT32 or (name := sample_type(dtype).name) == "float32" or facts.noise_size is not None:
+    if metadata.dtype != FLOAT32 or (name := sample_type(dtype).name) == "float32" or metadata.noise_size is not None:
         return
-    gain, is_mapped = float(np.abs(levels.gains_of(facts)).min()), any(isinstance(step, Mapping) for step in before)
+    gain, is_mapped = float(np.abs(scaling.gains_of(metadata)).min()), any(isinstance(step, MapStep) for step in before)
     if gain in (1e3, 1e6):
         message = (
             f"astype({name!r}) would round these samples to whole {'milli' * (gain == 1e3)}volts. Give the µV that one "
@@ -282,20 +282,20 @@ def check_rounding(facts: Facts, before: Sequence[Step], dtype: DTypeLike) -> No
             raise UsageError(message)
         warn(message)
     elif sizes := [step.after.noise_size for step in before if step.after.noise_size]:
-        if sizes[-1] < levels.LEAST_NOISE_BITS:
+        if sizes[-1] < scaling.LEAST_NOISE_BITS:
             warn(
                 f"astype({name!r}) rounds whitened noise of size {sizes[-1]:g} to a few levels, unless the function "
                 f"for map has scaled it. If that has not, use astype({name!r}, gain={sizes[-1] / 200:g})."
             )
 
 
-def map_blocks(facts: Facts, function: Callable[..., Any], margin: int, version: object) -> Step:
+def map_blocks(metadata: Metadata, function: Callable[..., Any], margin: int, version: object) -> Step:
     if not callable(function) or isinstance(function, type):
         raise UsageError(f"map needs a function of one array, and got {function!r}.")
     margin = whole_number(margin, "margin")
     text = f"map({getattr(function, '__name__', type(function).__name__)}{f', margin={margin}' * bool(margin)})"
-    after = replace(facts, noise_size=None)  # The function may scale them.
-    return Mapping(text, after, function=function, margin=margin, version=None if version is None else str(version))
+    after = replace(metadata, noise_size=None)  # The function may scale them.
+    return MapStep(text, after, function=function, margin=margin, version=None if version is None else str(version))
 
 
 def _array(values: Any) -> NDArray[Any]:
@@ -306,29 +306,31 @@ def _array(values: Any) -> NDArray[Any]:
         return np.empty(0)
 
 
-def _frequency(facts: Facts, step: str, frequency: float) -> float:
+def _frequency(metadata: Metadata, step: str, frequency: float) -> float:
     frequency = positive_number(frequency, f"The frequency for {step}")
-    if frequency >= facts.rate / 2 * (1 - 2 * _LOWEST_FREQUENCY):
+    if frequency >= metadata.rate / 2 * (1 - 2 * _LOWEST_FREQUENCY):
         raise UsageError(
-            f"{step} at {frequency:g} Hz is not below the Nyquist frequency: {facts.rate / 2:g} Hz, half of this "
-            f"recording's rate of {facts.rate:g} Hz. Choose a lower cut-off, or check that the rate and the stream are "
+            f"{step} at {frequency:g} Hz is not below the Nyquist frequency: {metadata.rate / 2:g} Hz, half of this "
+            f"recording's rate of {metadata.rate:g} Hz. Choose a lower cut-off, or check that the rate and the stream are "
             "the ones you mean."
         )
-    if frequency < _LOWEST_FREQUENCY * facts.rate:
-        raise UsageError(f"{step} at {frequency:g} Hz is too low. The lowest is {_LOWEST_FREQUENCY * facts.rate:g} Hz.")
+    if frequency < _LOWEST_FREQUENCY * metadata.rate:
+        raise UsageError(
+            f"{step} at {frequency:g} Hz is too low. The lowest is {_LOWEST_FREQUENCY * metadata.rate:g} Hz."
+        )
     return frequency
 
 
-def centred(facts: Facts) -> Facts:
+def centred(metadata: Metadata) -> Metadata:
     """After a step that takes out the level."""
-    warn_of_digital_channels(facts)
-    dtype, properties = INT16 if facts.dtype == UINT16 else facts.dtype, dict(facts.properties)
-    if levels.PHYSICAL_OFFSET in properties:
-        properties[levels.PHYSICAL_OFFSET] = [0.0] * facts.channels
-    return replace(facts, dtype=dtype, offsets=None, properties=properties)
+    warn_of_digital_channels(metadata)
+    dtype, properties = INT16 if metadata.dtype == UINT16 else metadata.dtype, dict(metadata.properties)
+    if scaling.PHYSICAL_OFFSET in properties:
+        properties[scaling.PHYSICAL_OFFSET] = [0.0] * metadata.channels
+    return replace(metadata, dtype=dtype, offsets=None, properties=properties)
 
 
-def warn_of_digital_channels(facts: Facts) -> None:
-    if digital := [name for name in facts.channel_ids if DIGITAL_WORD.fullmatch(name)]:
+def warn_of_digital_channels(metadata: Metadata) -> None:
+    if digital := [name for name in metadata.channel_ids if DIGITAL_WORD.fullmatch(name)]:
         message = f"{digital[0]} holds digital lines, which this step destroys. select() the analogue channels first."
         warn(message)

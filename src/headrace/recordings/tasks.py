@@ -12,12 +12,12 @@ from headrace.engine.budget import held_already
 from headrace.engine.options import Allowance, Options
 from headrace.engine.plan import Stage, Work
 from headrace.engine.trace import Trace
-from headrace.host.process import recycle_freed_memory
-from headrace.recordings.chunks import FEWEST_SLOTS, Caches
+from headrace.recordings.chunk_cache import FEWEST_SLOTS, Caches
 from headrace.recordings.marks import Marks
-from headrace.recordings.source import Rows, Source, Table
+from headrace.recordings.source import Rows, SampleTable, SignalSource
 from headrace.recordings.windows import Span, WindowPlan, Windows
 from headrace.recordings.workspace import Workspace, Workspaces
+from headrace.system.process import recycle_freed_memory
 from headrace.units import format_size
 
 if TYPE_CHECKING:  # A worker process with no step of ours to run needs no Numba.
@@ -25,7 +25,7 @@ if TYPE_CHECKING:  # A worker process with no step of ours to run needs no Numba
 
 
 @dataclass(frozen=True)
-class Order:
+class ChainWindows:
     """Windows of a chain, and what becomes of each."""
 
     chain: "Chain"
@@ -59,16 +59,16 @@ class _Parcel:
         return _Parcel, (self.order, self.span, None, None, self.rows, *found)
 
 
-def is_foreign(source: Source) -> bool:
+def is_foreign(source: SignalSource) -> bool:
     return any(each.foreign for each in source.walk())
 
 
-def tables_of(source: Source) -> list[Table]:
+def tables_of(source: SignalSource) -> list[SampleTable]:
     return list(dict.fromkeys(table for each in source.walk() for table in each.tables))
 
 
 def build(
-    orders: Sequence[Order], last: str, options: Options, trace: Trace, held: contextlib.ExitStack | None = None
+    orders: Sequence[ChainWindows], last: str, options: Options, trace: Trace, held: contextlib.ExitStack | None = None
 ) -> Work:
     """Compiles and fits what the orders need. `last` names the stage in which they finish.
 
@@ -117,7 +117,7 @@ def _allowance(options: Options) -> tuple[int, int]:
     return options.cpus or allowance.cpus, allowance.memory - held_already(options, allowance)
 
 
-def _room(order: Order) -> int:
+def _room(order: ChainWindows) -> int:
     windows = order.windows
     return order.chain.room(min(windows.rows, windows.stop - windows.start), aligned=order.aligned) + order.room
 
@@ -166,7 +166,7 @@ def _stage(name: str, function: Callable[[Any], Any], *, cpus: int = 1, theirs: 
 
 
 class _Reading:
-    def __init__(self, sources: Sequence[Source], workspaces: Workspaces, caches: Caches) -> None:
+    def __init__(self, sources: Sequence[SignalSource], workspaces: Workspaces, caches: Caches) -> None:
         self._sources, self._workspaces, self._caches = sources, workspaces, caches
 
     def __call__(self, selection: tuple[int, Span]) -> _Parcel:
@@ -183,7 +183,7 @@ class _Reading:
         return hashlib.sha256(b"".join(excerpts)).hexdigest()
 
 
-def _arrive(sources: Sequence[Source], room: int, caches: Caches, checksum: str) -> _Reading:
+def _arrive(sources: Sequence[SignalSource], room: int, caches: Caches, checksum: str) -> _Reading:
     """In a worker process. Not every object survives pickling unchanged, and the stage then stays at home."""
     for source in sources:
         source.prepare()
@@ -193,11 +193,11 @@ def _arrive(sources: Sequence[Source], room: int, caches: Caches, checksum: str)
     return reading
 
 
-def _interleaved(orders: Sequence[Order]) -> list[tuple[int, int]] | None:
+def _interleaved(orders: Sequence[ChainWindows]) -> list[tuple[int, int]] | None:
     """Orders with the same input advance through it together, so that a small cache serves them all."""
     if len(orders) == 1:
         return None
-    groups: dict[frozenset[Table], int] = {}
+    groups: dict[frozenset[SampleTable], int] = {}
     tasks = []
     for index, order in enumerate(orders):
         group = groups.setdefault(frozenset(tables_of(order.chain)), len(groups))
@@ -206,12 +206,14 @@ def _interleaved(orders: Sequence[Order]) -> list[tuple[int, int]] | None:
     return [task[2:] for task in sorted(tasks)]
 
 
-def _tables_to_cache(chains: Sequence["Chain"]) -> list[Table]:
+def _tables_to_cache(chains: Sequence["Chain"]) -> list[SampleTable]:
     readers = Counter(table for chain in chains for table in tables_of(chain))
     return [table for table, count in readers.items() if table.compressed or count > 1]
 
 
-def _caches(orders: Sequence[Order], tables: Sequence[Table], cpus: int, memory: int, trace: Trace) -> Caches:
+def _caches(
+    orders: Sequence[ChainWindows], tables: Sequence[SampleTable], cpus: int, memory: int, trace: Trace
+) -> Caches:
     """`memory` is what two tasks leave."""
     if not tables:
         return Caches(())

@@ -15,7 +15,7 @@ _PROBES = 65  # Times that are compared with a straight line, to see whether a s
 Periods = Mapping[str, tuple[tuple[int, int], ...]]  # Ranges of samples, by what happened there, such as "blanked".
 
 
-class Stretch(NamedTuple):
+class ClockSegment(NamedTuple):
     """A run of evenly spaced samples, which lasts until the next one begins."""
 
     sample: float  # After decimation, it may begin between two samples.
@@ -31,30 +31,30 @@ class Gap(NamedTuple):
     stop: float
 
 
-def seconds_at(stretches: Sequence[Stretch], positions: ArrayLike) -> NDArray[np.float64]:
+def seconds_at(stretches: Sequence[ClockSegment], positions: ArrayLike) -> NDArray[np.float64]:
     """Return the seconds after the start time at these positions, which are in samples and may be fractions."""
     positions, (samples, seconds, periods, _) = np.asarray(positions, np.float64), np.array(stretches).T
     at = np.maximum(np.searchsorted(samples, positions + _SLACK_SAMPLES) - 1, 0)
     return np.asarray(seconds[at] + (positions - samples[at]) * periods[at])
 
 
-def cut(stretches: Sequence[Stretch], start: int, stop: int) -> tuple[Stretch, ...]:
+def cut(stretches: Sequence[ClockSegment], start: int, stop: int) -> tuple[ClockSegment, ...]:
     """Return the stretches of a slice, counted from its first sample."""
     first = bisect.bisect([each.sample for each in stretches], start + _SLACK_SAMPLES) - 1
     origin, later = float(seconds_at(stretches, start)), stretches[first + 1 :]
     return (
-        Stretch(0, 0.0, stretches[first].period),
+        ClockSegment(0, 0.0, stretches[first].period),
         *(moved(each, -start, -origin) for each in later if each.sample < stop - _SLACK_SAMPLES),
     )
 
 
-def moved(stretch: Stretch, samples: float, seconds: float) -> Stretch:
+def moved(stretch: ClockSegment, samples: float, seconds: float) -> ClockSegment:
     return stretch._replace(sample=stretch.sample + samples, seconds=stretch.seconds + seconds)
 
 
-def simplified(stretches: Iterable[Stretch], rate: float) -> tuple[Stretch, ...]:
+def simplified(stretches: Iterable[ClockSegment], rate: float) -> tuple[ClockSegment, ...]:
     """Merge stretches that only continue one another. Return none for samples that are evenly spaced at `rate`."""
-    kept: list[Stretch] = []
+    kept: list[ClockSegment] = []
     for each in stretches:
         if kept and not each.gap and abs(each.period / (last := kept[-1]).period - 1) < 1e-13:
             if abs(each.seconds - last.seconds - (each.sample - last.sample) * last.period) < 1e-4 * last.period:
@@ -64,7 +64,7 @@ def simplified(stretches: Iterable[Stretch], rate: float) -> tuple[Stretch, ...]
 
 
 def clock_fields(ticks: NDArray[Any], rate: float, *, ticks_per_second: float = 1) -> dict[str, Any]:
-    """Return the `start_time` and `stretches` of `Facts` that give each sample its time in `ticks`.
+    """Return the `start_time` and `stretches` of `Metadata` that give each sample its time in `ticks`.
 
     `ticks` are timestamps, or sample numbers with `ticks_per_second=rate`. They may be a mapped file or an HDF5
     dataset, of which little is read. The times are followed to a hundredth of a sample, unless they jitter so much that
@@ -82,7 +82,9 @@ def clock_fields(ticks: NDArray[Any], rate: float, *, ticks_per_second: float = 
     stretches, expected = [], ends[0]
     for (start, first, slope), (stop, *_) in zip(lines, [*lines[1:], (len(ticks), 0, 0)], strict=True):
         gap = first - expected if abs(first - expected) > max(0.5 * step, 2 * tolerance) else 0
-        stretches.append(Stretch(start, *(float(each / ticks_per_second) for each in (first - ends[0], slope, gap))))
+        stretches.append(
+            ClockSegment(start, *(float(each / ticks_per_second) for each in (first - ends[0], slope, gap)))
+        )
         expected = first + (stop - start) * slope
     return {"start_time": float(ends[0] / ticks_per_second), "stretches": simplified(stretches, rate)}
 

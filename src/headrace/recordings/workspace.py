@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.host.storage import PAGE
 from headrace.recordings.marks import Marks, changes_in, runs_of
+from headrace.storage.local import PAGE
 
 
 def room(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:

@@ -6,8 +6,8 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from headrace.streams.windows import ReaderMemory
-from headrace.tables.retyping import types_within
+from headrace.datasets.windows import ReaderMemory
+from headrace.tables.dictionary_types import types_within
 
 ARRAY_BYTES = 700  # What Arrow's objects for one column of one batch take, with its entry in the kernels' table.
 

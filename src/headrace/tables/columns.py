@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from headrace.datasets.arrow_types import NanosecondTime
+from headrace.datasets.collate import stack
+from headrace.datasets.logical_plan import Shape
 from headrace.errors import InputError
-from headrace.streams.arrow_types import NanosecondTime
-from headrace.streams.collate import stack
-from headrace.streams.recipe import Shape
-from headrace.tables.forms import fixed_shape, is_list, number_type
+from headrace.tables.flat_types import fixed_shape, is_list, number_type
 
 _NANOSECOND_TIMES = pa.time64("ns")
 

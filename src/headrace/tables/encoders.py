@@ -10,11 +10,11 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.errors import InputError, UsageError
-from headrace.host.objects.urls import is_object
-from headrace.host.scratch import scratch_folder
+from headrace.storage.objects.urls import is_object
+from headrace.storage.scratch import scratch_folder
 from headrace.tables.blocks import ARRAY_BYTES
+from headrace.tables.dictionary_types import without_dictionaries
 from headrace.tables.joining import GROUP_BYTES
-from headrace.tables.retyping import without_dictionaries
 
 Encoder = Callable[[Path, pa.Schema, Iterable[pa.Table]], None]
 _ENCODER_BYTES, _FOOTER_ENTRY_BYTES, _PIECE_BYTES = 4000, 1200, 1 << 20
@@ -75,7 +75,7 @@ def _arrow(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
 
 
 def _array_record(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-    from headrace.tables.arrayrecord.writer import write_array_record
+    from headrace.formats.arrayrecord.writer import write_array_record
 
     def records(column: pa.Array) -> list[bytes]:
         if column.null_count:
@@ -98,7 +98,7 @@ def _created(path: Path) -> Any:
 
 def prepare(encoder: Encoder) -> None:
     if encoder is _array_record:
-        from headrace.extras import need
+        from headrace.system.extras import need
 
         need("array_record.python.array_record_module", "arrayrecord", "Writing ArrayRecord")
 

@@ -17,21 +17,21 @@ from typing import IO, Any, NamedTuple
 import pyarrow as pa
 from isal.isal_zlib import crc32
 
-from headrace.engine.documents import COUNT, Format
+from headrace.datasets.chunks import State
 from headrace.errors import OutputError
-from headrace.host.objects.urls import is_object
-from headrace.host.scratch import scratch_folder
-from headrace.host.storage import File, reader_of
-from headrace.streams.portions import State
-from headrace.tables.skipping import SKIP_SHAPE, Skip
-from headrace.tables.tabling import joined, widened
+from headrace.storage.documents import COUNT, Format
+from headrace.storage.local import File, reader_of
+from headrace.storage.objects.urls import is_object
+from headrace.storage.scratch import scratch_folder
+from headrace.tables.rows_to_arrow import joined, widened
+from headrace.tables.skipped_rows import SKIP_SHAPE, Skip
 
 _SHAPE = {"schema": str, "pieces": [[COUNT]], "before": object, "after": object, "skipped?": [SKIP_SHAPE]}
 FORMAT = Format("headrace-fragment", 1, _SHAPE)
 _LENGTH, _TAIL = 8, 1 << 14
 
 
-class Piece(NamedTuple):
+class FragmentPiece(NamedTuple):
     offset: int
     length: int
     rows: int
@@ -39,9 +39,9 @@ class Piece(NamedTuple):
     checksum: int
 
 
-class Index(NamedTuple):
+class FragmentIndex(NamedTuple):
     schema: pa.Schema  # Wide enough for all the pieces. It is empty where nothing tells the columns.
-    pieces: list[Piece]
+    pieces: list[FragmentPiece]
     before: State  # The stream's, where each fragment goes on from the one before.
     after: State
     skipped: Sequence[Skip] = ()
@@ -51,7 +51,7 @@ class Fragment:
     """One that is being made. However many rows it gets, it holds only those added since it was last stored."""
 
     def __init__(self, schema: pa.Schema, before: State) -> None:
-        self.index, self.ended = Index(schema, [], before, None), False
+        self.index, self.ended = FragmentIndex(schema, [], before, None), False
         self.nbytes = 0
         self._tables: list[pa.Table] = []
         self._attempt = os.urandom(6).hex()
@@ -74,7 +74,7 @@ class Fragment:
         if self._tables:
             table = joined(self._tables) if len(self._tables) > 1 else self._tables[0]
             parts.append(_encoded(table))
-            pieces.append(Piece(offset, parts[0].size, rows := table.num_rows, self.nbytes, crc32(parts[0])))
+            pieces.append(FragmentPiece(offset, parts[0].size, rows := table.num_rows, self.nbytes, crc32(parts[0])))
             self._tables, self.nbytes = [], 0
         if self.ended:
             skipped = [skip._asdict() for skip in self.index.skipped]
@@ -108,7 +108,7 @@ class Fragment:
                 shutil.copyfileobj(self._waiting, target)
 
 
-def read_index(path: Path) -> Index:
+def read_index(path: Path) -> FragmentIndex:
     with path.open("rb") as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(0, size - _TAIL))
@@ -120,17 +120,17 @@ def read_index(path: Path) -> Index:
         raise damaged(path, "its index cannot be read")
     schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(fields["schema"])))
     pieces, skipped = (
-        [Piece(*piece) for piece in fields["pieces"]],
+        [FragmentPiece(*piece) for piece in fields["pieces"]],
         list(map(Skip.from_json, fields.get("skipped", ()))),
     )
-    return Index(schema, pieces, fields["before"], fields["after"], skipped)
+    return FragmentIndex(schema, pieces, fields["before"], fields["after"], skipped)
 
 
 def schema_text(schema: pa.Schema) -> str:
     return base64.b64encode(schema.serialize()).decode()
 
 
-def read_piece(path: Path, piece: Piece) -> pa.Table:
+def read_piece(path: Path, piece: FragmentPiece) -> pa.Table:
     content = pa.allocate_buffer(piece.length)
     with reader_of(path) as file:
         length = file.read_into(content, piece.offset)

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from headrace.host.objects.store import concurrently
-from headrace.host.objects.urls import is_object
-from headrace.tables.fragments import Piece, damaged, read_index, read_piece, schema_text
-from headrace.tables.objects.remote import Remote, within
+from headrace.storage.objects.remote import Remote, within
+from headrace.storage.objects.store import concurrently
+from headrace.storage.objects.urls import is_object
+from headrace.tables.fragments import FragmentPiece, damaged, read_index, read_piece, schema_text
+from headrace.tables.rows_to_arrow import cast, widened
 from headrace.tables.sidecar import FragmentLayout
-from headrace.tables.skipping import Skip
-from headrace.tables.tabling import cast, widened
+from headrace.tables.skipped_rows import Skip
 
 GROUP_BYTES = 16 << 20  # Of a row group, before compression.
 
@@ -24,7 +24,7 @@ class Joined:
     """With `packed`, the fragments hold single tokens, and each so many of them become a row."""
 
     def __init__(self, fragments: Sequence[Path], packed: int | None) -> None:
-        self._pieces: list[tuple[Path, Piece]] = []
+        self._pieces: list[tuple[Path, FragmentPiece]] = []
         self._counts: list[int] = []  # Of each fragment's pieces.
         self.skipped: list[Skip] = []
         self._stored, state = pa.schema([]), None

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from headrace.datasets.buckets import arrange
+from headrace.datasets.logical_plan import Request, SourceReader
+from headrace.datasets.orders import Order
+from headrace.datasets.permutation import Indices
 from headrace.engine.plan import Stage
-from headrace.host.mappings import pages_fetched
-from headrace.streams.buckets import arrange
-from headrace.streams.orders import Order
-from headrace.streams.permutation import Indices
-from headrace.streams.recipe import Reader, Request
-from headrace.tables.data import Data
-from headrace.tables.stores import Store, TableStore, in_groups, pad_kernel, store_of
+from headrace.storage.mmap_advice import pages_fetched
+from headrace.tables.opening import Data
+from headrace.tables.stores import RowStore, TableStore, in_groups, pad_kernel, store_of
 from headrace.tables.windows import WindowReader
 
 _LEAST_BYTES = 1 << 20  # Padded and widened, they may take ten times that.
@@ -20,7 +20,7 @@ _LEAST_BARE = 3 << 20
 _MOST_BYTES = 4 << 20
 
 
-class RecordReader(Reader):
+class RecordReader(SourceReader):
     by_position = True
 
     def __init__(self, data: Data, request: Request, name: str) -> None:
@@ -72,7 +72,7 @@ class RecordReader(Reader):
         data.rows.cold = pages_fetched() - before > (stop - start) / 20
         return made
 
-    def _made(self, store: Store, rows: Indices) -> list[Any]:
+    def _made(self, store: RowStore, rows: Indices) -> list[Any]:
         batch, shape, column = self._request.batch, self._request.shape, self._request.column
         if not batch:
             return (

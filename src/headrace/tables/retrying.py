@@ -11,30 +11,38 @@ from collections.abc import Generator, Mapping, Sequence
 
 import pyarrow as pa
 
+from headrace.checkpoint.output import Output
+from headrace.datasets.logical_plan import Batch, LogicalPlan, Shape
+from headrace.datasets.sections import Grid
+from headrace.datasets.stream import Stream
 from headrace.engine.options import Options
-from headrace.engine.outputs.output import Output
 from headrace.engine.parts import WHOLE, numbers_in
 from headrace.engine.plan import Failure
 from headrace.engine.trace import Trace
 from headrace.errors import InputError
-from headrace.streams.recipe import Batch, Recipe, Shape
-from headrace.streams.sections import Grid
-from headrace.streams.stream import Stream
-from headrace.tables.data import open_data
-from headrace.tables.finding import Found, kind_of
+from headrace.tables.discovery import Found, kind_of
 from headrace.tables.fragments import Fragment, read_index
-from headrace.tables.sidecar import Sidecar
+from headrace.tables.opening import open_data
+from headrace.tables.rows_to_arrow import cast, joined
+from headrace.tables.sidecar import RecordSidecar
 from headrace.tables.sink import RecordSink
-from headrace.tables.skipping import Skip, distinct, separable_steps
-from headrace.tables.tabling import cast, joined
+from headrace.tables.skipped_rows import Skip, distinct, separable_steps
 
 
 class Retries:
     """One run's second try at the rows that earlier runs of its job skipped."""
 
-    def __init__(self, recipe: Recipe, grid: Grid, sink: RecordSink, output: Output, options: Options) -> None:
-        self._recipe, self._grid, self._sink, self._output, self._options = recipe, grid, sink, output, options
-        self._in_order = bool(recipe.sequential())
+    def __init__(
+        self, logical_plan: LogicalPlan, grid: Grid, sink: RecordSink, output: Output, options: Options
+    ) -> None:
+        self._logical_plan, self._grid, self._sink, self._output, self._options = (
+            logical_plan,
+            grid,
+            sink,
+            output,
+            options,
+        )
+        self._in_order = bool(logical_plan.sequential())
         self._ours = numbers_in(options.part or WHOLE, grid.length)
         if self._in_order:  # Part 0 does it all.
             self._ours = range(grid.length * (not options.part or not options.part[0]))
@@ -104,16 +112,18 @@ class Retries:
                 self._again.add(task)
 
     def _try(self, skips: Sequence[Skip]) -> None:
-        recipe = dataclasses.replace(self._recipe, steps=self._recipe.steps[: separable_steps(self._recipe)])
-        unit = next((step.rows for step in recipe.steps if isinstance(step, Batch)), 1)
+        logical_plan = dataclasses.replace(
+            self._logical_plan, steps=self._logical_plan.steps[: separable_steps(self._logical_plan)]
+        )
+        unit = next((step.rows for step in logical_plan.steps if isinstance(step, Batch)), 1)
         starts = sorted({(skip.position or 0) // unit * unit for skip in skips})
         options = dataclasses.replace(self._options, part=None)
-        stream, trace = Stream(recipe, options, Shape("arrow", ragged=True, written=True)), _Unheard()
+        stream, trace = Stream(logical_plan, options, Shape("arrow", ragged=True, written=True)), _Unheard()
         trace.listen(Failure, lambda failure: self._failures.setdefault(Skip.of(failure)[:2], failure))
         stream.relay.switch(trace)
         stream.keep_to([range(start, start + unit) for start in starts])
-        with contextlib.closing(stream.node), contextlib.closing(stream.node.portions(0, None)) as portions:
-            collections.deque(portions, maxlen=0)
+        with contextlib.closing(stream.node), contextlib.closing(stream.node.chunks(0, None)) as chunks:
+            collections.deque(chunks, maxlen=0)
 
     def _read_back(self) -> None:
         """Make the fragments of the tasks that stay as they are from the finished output's rows."""
@@ -143,7 +153,7 @@ class Retries:
                     self._kept[task] = skipped[task]
         output.checkpoint()
 
-    def _pieces(self, sidecar: Sidecar) -> Generator[pa.Table, None, None]:
+    def _pieces(self, sidecar: RecordSidecar) -> Generator[pa.Table, None, None]:
         """Yield the finished output's rows as its fragments held them."""
         assert sidecar.layout
         schema, paths = sidecar.layout.schema, tuple(map(self._sink.path.with_name, sidecar.shards))

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from headrace.datasets.permutation import Indices
 from headrace.errors import InputError
-from headrace.host.mappings import fetch
-from headrace.streams.permutation import Indices
-from headrace.tables.forms import Form, form_of
+from headrace.storage.mmap_advice import fetch
+from headrace.tables.dictionary_types import batch_of, with_wide_dictionaries
+from headrace.tables.flat_types import Form, form_of
 from headrace.tables.gather import kernels
-from headrace.tables.retyping import batch_of, with_wide_dictionaries
 
 _LINE, _GRID = np.empty(0, np.int64), np.empty((0, 0), np.int64)
 

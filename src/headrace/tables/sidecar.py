@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from headrace.engine.documents import COUNT, NAME, Format, Rule
-from headrace.engine.outputs.sink import STORED_SHAPE, Stored
-from headrace.host import fresh
-from headrace.tables.skipping import SKIP_SHAPE, Skip
+from headrace.checkpoint.sink import STORED_SHAPE, Stored
+from headrace.storage import revalidation
+from headrace.storage.documents import COUNT, NAME, Format, Rule
+from headrace.tables.skipped_rows import SKIP_SHAPE, Skip
 
 _PIECE = Rule("two counts", lambda it: isinstance(it, list) and len(it) == 2 and all(map(COUNT.holds, it)))
 _SHAPE = {
@@ -34,7 +34,7 @@ class FragmentLayout(NamedTuple):
         return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.encoded_schema)))
 
 
-class Sidecar(NamedTuple):
+class RecordSidecar(NamedTuple):
     stored: Stored
     files: Mapping[str, int]  # The size of each.
     skipped: Sequence[Skip] = ()
@@ -58,16 +58,18 @@ def sidecar_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.json")
 
 
-def read_sidecar(path: Path) -> Sidecar | None:
+def read_sidecar(path: Path) -> RecordSidecar | None:
     """Return the sidecar of an output, or of the first of its shards, with any damage to the files that it lists."""
     if not (document := FORMAT.read(sidecar_of(path))):
         return None
     damage = None
-    for file, (name, size) in zip(fresh.beside(path, [*document["files"]]), document["files"].items(), strict=True):
+    for file, (name, size) in zip(
+        revalidation.beside(path, [*document["files"]]), document["files"].items(), strict=True
+    ):
         if not file.is_file() or file.stat().st_size != size:
             damage = f"{name} {'has changed in size' if file.exists() else 'is missing'}"
     layout = document.get("layout")
-    return Sidecar(
+    return RecordSidecar(
         Stored.from_json(document)._replace(damage=damage),
         document["files"],
         list(map(Skip.from_json, document.get("skipped", ()))),

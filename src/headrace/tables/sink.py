@@ -6,17 +6,17 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
-from headrace.engine.outputs.sink import Counts, Stored, Worthless
+from headrace.checkpoint.sink import Counts, Stored, Worthless
+from headrace.datasets.arrow import filled_schema, with_filled_nulls
+from headrace.datasets.logical_plan import RowTypes
 from headrace.errors import UsageError
-from headrace.host import fresh
-from headrace.host.storage import replace_file, replacing, sync_path
-from headrace.streams.arrow import filled_schema, with_filled_nulls
-from headrace.streams.recipe import RowTypes
+from headrace.storage import revalidation
+from headrace.storage.local import replace_file, replacing, sync_path
 from headrace.tables.encoders import encoder_for
 from headrace.tables.fragments import Fragment
 from headrace.tables.joining import Joined
-from headrace.tables.sidecar import Sidecar, read_sidecar, sidecar_of
-from headrace.tables.skipping import distinct
+from headrace.tables.sidecar import RecordSidecar, read_sidecar, sidecar_of
+from headrace.tables.skipped_rows import distinct
 
 _SHARD, _FRAGMENTS = "{shard}", ".fragments"
 _SHARD_BYTES = 512_000_000
@@ -46,7 +46,7 @@ class RecordSink:
     size = (0, 0)  # Not known before the functions have run.
     fragments = 0  # How many there are to join.
     types = RowTypes()  # For columns that held only nulls.
-    sidecar: Sidecar | None = None  # As it was last read or written.
+    sidecar: RecordSidecar | None = None  # As it was last read or written.
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class RecordSink:
 
     @property
     def names(self) -> Sequence[str]:
-        present = fresh.names(self.path.parent) if self.shard_bytes else []
+        present = revalidation.names(self.path.parent) if self.shard_bytes else []
         others = sorted({*filter(self._pattern.fullmatch, present), *self._made} - {self.path.name})
         return [*others, sidecar_of(self.path).name, self.path.name]
 
@@ -80,17 +80,17 @@ class RecordSink:
         return found.stored if found and {*self.names[:-2]} <= {*found.files} else None
 
     def strangers(self) -> list[str]:
-        return sorted(fresh.names(self.path))
+        return sorted(revalidation.names(self.path))
 
     def holds(self, folder: Path, keys: Collection[str]) -> bool:
-        return {*keys} <= {*fresh.names(folder / _FRAGMENTS)}
+        return {*keys} <= {*revalidation.names(folder / _FRAGMENTS)}
 
     def fragment(self, number: int) -> Path:
         return self._folder / _FRAGMENTS / str(number)
 
     def open(self, folder: Path, *, durable: bool) -> None:
         self._folder, self._durable = folder, durable
-        fresh.make_folder(folder / _FRAGMENTS)
+        revalidation.make_folder(folder / _FRAGMENTS)
 
     def write(self, key: str, value: Fragment) -> Counts:
         """A large fragment comes several times, each with more rows."""
@@ -107,8 +107,8 @@ class RecordSink:
             sync_path(path)
 
     def commit(self, stored: Stored) -> None:
-        fresh.names(self._folder / _FRAGMENTS)  # Other machines' fragments may be cached here as missing.
-        joined = Joined(fresh.beside(self.fragment(0), list(map(str, range(self.fragments)))), self.packed)
+        revalidation.names(self._folder / _FRAGMENTS)  # Other machines' fragments may be cached here as missing.
+        joined = Joined(revalidation.beside(self.fragment(0), list(map(str, range(self.fragments)))), self.packed)
         skipped = distinct(joined.skipped)
         if skipped and not joined.size and self.path.exists():
             raise Worthless(
@@ -116,7 +116,10 @@ class RecordSink:
                 f'{skipped[0].stage}: {skipped[0].error}\nWithout on_error="skip", the error shows where.'
             )
         shards = (joined.cut(joined.rows, self.shard_bytes) if self.shard_bytes else None) or [joined.rows]
-        self._made, present = [self._shard_name(number) for number in range(len(shards))], {*fresh.names(self._folder)}
+        self._made, present = (
+            [self._shard_name(number) for number in range(len(shards))],
+            {*revalidation.names(self._folder)},
+        )
 
         schema = filled_schema(joined.schema, self.types)
 
@@ -127,9 +130,9 @@ class RecordSink:
                     self.encoder(temporary, schema, groups)
 
         self._in_parallel(join, len(shards), joined.size)
-        files = {path.name: path.stat().st_size for path in fresh.beside(self._folder / _FRAGMENTS, self._made)}
+        files = {path.name: path.stat().st_size for path in revalidation.beside(self._folder / _FRAGMENTS, self._made)}
         stored = stored._replace(counts={"rows": len(joined.rows)})
-        self.sidecar = Sidecar(stored, files, skipped, joined.layout() if skipped else None)
+        self.sidecar = RecordSidecar(stored, files, skipped, joined.layout() if skipped else None)
         replace_file(self._folder / sidecar_of(self.path).name, self.sidecar.text(), durable=self._durable)
 
     def close(self) -> None:

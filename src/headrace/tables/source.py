@@ -11,21 +11,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.engine.fingerprint import digest, file_identity
+from headrace.checkpoint.fingerprints.digests import digest, file_identity
+from headrace.datasets import content_digests as contents
+from headrace.datasets.items import SequenceSource, sample_of
+from headrace.datasets.logical_plan import Opened, Request, RowTypes, SourceReader
+from headrace.datasets.open_budget import OpenBudget
+from headrace.datasets.windows import BlockLayout
 from headrace.errors import InputError
-from headrace.host.limits import cpu_limit, memory_limit
-from headrace.host.process import release_freed_memory
-from headrace.streams import contents
-from headrace.streams.items import Items, sample_of
-from headrace.streams.open_budget import OpenBudget
-from headrace.streams.recipe import Opened, Reader, Request, RowTypes
-from headrace.streams.windows import Layout
-from headrace.tables.data import Data, in_memory, on_disk, open_data
-from headrace.tables.finding import Found
-from headrace.tables.formats.formatted import FormattedStore, formatted_columns
-from headrace.tables.formats.live import Transformed, files_of, is_dataset
+from headrace.formats.formatted import FormattedStore, formatted_columns
+from headrace.formats.live import Transformed, files_of, is_dataset
+from headrace.system.limits import cpu_limit, memory_limit
+from headrace.system.process import release_freed_memory
+from headrace.tables.dictionary_types import has_dictionary, types_within
+from headrace.tables.discovery import Found
+from headrace.tables.opening import Data, in_memory, on_disk, open_data
 from headrace.tables.reading import RecordReader
-from headrace.tables.retyping import has_dictionary, types_within
 from headrace.tables.stored_types import stored_columns
 
 _NEGLIGIBLE_BYTES = 2_000_000  # Every run leaves this much to spare.
@@ -63,10 +63,10 @@ class Records:
         return self.data.length
 
     @functools.cached_property
-    def layout(self) -> Layout | None:
+    def layout(self) -> BlockLayout | None:
         if self.data.store or not (blocks := self.data.blocks):
             return None
-        return Layout(
+        return BlockLayout(
             np.array(blocks.counts, np.int64), np.array(blocks.sizes, np.int64), blocks.cursor_bytes, blocks.readers
         )
 
@@ -112,7 +112,7 @@ class Records:
             return dataclasses.replace(data, store=FormattedStore(data.rows, self._origin))
         return data
 
-    def reader(self, request: Request) -> Reader:
+    def reader(self, request: Request) -> SourceReader:
         return RecordReader(self.data, request, repr(self))
 
     def rows(self) -> Any:
@@ -160,7 +160,7 @@ class Records:
         return [str(origin.schema), self._columns, checksum]
 
 
-class TransformedRecords(Items):
+class TransformedRecords(SequenceSource):
     """It is read through the data set's own indexing, and recognised by the table beneath."""
 
     def __init__(self, dataset: Any, columns: Sequence[str] | None) -> None:

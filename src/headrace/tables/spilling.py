@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import pyarrow as pa
 
 from headrace.errors import OutputError
-from headrace.host.mappings import drop_pages
+from headrace.storage.mmap_advice import drop_pages
 
 
 class Spill:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.streams.recipe import StoredColumn
-from headrace.tables.data import Data
-from headrace.tables.forms import fixed_shape, is_permuted, numbers_within
+from headrace.datasets.logical_plan import StoredColumn
+from headrace.tables.flat_types import fixed_shape, is_permuted, numbers_within
+from headrace.tables.opening import Data
 
 
 def stored_columns(data: Data) -> dict[str, StoredColumn]:

@@ -9,20 +9,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace.datasets.arrow import record_batch
+from headrace.datasets.buckets import length_of
+from headrace.datasets.collate import check_pad, pad_of, padded_type
+from headrace.datasets.logical_plan import Batch, Shape
+from headrace.datasets.permutation import Indices
 from headrace.errors import InputError, UsageError
-from headrace.streams.arrow import record_batch
-from headrace.streams.buckets import length_of
-from headrace.streams.collate import check_pad, pad_of, padded_type
-from headrace.streams.permutation import Indices
-from headrace.streams.recipe import Batch, Shape
 from headrace.tables.columns import batch_column, number_rows, python_values
-from headrace.tables.forms import Form, fixed_shape, numbers_within
+from headrace.tables.dictionary_types import batch_of, has_dictionary
+from headrace.tables.flat_types import Form, fixed_shape, numbers_within
 from headrace.tables.gather import kernels
-from headrace.tables.retyping import batch_of, has_dictionary
 from headrace.tables.rows import ArrowRows, Selection
 
 
-class Store(Protocol):
+class RowStore(Protocol):
     def values(self, rows: Indices) -> list[Any]: ...
 
     def batches(self, rows: Indices, batch: Batch, shape: Shape) -> list[Any]: ...
@@ -43,7 +43,7 @@ def in_groups(values: Any, size: int) -> list[Any]:
     return [values[start : start + size] for start in range(0, len(values), size)]
 
 
-def store_of(rows: ArrowRows, *, bare: bool) -> Store:
+def store_of(rows: ArrowRows, *, bare: bool) -> RowStore:
     """With `bare`, a record is its one column's value."""
     return BytesStore(lambda indices: rows.select(indices).array(0).to_pylist()) if bare else TableStore(rows)
 

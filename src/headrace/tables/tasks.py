@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from headrace.datasets.batching import Packing
+from headrace.datasets.logical_plan import Batch, IndexedSource, LogicalPlan, Pack
+from headrace.datasets.sections import Grid, Sections
+from headrace.datasets.stream import Stream
 from headrace.engine.plan import Stage, Task, Work
-from headrace.streams.recipe import Batch, Pack, Recipe, Source
-from headrace.streams.regroup import Packing
-from headrace.streams.sections import Grid, Sections
-from headrace.streams.stream import Stream
+from headrace.tables.dictionary_types import with_wide_dictionaries
 from headrace.tables.encoders import check_fits
 from headrace.tables.fragments import Fragment, read_index
-from headrace.tables.retyping import with_wide_dictionaries
+from headrace.tables.rows_to_arrow import rough_size, table_of, widened
 from headrace.tables.sink import RecordSink
-from headrace.tables.skipping import Skips
+from headrace.tables.skipped_rows import Skips
 from headrace.tables.source import Records
-from headrace.tables.tabling import rough_size, table_of, widened
 
 _FRAGMENT_BYTES = 8 << 20  # Of the source for one task, and of rows that one holds before it stores some.
 _BATCH_BYTES, _ROW_BYTES = 4 << 20, 2 << 20  # Converted at once. As Python objects, rows take ten times that.
@@ -26,23 +26,27 @@ _SAMPLED = 16  # One row in so many is sized before it is converted.
 _LEAST, _MOST = 64, 16384
 
 
-def grid_of(recipe: Recipe, tasks: int | None) -> Grid:
+def grid_of(logical_plan: LogicalPlan, tasks: int | None) -> Grid:
     """Of at most so many tasks."""
-    counts = [(source, ordering.count(source.length, *ordering.place())) for source, ordering in recipe.sources()]
-    batch = None if recipe.sequential() else next((step for step in recipe.steps if isinstance(step, Batch)), None)
+    counts = [(source, ordering.count(source.length, *ordering.place())) for source, ordering in logical_plan.sources()]
+    batch = (
+        None
+        if logical_plan.sequential()
+        else next((step for step in logical_plan.steps if isinstance(step, Batch)), None)
+    )
     records = sum(count for _, count in counts)
     records, unit = (batch.kept(records), batch.rows) if batch else (records, 1)
-    return Grid(records, unit * max(1, -(-records // (unit * (tasks or _usual_tasks(recipe, counts))))))
+    return Grid(records, unit * max(1, -(-records // (unit * (tasks or _usual_tasks(logical_plan, counts))))))
 
 
-def _usual_tasks(recipe: Recipe, counts: Sequence[tuple[Source, int]]) -> int:
+def _usual_tasks(logical_plan: LogicalPlan, counts: Sequence[tuple[IndexedSource, int]]) -> int:
     """Tasks are what machines share and what a kill loses, and each costs a file and a millisecond.
 
     What a function costs is not known, so with one there are more for a longer source, whatever its size.
     """
     sizes = [count * each.data.record_bytes(heaviest=False) for each, count in counts if isinstance(each, Records)]
     tasks = max(1, math.ceil(sum(sizes) / _FRAGMENT_BYTES))
-    if len(sizes) < len(counts) or any(map(_runs_code, recipe.all_steps())):
+    if len(sizes) < len(counts) or any(map(_runs_code, logical_plan.all_steps())):
         tasks = max(tasks, _LEAST, math.isqrt(sum(count for _, count in counts)) // 8)
     return min(tasks, _MOST)
 
@@ -51,9 +55,9 @@ def _runs_code(step: object) -> bool:
     return isinstance(step, Stage) or (isinstance(step, Batch) and step.collate is not None)
 
 
-def last_pack(recipe: Recipe) -> Pack | None:
+def last_pack(logical_plan: LogicalPlan) -> Pack | None:
     """Only its cuts depend on what came before, and the join makes those."""
-    return last if recipe.steps and isinstance(last := recipe.steps[-1], Pack) else None
+    return last if logical_plan.steps and isinstance(last := logical_plan.steps[-1], Pack) else None
 
 
 class Fragments:
@@ -61,17 +65,21 @@ class Fragments:
 
     def __init__(self, stream: Stream, grid: Grid, sink: RecordSink, store: Callable[[str, Fragment], None]) -> None:
         self.length, self._sink, self._store = grid.length, sink, store
-        recipe, node = stream.recipe, stream.node
-        self._batched, self._pack, self._kept = recipe.batched(), last_pack(recipe), _kept_schema(recipe)
+        logical_plan, node = stream.logical_plan, stream.node
+        self._batched, self._pack, self._kept = (
+            logical_plan.batched(),
+            last_pack(logical_plan),
+            _kept_schema(logical_plan),
+        )
         self._schema = with_wide_dictionaries(self._kept) if self._kept else pa.schema([])
         if self._pack:
             assert isinstance(node, Packing)
             self._tokens, node = node.tokens, node.unpacked
             self._schema = pa.schema([(str(self._pack.column), pa.int64())])
         self._seen = pa.schema([])  # So that a fault shows long before the join.
-        state_after = (lambda number: read_index(sink.fragment(number)).after) if recipe.sequential() else None
-        self._types = recipe.row_types(len(recipe.steps))
-        self.skips = Skips(recipe, grid)
+        state_after = (lambda number: read_index(sink.fragment(number)).after) if logical_plan.sequential() else None
+        self._types = logical_plan.row_types(len(logical_plan.steps))
+        self.skips = Skips(logical_plan, grid)
         self.sections = Sections(stream, node, grid, state_after)
 
     def task(self, position: int, span: int) -> Task:
@@ -122,8 +130,8 @@ class Fragments:
             self._seen = seen
 
 
-def _kept_schema(recipe: Recipe) -> Any:
+def _kept_schema(logical_plan: LogicalPlan) -> Any:
     """The source's, where rows reach the output as they were."""
-    last = recipe.steps[-1] if recipe.steps else None
+    last = logical_plan.steps[-1] if logical_plan.steps else None
     plainly_batched = isinstance(last, Batch) and last.pad is None and not last.collate
-    return recipe.row_types(len(recipe.steps) - plainly_batched).schema
+    return logical_plan.row_types(len(logical_plan.steps) - plainly_batched).schema

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from headrace.datasets.arrow_memory import after_decoding
+from headrace.datasets.orders import Order
+from headrace.datasets.permutation import Indices
+from headrace.datasets.windows import Window
 from headrace.errors import InputError
-from headrace.streams.arrow_memory import after_decoding
-from headrace.streams.orders import Order
-from headrace.streams.permutation import Indices
-from headrace.streams.windows import Window
+from headrace.storage.objects.remote import Remote
 from headrace.tables.blocks import Blocks
-from headrace.tables.objects.foresight import Foresight
-from headrace.tables.objects.remote import Remote
+from headrace.tables.prefetch_plan import PrefetchPlan
 from headrace.tables.rows import ArrowRows
 from headrace.tables.spilling import Spill
 
@@ -70,7 +70,7 @@ class WindowReader:
         self._blocks, self._order, self._name = blocks, order, name
         self._decoders = threading.Semaphore(decoders)
         self._spill = Spill(spill_folder, blocks.schema) if spill_folder else None
-        self._foresight = Foresight(remote, blocks, self._slices_of, len(order.stretches))
+        self._prefetch_plan = PrefetchPlan(remote, blocks, self._slices_of, len(order.stretches))
         self._lock = threading.Lock()
         self._loads: dict[int, _Load] = {}
         self._cursors: dict[int, _Cursor] = {}
@@ -107,7 +107,7 @@ class WindowReader:
     def close(self) -> None:
         with self._lock:
             cursors, self._cursors, self._loads = self._cursors, {}, {}
-            self._foresight.close()
+            self._prefetch_plan.close()
         for cursor in cursors.values():
             cursor.batches.close()
 
@@ -116,7 +116,7 @@ class WindowReader:
             window, positions = self._order.stretches[number]
             assert isinstance(window, Window)
             self._loads[number] = _Load(window, len(positions))
-            self._foresight.reach(number)
+            self._prefetch_plan.reach(number)
         return self._loads[number]
 
     def _slices_of(self, number: int) -> list[list[int]]:

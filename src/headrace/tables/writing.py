@@ -10,30 +10,30 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from headrace.checkpoint import writing
+from headrace.checkpoint.journal import JobSpec
+from headrace.checkpoint.output import Output
+from headrace.datasets.logical_plan import Batch, LogicalPlan, Shape
+from headrace.datasets.open_budget import open_sources
+from headrace.datasets.sections import Grid
+from headrace.datasets.stream import Stream, warn_of_skipped
 from headrace.engine.items import items_work
 from headrace.engine.options import Options
-from headrace.engine.outputs import writing
-from headrace.engine.outputs.journal import Job
-from headrace.engine.outputs.output import Output
 from headrace.engine.plan import Failure, Stage
 from headrace.engine.reports.progress import showing_progress
-from headrace.engine.reports.report import Recorder, Report
+from headrace.engine.reports.report import Report, ReportRecorder
 from headrace.engine.runner import Run
 from headrace.engine.trace import MemorySeen, Trace
 from headrace.engine.workers.base import as_path
 from headrace.errors import StageError, UsageError
-from headrace.host.objects.paths import locate, resolved
-from headrace.host.objects.urls import is_object, text_of
-from headrace.host.process import release_freed_memory
-from headrace.host.storage import file_system
-from headrace.streams.open_budget import open_sources
-from headrace.streams.recipe import Batch, Recipe, Shape
-from headrace.streams.sections import Grid
-from headrace.streams.stream import Stream, warn_of_skipped
+from headrace.storage.local import file_system
+from headrace.storage.objects.paths import locate, resolved
+from headrace.storage.objects.urls import is_object, text_of
+from headrace.system.process import release_freed_memory
 from headrace.tables import encoders
-from headrace.tables.identifying import WriteIdentity, input_files, versioned
+from headrace.tables.dictionary_types import types_within
+from headrace.tables.fingerprint import WriteIdentity, input_files, versioned
 from headrace.tables.retrying import Retries
-from headrace.tables.retyping import types_within
 from headrace.tables.sink import RecordSink, shard_bytes_for
 from headrace.tables.source import Records
 from headrace.tables.tasks import Fragments, grid_of, last_pack
@@ -41,7 +41,7 @@ from headrace.units import count, format_size
 
 
 def write(
-    recipe: Recipe,
+    logical_plan: LogicalPlan,
     path: str | os.PathLike[str],
     shard_size: int | None,
     options: Options,
@@ -52,18 +52,18 @@ def write(
     if not isinstance(path, (str, os.PathLike)) or not text_of(path):
         raise UsageError(f"write needs the path of a file, and got {path!r}.")
     target, trace = resolved(locate(path)), Trace()
-    recorder, recipe = Recorder(trace), versioned(recipe.with_tail(), version)
-    writer = _Writer(recipe, target, shard_bytes_for(target, shard_size), options, trace, tasks)
+    recorder, logical_plan = ReportRecorder(trace), versioned(logical_plan.with_tail(), version)
+    writer = _RecordWriter(logical_plan, target, shard_bytes_for(target, shard_size), options, trace, tasks)
     stream, sink = writer.stream, writer.sink
-    grid = grid_of(stream.recipe, tasks)
-    identity = WriteIdentity(recipe, stream, grid, sink, version, trace)
+    grid = grid_of(stream.logical_plan, tasks)
+    identity = WriteIdentity(logical_plan, stream, grid, sink, version, trace)
     output = Output(sink, identity.job, options, trace)
     output.check(identity.files, whole_folders=False)
-    retries = Retries(stream.recipe, grid, sink, output, options)
+    retries = Retries(stream.logical_plan, grid, sink, output, options)
     retries.reopen_if_rows_recover()
-    _warn_of_nanoseconds(recipe, trace)
+    _warn_of_nanoseconds(logical_plan, trace)
     if options.part and options.part[1] > grid.length:
-        most = grid_of(_in_batches(recipe, options.part[1]), options.part[1]).length
+        most = grid_of(_in_batches(logical_plan, options.part[1]), options.part[1]).length
         advice = f"tasks={most} (--tasks {most}) gives more" if most > grid.length else "It cannot be cut finer"
         trace.note(f"The job is {count(grid.length, 'task')}, too few for {options.part[1]} parts. {advice}.")
     if not (found := output.finished):
@@ -89,25 +89,31 @@ def write(
     )
 
 
-class _Writer:
+class _RecordWriter:
     """One process's share of a write."""
 
     def __init__(
-        self, recipe: Recipe, target: Path, shard_bytes: int, options: Options, trace: Trace, tasks: int | None = None
+        self,
+        logical_plan: LogicalPlan,
+        target: Path,
+        shard_bytes: int,
+        options: Options,
+        trace: Trace,
+        tasks: int | None = None,
     ) -> None:
         self._options, self._where = options, (target, shard_bytes)
-        pack = last_pack(recipe)
+        pack = last_pack(logical_plan)
         self.sink = RecordSink(target, shard_bytes, pack.length if pack else None, self._in_parallel)
         encoders.prepare(self.sink.encoder)
-        open_sources(recipe, options)
-        self.sink.types = recipe.row_types(len(recipe.steps))
-        size = min(_known_size(recipe), self.sink.shard_bytes or math.inf)
-        columns = max(len(source.row_types.columns) for source, _ in recipe.sources()) if size else 0
+        open_sources(logical_plan, options)
+        self.sink.types = logical_plan.row_types(len(logical_plan.steps))
+        size = min(_known_size(logical_plan), self.sink.shard_bytes or math.inf)
+        columns = max(len(source.row_types.columns) for source, _ in logical_plan.sources()) if size else 0
         self._needs = functools.partial(
             encoders.join_memory, self.sink.encoder, remote=is_object(target), columns=columns
         )
         shape = Shape("arrow", ragged=True, written=True)
-        self.stream = Stream(_in_batches(recipe, tasks), options, shape, writing=lambda: self._needs(size))
+        self.stream = Stream(_in_batches(logical_plan, tasks), options, shape, writing=lambda: self._needs(size))
         self._trace = self.stream.relay.branch(["fragments", "write"], counted=True, consumed=False, fed=True)
         self.stream.relay.switch(trace)
 
@@ -134,9 +140,9 @@ class _Writer:
                 self._options if self._options.cluster else ours,  # A driver hands its options to the workers.
                 self._trace,
                 before_joining,
-                again=functools.partial(_on_worker, stream.recipe, *self._where, grid),
+                again=functools.partial(_on_worker, stream.logical_plan, *self._where, grid),
                 expect=fragments.sections.expect,
-                in_one_place=stream.recipe.sequential(),
+                in_one_place=stream.logical_plan.sequential(),
                 opened=opened,
             )
 
@@ -157,32 +163,34 @@ class _Writer:
             raise error.__cause__ or error from None
 
 
-def _on_worker(recipe: Recipe, target: Path, shard_bytes: int, grid: Grid, options: Options, trace: Trace) -> None:
-    writer = _Writer(recipe, target, shard_bytes, options, trace)
-    output = Output(writer.sink, Job({}, grid.length), options, trace)  # It finds the job in the journal.
-    output.check(input_files(recipe))
+def _on_worker(
+    logical_plan: LogicalPlan, target: Path, shard_bytes: int, grid: Grid, options: Options, trace: Trace
+) -> None:
+    writer = _RecordWriter(logical_plan, target, shard_bytes, options, trace)
+    output = Output(writer.sink, JobSpec({}, grid.length), options, trace)  # It finds the job in the journal.
+    output.check(input_files(logical_plan))
     writer.run(output, grid)
 
 
-def _known_size(recipe: Recipe) -> float:
+def _known_size(logical_plan: LogicalPlan) -> float:
     """Of the rows to be written, or zero where a function makes them."""
-    if any(isinstance(step, Stage) and step.kind != "filter" for step in recipe.all_steps()):
+    if any(isinstance(step, Stage) and step.kind != "filter" for step in logical_plan.all_steps()):
         return 0
-    sources = [source for source, _ in recipe.sources() if isinstance(source, Records)]
+    sources = [source for source, _ in logical_plan.sources() if isinstance(source, Records)]
     return sum(source.length * source.data.record_bytes(heaviest=False) for source in sources if source.length)
 
 
-def _in_batches(recipe: Recipe, tasks: int | None) -> Recipe:
+def _in_batches(logical_plan: LogicalPlan, tasks: int | None) -> LogicalPlan:
     """Rows that no function is to see need never become Python objects."""
-    if recipe.steps or not isinstance(source := recipe.source, Records):
-        return recipe
-    most, in_task = max(1, int((1 << 20) / source.data.record_bytes(heaviest=True))), grid_of(recipe, tasks).each
-    return dataclasses.replace(recipe, steps=(Batch(math.ceil(in_task / math.ceil(in_task / most))),))
+    if logical_plan.steps or not isinstance(source := logical_plan.source, Records):
+        return logical_plan
+    most, in_task = max(1, int((1 << 20) / source.data.record_bytes(heaviest=True))), grid_of(logical_plan, tasks).each
+    return dataclasses.replace(logical_plan, steps=(Batch(math.ceil(in_task / math.ceil(in_task / most))),))
 
 
-def _warn_of_nanoseconds(recipe: Recipe, trace: Trace) -> None:
-    if any(isinstance(step, Stage) for step in recipe.all_steps()):
-        for field in (field for source, _ in recipe.sources() for field in source.row_types.schema or ()):
+def _warn_of_nanoseconds(logical_plan: LogicalPlan, trace: Trace) -> None:
+    if any(isinstance(step, Stage) for step in logical_plan.all_steps()):
+        for field in (field for source, _ in logical_plan.sources() for field in source.row_types.schema or ()):
             finest = any(getattr(kind, "unit", None) == "ns" for kind in types_within(field.type))
             if finest and not pa.types.is_temporal(field.type):
                 trace.warn(

@@ -4,8 +4,8 @@ import bisect
 import os
 from collections import deque
 
-from headrace.host.shared_memory import PAGE, Mapping, fence, machine_bytes
-from headrace.transport.arena import COLD, HEAD_SIZE, IDLE_LESS_RETURNED, SLOTS, WARM, Arena, Block
+from headrace.system.shared_memory import PAGE, SharedMapping, fence, machine_bytes
+from headrace.transport.arena import COLD, HEAD_SIZE, IDLE_LESS_RETURNED, SLOTS, WARM, Arena, ArenaBlock
 from headrace.transport.errors import ChannelError, no_memory
 from headrace.units import format_size
 
@@ -58,14 +58,14 @@ class Allocator:
         self._cold = Extents()  # Free, without.
         self._segments: list[tuple[int, int]] = []
         self._end = HEAD_SIZE
-        self._blocks: dict[int, Block] = {}
+        self._blocks: dict[int, ArenaBlock] = {}
         self._holders: dict[int, int] = {}  # Only of blocks that both ends have held.
         self._free_slots: list[int] = []
         self._slots = 0
         self._collected = 0
         self.dropped: deque[int] = deque()  # Slots that the sender has let go of.
 
-    def allocate(self, size: int) -> Block:
+    def allocate(self, size: int) -> ArenaBlock:
         size = -(-size // PAGE) * PAGE
         # In a steady stream, the block that came back is the one that is wanted.
         returned = self._arena.returned
@@ -90,10 +90,10 @@ class Allocator:
             slot = self._slots
             self._slots += 1
         segment, segment_size = self._segment(start)
-        block = self._blocks[slot] = Block(slot, segment, segment_size, start - segment, size)
+        block = self._blocks[slot] = ArenaBlock(slot, segment, segment_size, start - segment, size)
         return block
 
-    def share(self, block: Block) -> None:
+    def share(self, block: ArenaBlock) -> None:
         """The receiver gets a block that the sender holds too. It is free when both have let go."""
         self._holders[block.slot] = 2
 
@@ -176,6 +176,6 @@ class Allocator:
     def _segment(self, start: int) -> tuple[int, int]:
         return self._segments[bisect.bisect(self._segments, (start + 1,)) - 1]
 
-    def _locate(self, start: int) -> tuple[Mapping, int]:
+    def _locate(self, start: int) -> tuple[SharedMapping, int]:
         segment, size = self._segment(start)
         return self._arena.mapping(segment, size), start - segment

@@ -10,8 +10,8 @@ import contextlib
 import os
 from typing import Any, NamedTuple
 
-from headrace.host.exiting import quiet_at_exit
-from headrace.host.shared_memory import PAGE, Mapping, punch
+from headrace.system.finalizers import quiet_at_exit
+from headrace.system.shared_memory import PAGE, SharedMapping, punch
 from headrace.transport.errors import no_memory
 
 SLOTS = 8 << 20
@@ -30,7 +30,7 @@ WARM, COLD = 1, 2  # A block is returned with its pages, or without.
 _IDLE_MARGIN = 512 << 10
 
 
-class Block(NamedTuple):
+class ArenaBlock(NamedTuple):
     slot: int
     segment: int  # Where the segment starts in the file.
     segment_size: int
@@ -70,25 +70,25 @@ class Arena:
         self.file = file
         self.capacity = capacity
         self.idle_limit = capacity + _IDLE_MARGIN
-        head = Mapping(file.number, 0, HEAD_SIZE).view
+        head = SharedMapping(file.number, 0, HEAD_SIZE).view
         self.words = head[:PAGE].cast("q")
         self.returned = head[PAGE : PAGE + SLOTS]  # WARM or COLD, once the receiver is done with the block.
         self.held = head[PAGE + SLOTS :]  # 1 while the sender has an array in the block.
-        self.mappings: dict[int, Mapping] = {}
+        self.mappings: dict[int, SharedMapping] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Arena, (self.file, self.capacity)
 
-    def mapping(self, segment: int, size: int) -> Mapping:
+    def mapping(self, segment: int, size: int) -> SharedMapping:
         mapping = self.mappings.get(segment)
         if mapping is None:
             try:
-                mapping = self.mappings[segment] = Mapping(self.file.number, segment, size)
+                mapping = self.mappings[segment] = SharedMapping(self.file.number, segment, size)
             except OSError as error:
                 raise no_memory(size, error) from error
         return mapping
 
-    def view(self, block: Block) -> memoryview:
+    def view(self, block: ArenaBlock) -> memoryview:
         _, segment, segment_size, offset, size = block
         return self.mapping(segment, segment_size).view[offset : offset + size]
 

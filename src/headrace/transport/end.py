@@ -12,7 +12,7 @@ from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from headrace.errors import UsageError
-from headrace.host.exiting import quiet_at_exit
+from headrace.system.finalizers import quiet_at_exit
 from headrace.transport import launching
 from headrace.transport.arena import Descriptor
 from headrace.transport.handshake import SHARED_MEMORY, SOCKET

@@ -15,9 +15,9 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from headrace.host import private_pages
-from headrace.host.private_pages import PrivatePages
-from headrace.host.shared_memory import PAGE
+from headrace.system import private_pages
+from headrace.system.private_pages import PrivatePages
+from headrace.system.shared_memory import PAGE
 from headrace.transport.channel import Receiver
 from headrace.transport.links import NO_SIGPIPE
 from headrace.transport.pickling import Buffer, Encoded, Message, decode, encode, numpy, sendable
@@ -29,7 +29,7 @@ _MAPPED_TOGETHER = 64 << 10  # What Linux maps around a fault.
 _COPIES_PER_WRITE = 6  # A page that is copied by a fault costs about this many copied in bulk.
 
 
-class Place(NamedTuple):
+class ArenaSpan(NamedTuple):
     start: int
     size: int
 
@@ -48,7 +48,7 @@ class Left(NamedTuple):
     costly: bool  # Whether it wrote or kept so much that a copy would have been cheaper.
 
 
-class Refused(NamedTuple):
+class ForwardingRefused(NamedTuple):
     """The answer to an envelope whose arrays cannot be mapped. Nothing follows it."""
 
     why: str
@@ -72,12 +72,14 @@ class Forwarded:
                 if len(descriptors) < _MOST and (found := _find(buffer, sources)):
                     stack.callback(os.close, found[0])
                     descriptors.append(found[0])
-                    parts.append(Place(found[1], buffer.nbytes))
+                    parts.append(ArenaSpan(found[1], buffer.nbytes))
                 else:
                     parts.append(sendable(buffer))
             if descriptors and _send_descriptors(side, descriptors):
                 self.message = Envelope(b"".join(pieces), parts, may_return)
-                self.originals = [each for each, part in zip(buffers, parts, strict=True) if isinstance(part, Place)]
+                self.originals = [
+                    each for each, part in zip(buffers, parts, strict=True) if isinstance(part, ArenaSpan)
+                ]
         for original in self.originals:  # What a process has not mapped is missing from its count of memory.
             _as_bytes(original)[::_MAPPED_TOGETHER].max()
 
@@ -95,7 +97,7 @@ class Visit:
         self._pickled, self._may_return, self._parts = envelope.pickled, envelope.may_return, list(envelope.buffers)
         self._pages: list[PrivatePages] = []
         self._written = 0
-        places = [at for at, part in enumerate(self._parts) if isinstance(part, Place)]
+        places = [at for at, part in enumerate(self._parts) if isinstance(part, ArenaSpan)]
         descriptors = socket.recv_fds(side, 1, len(places))[1]
         try:
             if len(descriptors) != len(places):

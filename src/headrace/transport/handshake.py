@@ -7,8 +7,8 @@ import warnings
 from typing import NoReturn
 
 from headrace.errors import HeadraceWarning, UsageError
-from headrace.host import shared_memory
-from headrace.transport.arena import HEAD_SIZE, Arena, Block, Descriptor
+from headrace.system import shared_memory
+from headrace.transport.arena import HEAD_SIZE, Arena, ArenaBlock, Descriptor
 from headrace.transport.errors import ChannelError, no_message, receiver_ended, sender_ended
 from headrace.transport.links import NO_SIGPIPE, Inlet, Outlet, Parting, hang_up, stop_reading
 from headrace.transport.shared_inlet import SharedInlet
@@ -98,7 +98,7 @@ def _open_inlet(connection: socket.socket) -> Inlet:
     try:
         if len(descriptors) != 2:
             raise OSError("its descriptors did not arrive, as when `ulimit -n` is reached")
-        return SharedInlet(connection, Arena(descriptors[0], capacity), descriptors[1], Block(*first))
+        return SharedInlet(connection, Arena(descriptors[0], capacity), descriptors[1], ArenaBlock(*first))
     except OSError as error:
         raise ChannelError(
             f"Cannot open the sender's shared memory: {error}. Raise the limit, or set {_VARIABLE}={SOCKET}."

@@ -8,12 +8,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from headrace.host.exiting import quiet_at_exit
-from headrace.host.shared_memory import Mapping
-from headrace.transport.arena import Block, Descriptor
+from headrace.system.finalizers import quiet_at_exit
+from headrace.system.shared_memory import SharedMapping
+from headrace.transport.arena import ArenaBlock, Descriptor
 from headrace.transport.pickling import numpy
 
-Release = Callable[[Block, Mapping], None]
+Release = Callable[[ArenaBlock, SharedMapping], None]
 
 
 class _Fork:
@@ -36,15 +36,15 @@ class _Fork:
 
 
 _live: dict[int, list[_Fork]] = {}  # For each lease that this process made, the children that inherited it.
-_postponed: deque[tuple[list[_Fork], Release, Block, Mapping]] = deque()
+_postponed: deque[tuple[list[_Fork], Release, ArenaBlock, SharedMapping]] = deque()
 _forking: list[_Fork] = []
 _inherited: list[_Fork] = []
 
 
-class _Lease:
+class _LeasedBlock:
     __slots__ = ("__array_interface__", "_block", "_mapping", "_release")
 
-    def __init__(self, block: Block, mapping: Mapping, size: int, release: Release) -> None:
+    def __init__(self, block: ArenaBlock, mapping: SharedMapping, size: int, release: Release) -> None:
         address = mapping.address + block.offset
         self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
         self._block, self._mapping, self._release = block, mapping, release
@@ -71,9 +71,9 @@ class _Lease:
             release(block, mapping)
 
 
-def lease(block: Block, mapping: Mapping, size: int, release: Release) -> Any:
+def lease(block: ArenaBlock, mapping: SharedMapping, size: int, release: Release) -> Any:
     """The block's first bytes, as an array. `release` is called once nothing views them, here or in a forked child."""
-    return numpy().asarray(_Lease(block, mapping, size, release))
+    return numpy().asarray(_LeasedBlock(block, mapping, size, release))
 
 
 def _before_fork() -> None:

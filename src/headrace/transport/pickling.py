@@ -53,7 +53,7 @@ def encode(obj: Any, cloudpickle: bool, reducer: Callable[[Any], Any] | None = N
             return message
         if kind is Encoded:
             return obj.message  # type: ignore[no-any-return]
-        parts = _Parts()
+        parts = _PickleParts()
         pickler = (_cloud_pickler() if cloudpickle else _Pickler)(parts, 5, buffer_callback=parts.keep_inside)
         pickler.parts, pickler.first = parts, reducer
         pickler.dump(obj)
@@ -105,7 +105,7 @@ def copy_into(target: memoryview, source: "bytes | Buffer") -> None:
     np.ndarray(array.shape, array.dtype, target)[...] = array
 
 
-class _Parts:
+class _PickleParts:
     """The file that a pickler writes to. It is handed large `bytes` as they are, so they are not copied here."""
 
     __slots__ = ("array", "buffers", "pieces")
@@ -136,7 +136,7 @@ class _Parts:
 
 
 class _Pickler(pickle.Pickler):
-    parts: _Parts
+    parts: _PickleParts
     first: Callable[[Any], Any] | None
 
     def reducer_override(self, obj: Any) -> Any:
@@ -192,7 +192,7 @@ def _tracked_class(identifier: str) -> Any:
     return sys.modules["cloudpickle.cloudpickle"]._DYNAMIC_CLASS_TRACKER_BY_ID[identifier]
 
 
-def _reduce_array(array: "NDArray[Any]", parts: _Parts) -> Any:
+def _reduce_array(array: "NDArray[Any]", parts: _PickleParts) -> Any:
     dtype = array.dtype
     if dtype.hasobject or not dtype.itemsize:
         return NotImplemented

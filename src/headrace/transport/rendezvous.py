@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from headrace.errors import HeadraceWarning, UsageError
-from headrace.host.peers import peer_user
+from headrace.system.peers import peer_user
 from headrace.transport.channel import DEFAULT_CAPACITY, Receiver, Sender
 from headrace.transport.end import deadline_after
 from headrace.transport.errors import ChannelError

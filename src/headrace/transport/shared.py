@@ -14,8 +14,8 @@ import socket
 import struct
 from typing import Any
 
-from headrace.host.shared_memory import resident_bytes
-from headrace.transport.arena import ABANDONED, CLOSED, Arena, Block, Descriptor
+from headrace.system.shared_memory import resident_bytes
+from headrace.transport.arena import ABANDONED, CLOSED, Arena, ArenaBlock, Descriptor
 from headrace.transport.links import Parting, hang_up, stop_reading
 
 # The message's size, the bytes of pickle that follow, and the count of references after those. With no pickle in the
@@ -31,7 +31,7 @@ STATES = {Parting.CLOSE: CLOSED, Parting.ABANDON: ABANDONED}
 class SharedLink:
     fallback_reason: str | None = None
 
-    def __init__(self, connection: socket.socket, arena: Arena, bell: Descriptor, first: Block) -> None:
+    def __init__(self, connection: socket.socket, arena: Arena, bell: Descriptor, first: ArenaBlock) -> None:
         self._connection = connection
         self._arena = arena
         self._bell = bell

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
-from headrace.host.shared_memory import PAGE, Mapping, fence
+from headrace.system.shared_memory import PAGE, SharedMapping, fence
 from headrace.transport.arena import (
     CLOSED,
     COLD,
@@ -21,7 +21,7 @@ from headrace.transport.arena import (
     WAKE_AT,
     WARM,
     Arena,
-    Block,
+    ArenaBlock,
     Descriptor,
 )
 from headrace.transport.errors import no_message, sender_ended
@@ -39,10 +39,10 @@ class _Returns:
 
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
-        self.kept: dict[int, Block] = {}
+        self.kept: dict[int, ArenaBlock] = {}
         self.reusable = True
 
-    def __call__(self, block: Block, mapping: Mapping) -> None:
+    def __call__(self, block: ArenaBlock, mapping: SharedMapping) -> None:
         arena, (slot, _, _, offset, size) = self._arena, block
         words = arena.words
         self.kept.pop(slot, None)
@@ -65,7 +65,7 @@ class _Returns:
 
 
 class SharedInlet(SharedLink):
-    def __init__(self, connection: socket.socket, arena: Arena, bell: Descriptor, first: Block) -> None:
+    def __init__(self, connection: socket.socket, arena: Arena, bell: Descriptor, first: ArenaBlock) -> None:
         self._returns = _Returns(arena)
         self._received = 0
         self._woke_at = 0
@@ -125,10 +125,10 @@ class SharedInlet(SharedLink):
                 self._connection.send(b"\0", NO_SIGPIPE)
             self._woke_at = wake_at
 
-    def _references(self, start: int, count: int) -> list[tuple[Block, Mapping, int]]:
+    def _references(self, start: int, count: int) -> list[tuple[ArenaBlock, SharedMapping, int]]:
         packed = self._records[start : start + count * REFERENCE.size]
         return [
-            (Block(slot, segment, segment_size, offset, size), self._arena.mapping(segment, segment_size), used)
+            (ArenaBlock(slot, segment, segment_size, offset, size), self._arena.mapping(segment, segment_size), used)
             for slot, segment, segment_size, offset, size, used in REFERENCE.iter_unpack(packed)
         ]
 

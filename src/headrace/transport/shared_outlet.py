@@ -6,7 +6,7 @@ import weakref
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from headrace.host.shared_memory import ONE, Mapping, fence
+from headrace.system.shared_memory import ONE, SharedMapping, fence
 from headrace.transport.allocator import Allocator
 from headrace.transport.arena import (
     CLOSED,
@@ -17,7 +17,7 @@ from headrace.transport.arena import (
     SENDER_STATE,
     WAKE_AT,
     Arena,
-    Block,
+    ArenaBlock,
     Descriptor,
 )
 from headrace.transport.errors import no_room, receiver_ended
@@ -43,7 +43,7 @@ class SharedOutlet(SharedLink):
         self._room_until = arena.capacity  # `_sent` may grow to this without a look at the receiver's count.
         self._lent = 0
         # By address, the arrays from `empty` that have not been sent, with their blocks and sizes.
-        self._unsent: dict[int, tuple[Block, int, weakref.ref[NDArray[Any]]]] = {}
+        self._unsent: dict[int, tuple[ArenaBlock, int, weakref.ref[NDArray[Any]]]] = {}
         super().__init__(connection, arena, bell, self.first)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -70,7 +70,7 @@ class SharedOutlet(SharedLink):
     def _send_with_blocks(self, message: Message, sent: int) -> None:
         pieces, buffers, length, size = message
         inline = b"".join(pieces) if length <= _LONGEST_INLINE_PICKLE else b""
-        filled: list[Block] = []
+        filled: list[ArenaBlock] = []
         handed_over: dict[int, Buffer] = {}
         references = []
         try:
@@ -167,7 +167,7 @@ class SharedOutlet(SharedLink):
             if hasattr(array, "flags"):
                 array.flags.writeable = False  # type: ignore[union-attr]
 
-    def _let_go(self, block: Block, mapping: Mapping) -> None:
+    def _let_go(self, block: ArenaBlock, mapping: SharedMapping) -> None:
         """The sender's last view of an array from `empty` is gone. Runs in any thread."""
         arena = self._arena
         unsent = self._unsent.pop(mapping.address + block.offset, None)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from tests.streams.containers import CONTAINERS
+from tests.datasets.containers import CONTAINERS
 
 pytestmark = pytest.mark.filterwarnings("ignore:cpus=")
 

@@ -13,7 +13,7 @@ import pytest
 
 import headrace as hr
 from headrace.engine.gpus.cuda import Packed
-from headrace.host import gpus
+from headrace.system import gpus
 from tests.filesets.stages import first_time, log, logged, most_at_once, save, span, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:cpus=")

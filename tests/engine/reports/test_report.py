@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 import headrace as hr
-from tests.pages.browser import CHROMIUM, browser
-from tests.pages.made import HOSTILE
+from tests.engine.pages.browser import CHROMIUM, browser
+from tests.engine.pages.made import HOSTILE
 from tests.support import wait_until
 
 

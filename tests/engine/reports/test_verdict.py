@@ -4,8 +4,8 @@ import types
 
 import pytest
 
-from headrace.engine.reports import tally
-from headrace.engine.reports.report import Recorder
+from headrace.engine.reports import totals
+from headrace.engine.reports.report import ReportRecorder
 from headrace.engine.trace import (
     Began,
     Consumed,
@@ -18,7 +18,7 @@ from headrace.engine.trace import (
     Timing,
     Trace,
 )
-from headrace.host.limits import cpu_limit
+from headrace.system.limits import cpu_limit
 
 GB = 10**9
 
@@ -34,8 +34,8 @@ def stage(name, seconds, workers=1, executor="thread", reason="you chose it", **
 def play(monkeypatch):
     def play(*stages, cpus=4, gpus=0, consumer=0, seconds=100, before=0, after=0, events=()):
         clock, trace = [0.0], Trace()
-        monkeypatch.setattr(tally, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
-        recorder = Recorder(trace)
+        monkeypatch.setattr(totals, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+        recorder = ReportRecorder(trace)
         trace.emit(Began([each.name for each in stages], cpus, 10 * GB, ["none"] * gpus))
         for index, each in enumerate(stages):
             trace.emit(Placed(index, each.executor, each.workers, each.reason, each.cpus, each.gpus))
@@ -54,7 +54,7 @@ def play(monkeypatch):
         recorder.stop()
         return recorder.report(storage="nfs4")
 
-    monkeypatch.setattr(tally.Sampler, "sample", lambda *_: None)  # What this process really uses is not in the story.
+    monkeypatch.setattr(totals.Sampler, "sample", lambda *_: None)  # What this process really uses is not in the story.
     return play
 
 

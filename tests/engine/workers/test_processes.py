@@ -132,7 +132,7 @@ def test_workers_that_hold_the_gil_end_with_their_driver_and_leave_no_file(numbe
 
 
 def test_a_worker_follows_its_driver_without_the_call_that_only_linux_has():
-    worker = "import os, time; from headrace.host import children, libc; libc.LINUX = None; "
+    worker = "import os, time; from headrace.system import children, libc; libc.LINUX = None; "
     worker += "children.end_with_parent(os.getppid()); print(os.getpid(), flush=True); time.sleep(1000)"
     with started(
         sys.executable, "-c", f"import subprocess, sys; subprocess.run([sys.executable, '-c', {worker!r}])"

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import headrace as hr
-from headrace.host import private_pages
+from headrace.system import private_pages
 from tests.filesets.stages import first_time, wait_for
 
 pytestmark = [

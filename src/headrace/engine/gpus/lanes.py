@@ -13,10 +13,10 @@ from headrace.engine.gpus.cuda import is_out_of_memory
 from headrace.engine.plan import Chunk
 from headrace.engine.workers.base import Interrupted, Limits, Outcome
 from headrace.engine.workers.child import Terms
+from headrace.engine.workers.per_value import item_by_item
 from headrace.engine.workers.processes import Post, ProcessWorker, WorkerDied
-from headrace.engine.workers.serving import Job
-from headrace.engine.workers.shipment import Shipment
-from headrace.engine.workers.stepwise import item_by_item
+from headrace.engine.workers.serialized_stages import SerializedStages
+from headrace.engine.workers.server import JobRequest
 
 
 class GpuPost(Post):
@@ -45,11 +45,16 @@ class GpuLane(ProcessWorker):
     _post: GpuPost
 
     def __init__(
-        self, shipment: Shipment, post: GpuPost, lane: int, warn: Callable[[str], None], note: Callable[[str], None]
+        self,
+        serialized: SerializedStages,
+        post: GpuPost,
+        lane: int,
+        warn: Callable[[str], None],
+        note: Callable[[str], None],
     ) -> None:
-        super().__init__(shipment, post, warn, note, lane)
+        super().__init__(serialized, post, warn, note, lane)
         # All of them, always: what one stage has parked may hold classes that only it brings along.
-        self._stages = [index for index, stage in enumerate(shipment.stages) if stage.gpus]
+        self._stages = [index for index, stage in enumerate(serialized.stages) if stage.gpus]
 
     def prepare(self, stages: Sequence[int]) -> None:
         with self._post.turn(alone=True):
@@ -79,7 +84,7 @@ class GpuLane(ProcessWorker):
         return self._with_retry(stages, chunk, limits, timeout, alone=True)
 
     def _with_retry(self, stages: range, one: Chunk, limits: Limits, timeout: float | None, *, alone: bool) -> Outcome:
-        job = Job(stages, one, limits, parks=stages.stop in self._stages, leaves_room=self._post.shared())
+        job = JobRequest(stages, one, limits, parks=stages.stop in self._stages, leaves_room=self._post.shared())
         outcome = self._attempt(job, timeout, alone=alone)
         for failure in outcome.chunk.failures:
             if is_out_of_memory(failure.error):
@@ -88,7 +93,7 @@ class GpuLane(ProcessWorker):
                 return self._attempt(job._replace(needs_room=True), timeout, alone=True)
         return outcome
 
-    def _attempt(self, job: Job, timeout: float | None, *, alone: bool) -> Outcome:
+    def _attempt(self, job: JobRequest, timeout: float | None, *, alone: bool) -> Outcome:
         while True:
             with self._post.turn(alone=alone):
                 if not self._missing(self._stages):

@@ -19,13 +19,13 @@ from typing import Any, NamedTuple
 from headrace.engine.gpus import cuda
 from headrace.engine.plan import Chunk, Failure, Stage
 from headrace.engine.scheduler import ROUNDING
-from headrace.engine.state.copies import Template
+from headrace.engine.state.copies import FunctionTemplate
 from headrace.engine.state.snapshot import snapshot_of
 from headrace.engine.trace import Timing
 from headrace.engine.tuner import gpu_demand
 from headrace.engine.workers.base import LocalWorker, Outcome
-from headrace.engine.workers.serving import Job, Link, Reply, Server, serve, unreadable, unsendable
-from headrace.engine.workers.shipment import Parcel
+from headrace.engine.workers.serialized_stages import Parcel
+from headrace.engine.workers.server import DriverConnection, JobRequest, Reply, Server, serve, unreadable, unsendable
 from headrace.transport.errors import MessageError
 from headrace.transport.pickling import numpy
 
@@ -33,7 +33,7 @@ _BROKEN = 70
 _WATCHED = 3  # Results of a stage.
 
 
-def own_gpu(lanes: Sequence[Link], stacks: int, *, skip: bool) -> None:
+def own_gpu(lanes: Sequence[DriverConnection], stacks: int, *, skip: bool) -> None:
     device = _Device(stacks, skip=skip)
     for lane in lanes:
         threading.Thread(target=device.carry, args=(lane,), daemon=True).start()
@@ -42,7 +42,7 @@ def own_gpu(lanes: Sequence[Link], stacks: int, *, skip: bool) -> None:
 
 class _Request(NamedTuple):
     cpus: frozenset[int]
-    body: Parcel | Job
+    body: Parcel | JobRequest
     share: float
     reply: Future[Reply]
 
@@ -52,12 +52,12 @@ class _Device:
         self._stacks, self._skip = stacks, skip
         self._stages: dict[int, Stage] = {}
         self._parcel: Parcel | None = None
-        self._templates: dict[int, Template] = {}
+        self._templates: dict[int, FunctionTemplate] = {}
         self._queue: deque[_Request] = deque()
         self._changed = threading.Condition()
         self._held, self._seats, self._over = 0.0, 1, False
 
-    def carry(self, link: Link) -> None:
+    def carry(self, link: DriverConnection) -> None:
         with self._fatal(), contextlib.suppress(EOFError, BrokenPipeError):
             while True:
                 serve(link, self._submit)
@@ -90,9 +90,9 @@ class _Device:
         function = self._stages[stage].function
         if self._stages[stage].gpus < 1 and (snapshot := snapshot_of(function)).may_change:
             with contextlib.suppress(MessageError):  # It holds something that this process made. Seats share it.
-                self._templates[stage] = Template(function, snapshot)
+                self._templates[stage] = FunctionTemplate(function, snapshot)
 
-    def _submit(self, cpus: frozenset[int], body: Parcel | Job) -> Reply:
+    def _submit(self, cpus: frozenset[int], body: Parcel | JobRequest) -> Reply:
         if isinstance(body, Parcel):
             self._parcel = body._replace(pickled=b"", buffers=())
         if isinstance(body, Parcel) or any(care.alone for care in body.limits.care.values()):
@@ -166,7 +166,7 @@ class _GpuServer(Server):
         super().__init__(stages, worker, skip=skip)
         self._reuse: defaultdict[int, _Reuse] = defaultdict(_Reuse)
 
-    def _run(self, job: Job) -> Outcome:
+    def _run(self, job: JobRequest) -> Outcome:
         """All copies to and from the device happen here, within the job's share of it."""
         if job.needs_room:
             cuda.empty_cache(collect=True)

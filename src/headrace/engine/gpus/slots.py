@@ -10,7 +10,7 @@ from headrace.engine.scheduler import Job, Piece, Scheduler
 from headrace.engine.trace import GpuHeld, Trace
 from headrace.engine.workers.base import Interrupted
 from headrace.errors import UsageError
-from headrace.host.gpus import VISIBLE, Gpu, NoGpu, find_gpus, listed_gpus, ordinal_of
+from headrace.system.gpus import VISIBLE, Gpu, NoGpu, find_gpus, listed_gpus, ordinal_of
 from headrace.units import count
 
 _CONTEXT = 600_000_000  # About what a CUDA context with torch's kernels takes of a device's memory.

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from headrace.engine.pages.model import Verdict
 from headrace.engine.reports.report import Report, StageReport, WorkerReport
-from headrace.pages.model import Verdict
 from headrace.units import count, format_seconds
 
 

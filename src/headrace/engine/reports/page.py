@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from headrace.engine.pages.model import Finding, Lane, Page, PageTable, Series, TimeSpan
 from headrace.engine.reports.forecast import Evidence
-from headrace.engine.reports.timeline import History
+from headrace.engine.reports.timeline import TimelineSnapshot
 from headrace.engine.reports.timeline_states import states
 from headrace.engine.workers.base import describe
-from headrace.pages.model import Finding, Lane, Page, Series, Span, Table
 from headrace.units import count, format_seconds, format_size
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ class Details(NamedTuple):
     """What a page needs beyond the report's fields."""
 
     run: Evidence
-    history: History
+    history: TimelineSnapshot
     findings: Sequence[Finding]
     pids: Sequence[int]
     gpus: Sequence[int]
@@ -91,14 +91,14 @@ def _process_lanes(details: Details) -> Iterator[Lane]:
             yield Lane("Processes", name, _spans(history, seconds, f"of {count(scale, 'CPU')}"))
 
 
-def _spans(history: History, seconds: Mapping[str, Sequence[float]], detail: str = "") -> list[Span]:
-    spans: list[Span] = []
+def _spans(history: TimelineSnapshot, seconds: Mapping[str, Sequence[float]], detail: str = "") -> list[TimeSpan]:
+    spans: list[TimeSpan] = []
     for at, (start, width) in enumerate(zip(history.edges, history.widths, strict=False)):
         shares = {state: min(1.0, round(track[at] / width, 2)) for state, track in seconds.items()}
         if mix := {state: share for state, share in shares.items() if share > 0}:
             if spans and spans[-1].mix == mix and spans[-1].stop == start:
                 start = spans.pop().start
-            spans.append(Span(start, history.edges[at + 1], max(mix, key=mix.__getitem__), detail, mix))
+            spans.append(TimeSpan(start, history.edges[at + 1], max(mix, key=mix.__getitem__), detail, mix))
     return spans
 
 
@@ -140,14 +140,14 @@ def _stacks(run: Evidence) -> dict[tuple[str, ...], float]:
     return stacks
 
 
-def _tables(report: "Report") -> Iterator[Table]:
+def _tables(report: "Report") -> Iterator[PageTable]:
     stages = [
         [stage.name, f"{stage.items:,}", *stage.shares(report.seconds), stage.place, stage.reason]
         for stage in report.stages
     ]
-    yield Table("Stages", ["Stage", "Items", "Busy", "Starved", "Blocked", "Where", "Why there"], stages)
+    yield PageTable("Stages", ["Stage", "Items", "Busy", "Starved", "Blocked", "Where", "Why there"], stages)
     gains = [[str(gain), f"{gain.speedup:.1f}\N{MULTIPLICATION SIGN}"] for gain in report.gains]
-    yield Table("What more would gain", ["With", "Predicted speed"], gains)
+    yield PageTable("What more would gain", ["With", "Predicted speed"], gains)
     failures = [[str(each.item), each.stage, describe(each.error)] for each in report.failures[:_FAILURES_SHOWN]]
     title = "Failures" if len(failures) == len(report.failures) else f"The first {len(failures)} failures"
-    yield Table(title, ["Item", "Stage", "Error"], failures)
+    yield PageTable(title, ["Item", "Stage", "Error"], failures)

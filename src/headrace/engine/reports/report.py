@@ -3,17 +3,17 @@
 import os
 from dataclasses import dataclass, field
 
+from headrace.engine.pages.model import Page, Verdict
 from headrace.engine.plan import Failure
-from headrace.engine.reports import stored
+from headrace.engine.reports import serialization
 from headrace.engine.reports.forecast import Gain, gains
 from headrace.engine.reports.page import Details, page_of
-from headrace.engine.reports.tally import Tally
 from headrace.engine.reports.timeline_states import states
+from headrace.engine.reports.totals import Tally
 from headrace.engine.reports.verdict import judge
 from headrace.engine.trace import Delegated, Trace
 from headrace.engine.workers.base import as_path, describe
-from headrace.host.objects.failures import setbacks, setbacks_since
-from headrace.pages.model import Page, Verdict
+from headrace.storage.objects.retries import setbacks, setbacks_since
 from headrace.units import count, format_seconds, format_size, printable
 
 _FAILURES_SHOWN = 5
@@ -76,13 +76,13 @@ class Report:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """One page that needs no network: the verdict, a timeline of the stages and processes, and plots."""
-        from headrace.pages.html import save_html
+        from headrace.engine.pages.html import save_html
 
         save_html(self._page(), path)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """The timeline, for Perfetto. A name that ends in ".gz" is compressed."""
-        from headrace.pages.perfetto import save_trace
+        from headrace.engine.pages.perfetto import save_trace
 
         save_trace(self._page(), path)
 
@@ -90,12 +90,12 @@ class Report:
         return page_of(self, self._details) if self._details else Page(self.summary, self.seconds, self.verdict)
 
     def to_json(self) -> str:
-        return stored.to_json(self)
+        return serialization.to_json(self)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Report":
         """What `to_json` or `--json` gave. It has no timeline, and of each failure's error only the words."""
-        return stored.from_json(cls, text)
+        return serialization.from_json(cls, text)
 
     def __str__(self) -> str:
         tasks = f"{count(self.done, 'task')} run" + (f", {self.reused:,} found finished" if self.reused else "")
@@ -132,7 +132,7 @@ class Report:
         return printable("\n".join(line.replace("\n", "\n         ") for line in lines))
 
 
-class Recorder:
+class ReportRecorder:
     """Listens to a trace, and reports on it at any moment."""
 
     def __init__(self, trace: Trace) -> None:

@@ -10,7 +10,7 @@ BINS = 512
 _FIRST_WIDTH = 1 / 64  # Seconds.
 
 
-class History(NamedTuple):
+class TimelineSnapshot(NamedTuple):
     """A timeline as it stood. The last bin ends with the run, so it may be narrower."""
 
     edges: Sequence[float]
@@ -55,11 +55,13 @@ class Timeline:
         track, index = self._track(name, time), int(time / self.width)
         track[index] = max(level, track[index])
 
-    def history(self, seconds: float) -> History:
+    def history(self, seconds: float) -> TimelineSnapshot:
         self._stretch(seconds)
         used = max(1, math.ceil(seconds / self.width))
         edges = [index * self.width for index in range(used)]
-        return History([*edges, max(seconds, 1e-9)], {name: track[:used] for name, track in self._tracks.items()})
+        return TimelineSnapshot(
+            [*edges, max(seconds, 1e-9)], {name: track[:used] for name, track in self._tracks.items()}
+        )
 
     def _track(self, name: Hashable, time: float) -> "array[float]":
         self._stretch(time)

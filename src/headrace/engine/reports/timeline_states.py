@@ -11,12 +11,12 @@ later it is blocked. Before its first job it is starved, unless nothing at all r
 
 from collections.abc import Sequence
 
-from headrace.engine.reports.timeline import History
+from headrace.engine.reports.timeline import TimelineSnapshot
 
 STATES = ("busy", "moving", "startup", "starved", "blocked", "idle")
 
 
-def states(history: History, active: Sequence[tuple[float, float]]) -> list[dict[str, list[float]]]:
+def states(history: TimelineSnapshot, active: Sequence[tuple[float, float]]) -> list[dict[str, list[float]]]:
     """Each stage's seconds in each state and bin. `active` has when its first job began, and when its last ended."""
     stages, widths = range(len(active)), history.widths
     found = [{state: [0.0] * len(widths) for state in STATES} for _ in stages]

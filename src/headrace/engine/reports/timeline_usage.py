@@ -15,7 +15,7 @@ import time
 from collections.abc import Hashable, Iterable
 
 from headrace.engine.reports.timeline import Timeline
-from headrace.host import nvml, usage
+from headrace.system import nvml, usage
 
 MOST_PROCESSES = 64  # With tracks of their own. Any later ones share the next number.
 _TRAFFIC = ("read", "written")

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from headrace.engine.pages.model import Finding, Verdict
 from headrace.engine.reports.forecast import Evidence, Gain, Totals, gains, speedup
-from headrace.host.limits import cpu_limit
-from headrace.pages.model import Finding, Verdict
+from headrace.system.limits import cpu_limit
 from headrace.units import count, format_seconds
 
 _MOST = 0.5  # Of the time. The first rule that explains this much gives the verdict.

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from headrace.engine.code import is_library
-from headrace.engine.state.snapshot import CACHED, Slot, Snapshot, shown, snapshot_of
+from headrace.engine.state.snapshot import CACHED, Binding, Snapshot, shown, snapshot_of
 from headrace.engine.state.values import CODE, is_constant_type, is_shared
 from headrace.transport.pickling import decode, encode, numpy
 
 _loading = threading.local()
 
 
-class Template:
+class FunctionTemplate:
     """A function's state, pickled once, from which any thread makes a copy. It raises MessageError."""
 
     def __init__(self, function: Any, snapshot: Snapshot) -> None:
@@ -128,7 +128,7 @@ def _fill_cached(cached: Any, inner: Any) -> None:
 _BUILDERS = (_original, _empty_module, _update, _empty_function, _fill_function, _cached, _fill_cached)
 
 
-def fill(slots: Iterable[Slot]) -> None:
+def fill(slots: Iterable[Binding]) -> None:
     """Put the script's values into a worker process's own imports of the user's modules."""
     for owner, key, value in slots:
         if isinstance(key, int):

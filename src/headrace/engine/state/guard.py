@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from headrace.engine.plan import Stage
-from headrace.engine.state.copies import Template
+from headrace.engine.state.copies import FunctionTemplate
 from headrace.engine.state.snapshot import Digests, Watch, shown
 from headrace.engine.state.values import ATOMS, is_compared_by_identity
 from headrace.engine.workers.base import Care, describe, is_class_stage
@@ -51,7 +51,7 @@ class Guard:
         self._looked = 0.0
         self._expected: Digests = {}
         self._seen: Digests = {}
-        self._template: Template | None = None
+        self._template: FunctionTemplate | None = None
         self._copied = -1  # The template's generation.
         found = self._own.latest
         if self.stays_away:
@@ -180,7 +180,7 @@ class Guard:
         if self._copied == self.generation or not found.may_change:
             return None
         try:
-            template = Template(self.stage.function, found)
+            template = FunctionTemplate(self.stage.function, found)
             if 3 * template.size > budget:
                 return (
                     f"a copy of the {format_size(template.size)} that it has captured does not fit the budget for each "

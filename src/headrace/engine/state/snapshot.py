@@ -55,7 +55,7 @@ _MUTATORS = frozenset(
 CACHED = type(functools.cache(abs))
 
 
-class Slot(NamedTuple):
+class Binding(NamedTuple):
     """A place in a module, a class or a function, which a fresh process would fill by importing it."""
 
     owner: Any
@@ -68,7 +68,7 @@ class Snapshot:
     digests: dict[str, int] = field(default_factory=dict)
     mutable: dict[int, str] = field(default_factory=dict)  # The id of each object that could change, and its variable.
     bindings: set[int] = field(default_factory=set)  # A number for each variable that its code names.
-    slots: list[Slot] = field(default_factory=list)
+    slots: list[Binding] = field(default_factory=list)
     functions: dict[int, dict[str, Any]] = field(default_factory=dict)  # The globals that each uses, by its id.
     modules: set[int] = field(default_factory=set)  # The ids of the user's modules that it reaches.
     cached: set[str] = field(default_factory=set)  # Variables that stand for what a cached function has made.
@@ -330,10 +330,10 @@ class _Walk:
             self._add(f"{function.__name__}.{name}", value)
         if is_importable(function):
             module = sys.modules.get(function.__globals__.get("__name__", ""))
-            found.slots += [Slot(module, name, value) for name, value in used.items() if module]
-            found.slots += [Slot(function, code.co_freevars.index(name), value) for name, value in cells.items()]
+            found.slots += [Binding(module, name, value) for name, value in used.items() if module]
+            found.slots += [Binding(function, code.co_freevars.index(name), value) for name, value in cells.items()]
             parts = {name: getattr(function, name) for name in ("__code__", "__defaults__", "__kwdefaults__")}
-            found.slots += [Slot(function, name, value) for name, value in (parts | attributes).items() if value]
+            found.slots += [Binding(function, name, value) for name, value in (parts | attributes).items() if value]
         self._attributes |= names.attributes | {"*"} if "getattr" in names.globals else names.attributes
         self._read_code(function, names, cells | used | self._imported(function, names))
 
@@ -407,7 +407,7 @@ class _Walk:
         if not isinstance(value, CODE):
             self.found.bindings.add(hash((id(vars(owner) if isinstance(owner, types.ModuleType) else owner), name)))
         if isinstance(owner, types.ModuleType) or is_importable(owner):
-            self.found.slots.append(Slot(owner, name, value))
+            self.found.slots.append(Binding(owner, name, value))
 
 
 def is_importable(code: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.engine.state.copies import Template
+from headrace.engine.state.copies import FunctionTemplate
 from headrace.engine.state.draws import Keying
 from headrace.engine.state.snapshot import Digests, Watch, shown
 from headrace.errors import UsageError
@@ -52,11 +52,11 @@ class UnorderedFunction:
     def _begin(self) -> None:
         self._watch.rebase()
         self._changes: Digests = {}
-        self._template: Template | None = None
+        self._template: FunctionTemplate | None = None
         self._takes_turns, self._is_tried, self._compared = True, False, 0
         if (found := self._watch.latest).may_change and not found.opaque:
             with contextlib.suppress(MessageError):
-                self._template = Template(self._function, found)
+                self._template = FunctionTemplate(self._function, found)
 
     def _call_original(self, make_argument: Callable[[], NDArray[Any]], key: int) -> NDArray[Any]:
         template, carried = self._template, next(iter(self._changes), None)

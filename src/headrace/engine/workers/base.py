@@ -10,16 +10,16 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from headrace.engine.plan import Chunk, EndOfSource, Failure, Stage
-from headrace.engine.reads import Reads, Recorder, as_protected
+from headrace.engine.reads import ReadRecorder, Reads, as_protected
 from headrace.engine.sizes import size_of, size_of_all
 from headrace.engine.state.draws import Keying, Mode
 from headrace.engine.state.snapshot import Digests, Watch
 from headrace.engine.state.values import copies_of, unaliased
 from headrace.engine.trace import Timing
-from headrace.engine.workers import calling, native
+from headrace.engine.workers import calling, native_threads
 from headrace.errors import HeadraceError, StageError
-from headrace.host.children import pinned_thread
-from headrace.host.process import cpu_seconds, footprint, seconds_queued
+from headrace.system.children import pinned_thread
+from headrace.system.process import cpu_seconds, footprint, seconds_queued
 
 _LOOK_EVERY = 0.001  # Seconds. No item can fill much memory in less.
 
@@ -130,7 +130,7 @@ class LocalWorker:
         self._functions: dict[int, Callable[..., Any]] = {}
         self._built: dict[int, int] = {}
         self._interrupted = False
-        self._recorder, self._versioned = Recorder(), Recorder()
+        self._recorder, self._versioned = ReadRecorder(), ReadRecorder()
         self.busy_with = ""  # The name of the stage that it is in.
 
     @contextlib.contextmanager
@@ -167,7 +167,7 @@ class LocalWorker:
                 break
             stage, care, given = self._stages[index], limits.care.get(index, _NO_CARE), outcome.chunk
             self.busy_with, capping = stage.name, self._cap_threads and not stage.builtin
-            with native.capped(max(1, stage.cpus)) if capping else contextlib.nullcontext():
+            with native_threads.capped(max(1, stage.cpus)) if capping else contextlib.nullcontext():
                 handed, made, seconds, cpu = self._call_with_care(index, functions[index], care, outcome, limits)
             outcome.chunk = _assemble(stage, handed, made, skip=self._skip)
             del handed

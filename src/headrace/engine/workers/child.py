@@ -21,9 +21,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from headrace.engine.workers import logs, native, whereabouts
-from headrace.engine.workers.serving import Link
-from headrace.host.process import start_mark
+from headrace.engine.workers import logs, native_threads, stack_dump
+from headrace.engine.workers.server import DriverConnection
+from headrace.system.process import start_mark
 from headrace.transport.channel import Receiver, Sender
 
 _BOOT = """import json, signal, sys
@@ -53,7 +53,7 @@ class Child:
         if os.name != "posix":
             raise OSError("worker processes need Linux or macOS")
         self.loaded: dict[int, int] = {}  # The generation of each stage that it has.
-        self.links: list[Link] = []
+        self.links: list[DriverConnection] = []
         self.lost = False  # Whether it has been killed or found dead.
         self._cause: str | None = None
         self._inquest = threading.Lock()  # Of two that wait for its words, one would wait for ever.
@@ -68,7 +68,7 @@ class Child:
             self._stacks = connection()
             for _ in range(terms.lanes):
                 sender = ours.enter_context(Sender(connection(), terms.capacity, cloudpickle=True))
-                self.links.append(Link(sender, ours.enter_context(Receiver(connection())), connection()))
+                self.links.append(DriverConnection(sender, ours.enter_context(Receiver(connection())), connection()))
             logging = logs.setup_to_share()
             logged = connection() if logging else None
             settings = {
@@ -81,7 +81,7 @@ class Child:
                 "capacity": terms.capacity,
                 "skip": terms.skip,
             }
-            threads = dict.fromkeys(native.VARIABLES, str(terms.threads))
+            threads = dict.fromkeys(native_threads.VARIABLES, str(terms.threads))
             # It inherits the mask, so that asking for its stack cannot end an interpreter that is slow to start.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
             theirs.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
@@ -111,7 +111,7 @@ class Child:
     def stack(self, *, doomed: bool = False) -> str:
         with self._inquest:
             send = functools.partial(self._signal, os.kill)
-            return whereabouts.ask(self._stacks, self.process.pid, send, doomed=doomed)
+            return stack_dump.ask(self._stacks, self.process.pid, send, doomed=doomed)
 
     def cause_of_death(self) -> str:
         with self._inquest:
@@ -136,10 +136,10 @@ class Child:
         self.kill()  # Whatever it has left running.
         code = self.process.wait()
         if code >= 0:
-            return f"exited with code {code}.\n{whereabouts.listen(self._stacks, 0)}".rstrip()
+            return f"exited with code {code}.\n{stack_dump.listen(self._stacks, 0)}".rstrip()
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
         hint = ", which is often the system out of memory" if -code == signal.SIGKILL else ""
-        return f"was killed by {name}{hint}.\n{whereabouts.listen(self._stacks, 0)}".rstrip()
+        return f"was killed by {name}{hint}.\n{stack_dump.listen(self._stacks, 0)}".rstrip()
 
     def _wait_for_end(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds

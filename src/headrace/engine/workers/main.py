@@ -8,12 +8,12 @@ from typing import Any
 from headrace.engine.gpus import cuda
 from headrace.engine.gpus.borrowing import Borrow, GiveBack, Loan, offering
 from headrace.engine.plan import Stage
-from headrace.engine.workers import logs, whereabouts
+from headrace.engine.workers import logs, stack_dump
 from headrace.engine.workers.base import LocalWorker
-from headrace.engine.workers.serving import Job, Link, Reply, Server, serve
-from headrace.engine.workers.shipment import Parcel
-from headrace.engine.workers.stowing import Stower
-from headrace.host.children import end_with_parent, pin
+from headrace.engine.workers.offload import Offloader
+from headrace.engine.workers.serialized_stages import Parcel
+from headrace.engine.workers.server import DriverConnection, JobRequest, Reply, Server, serve
+from headrace.system.children import end_with_parent, pin
 from headrace.transport.channel import Receiver, Sender
 from headrace.transport.pickling import refer_to_received_classes
 
@@ -24,14 +24,14 @@ def main(settings: dict[str, Any]) -> None:
     for descriptor in settings["descriptors"]:
         os.set_inheritable(descriptor, False)
     stacks, *ends = settings["descriptors"]
-    whereabouts.answer_on(stacks)
+    stack_dump.answer_on(stacks)
     if settings["logging"]:
         logs.Teller.present = logs.Teller(ends.pop(), settings["logging"])
         logs.Teller.present.take_over()
     refer_to_received_classes()
     with contextlib.suppress(EOFError, BrokenPipeError), contextlib.ExitStack() as stack:
         lanes = [
-            Link(
+            DriverConnection(
                 stack.enter_context(Sender(socket.socket(fileno=outbound), settings["capacity"], cloudpickle=True)),
                 stack.enter_context(Receiver(socket.socket(fileno=inbound))),
                 stack.enter_context(socket.socket(fileno=side)),
@@ -46,17 +46,17 @@ def main(settings: dict[str, Any]) -> None:
             own_gpu(lanes, stacks, skip=settings["skip"])
 
 
-def _work(link: Link, *, skip: bool) -> None:
+def _work(link: DriverConnection, *, skip: bool) -> None:
     stages: dict[int, Stage] = {}
     worker = LocalWorker(stages, skip=skip, own_process=True)
-    server = Server(stages, worker, skip=skip, stower=Stower(stages, link.sender))
+    server = Server(stages, worker, skip=skip, offloader=Offloader(stages, link.sender))
 
     def borrow(_: str | None) -> int:
         cuda.stop_jax_preallocating()
         link.sender.send(Borrow(worker.busy_with))
         return int(link.receiver.recv())
 
-    def answer(cpus: frozenset[int], request: Parcel | Job) -> Reply:
+    def answer(cpus: frozenset[int], request: Parcel | JobRequest) -> Reply:
         with offering(loan := Loan(borrow, lambda: link.sender.send(GiveBack())), to_all_threads=True):
             reply = server.answer(cpus, request)
         if loan.used:

@@ -5,7 +5,7 @@ import os
 import sys
 from typing import Any
 
-from headrace.host.mappings import Region, mapped_files
+from headrace.storage.mmap_advice import Region, mapped_files
 from headrace.transport.pickling import numpy
 
 

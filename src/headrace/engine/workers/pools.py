@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Protocol
 
 from headrace.engine.scheduler import Job
-from headrace.engine.workers.ambient import Ambient
 from headrace.engine.workers.base import Worker
+from headrace.engine.workers.thread_context import ThreadContext
 
 
-class Slot:
+class WorkerSlot:
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self.inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
@@ -19,14 +19,14 @@ class Slot:
         self.made = time.perf_counter()
 
 
-class Employer(Protocol):
+class PoolOwner(Protocol):
     """Called by each slot's thread."""
 
     def warn(self, text: str) -> None: ...
 
     def note(self, text: str) -> None: ...
 
-    def warm_up(self, pool: "Pool", slot: Slot) -> None: ...
+    def warm_up(self, pool: "Pool", slot: WorkerSlot) -> None: ...
 
     def execute(self, job: Job, worker: Worker, then: Callable[[], None]) -> None:
         """Runs the job, and calls `then` under the run's lock before any other job is handed out."""
@@ -36,17 +36,23 @@ class Pool:
     """Every method is called under the run's lock."""
 
     def __init__(
-        self, name: str, make_worker: Callable[[], Worker], employer: Employer, ambient: Ambient, *, slow_start: bool
+        self,
+        name: str,
+        make_worker: Callable[[], Worker],
+        pool_owner: PoolOwner,
+        ambient: ThreadContext,
+        *,
+        slow_start: bool,
     ) -> None:
-        self.slots: list[Slot] = []
+        self.slots: list[WorkerSlot] = []
         self.stages: list[int] = []  # What a new worker gets ready for.
-        self.starting: set[Slot] = set()
+        self.starting: set[WorkerSlot] = set()
         self.threads: list[threading.Thread] = []
         self.cores = 0  # How many it is kept to meanwhile, since libraries size their pools as they load.
         self.width = 0
-        self._name, self._make_worker, self._employer, self._slow_start = name, make_worker, employer, slow_start
+        self._name, self._make_worker, self._pool_owner, self._slow_start = name, make_worker, pool_owner, slow_start
         self._ambient = ambient
-        self._idle: list[Slot] = []
+        self._idle: list[WorkerSlot] = []
 
     @property
     def usable(self) -> int:
@@ -68,7 +74,7 @@ class Pool:
         # The last to finish gets the job: its caches are warm, and it is usually the thread that is running now.
         (self._idle.pop() if self._idle else self._add()).inbox.put(job)
 
-    def rest(self, slot: Slot) -> None:
+    def rest(self, slot: WorkerSlot) -> None:
         if slot in self.slots:
             self.starting.discard(slot)
             self._idle.append(slot)
@@ -84,12 +90,12 @@ class Pool:
         self._idle.clear()
         self.starting.clear()
 
-    def _dismiss(self, slot: Slot) -> None:
+    def _dismiss(self, slot: WorkerSlot) -> None:
         self.slots.remove(slot)
         slot.inbox.put(None)
 
-    def _add(self) -> Slot:
-        slot = Slot(self._make_worker())
+    def _add(self) -> WorkerSlot:
+        slot = WorkerSlot(self._make_worker())
         slot.thread = threading.Thread(
             target=self._ambient.run, args=(self._serve, slot), name=f"headrace-{self._name}", daemon=True
         )
@@ -98,11 +104,11 @@ class Pool:
         self.threads = [*filter(threading.Thread.is_alive, self.threads), slot.thread]
         return slot
 
-    def _serve(self, slot: Slot) -> None:
+    def _serve(self, slot: WorkerSlot) -> None:
         try:
             if self._slow_start:
-                self._employer.warm_up(self, slot)
+                self._pool_owner.warm_up(self, slot)
             while job := slot.inbox.get():
-                self._employer.execute(job, slot.worker, lambda: self.rest(slot))
+                self._pool_owner.execute(job, slot.worker, lambda: self.rest(slot))
         finally:
             slot.worker.close()

@@ -13,13 +13,13 @@ from headrace.engine.plan import Chunk, Failure
 from headrace.engine.trace import Timing
 from headrace.engine.workers.base import Interrupted, Limits, Outcome, Recalled, Unplaceable, describe
 from headrace.engine.workers.child import Child, Terms
-from headrace.engine.workers.serving import Fatal, Job
-from headrace.engine.workers.shipment import Parcel, Shipment
-from headrace.engine.workers.stepwise import item_by_item
+from headrace.engine.workers.per_value import item_by_item
+from headrace.engine.workers.serialized_stages import Parcel, SerializedStages
+from headrace.engine.workers.server import Fatal, JobRequest
 from headrace.errors import HeadraceError
-from headrace.host import termination
+from headrace.system import termination
 from headrace.transport.errors import ChannelError, MessageError
-from headrace.transport.forwarding import Forwarded, Refused
+from headrace.transport.forwarding import Forwarded, ForwardingRefused
 from headrace.units import format_seconds
 
 _ATTEMPTS = 3
@@ -50,12 +50,17 @@ class Post:
 
 class ProcessWorker:
     def __init__(
-        self, shipment: Shipment, post: Post, warn: Callable[[str], None], note: Callable[[str], None], lane: int = 0
+        self,
+        serialized: SerializedStages,
+        post: Post,
+        warn: Callable[[str], None],
+        note: Callable[[str], None],
+        lane: int = 0,
     ) -> None:
         self._note = note
         self.threads, self.cpus = post.terms.threads, post.terms.cpus
         self.ever_pinned = False
-        self._shipment, self._post, self._warn, self._lane, self._skip = shipment, post, warn, lane, post.terms.skip
+        self._serialized, self._post, self._warn, self._lane, self._skip = serialized, post, warn, lane, post.terms.skip
         self._cores = self._last_cores = frozenset[int]()
         self._recalled = False
 
@@ -118,12 +123,12 @@ class ProcessWorker:
         self._post.vacate()
 
     def _missing(self, stages: Sequence[int]) -> list[int]:
-        child, generations = self._post.child, self._shipment.generations
+        child, generations = self._post.child, self._serialized.generations
         loaded = child.loaded if child and not child.lost else {}
         return [stage for stage in stages if loaded.get(stage) != generations.get(stage, 0)]
 
     def _timed(self, stages: range) -> bool:
-        return any(self._shipment.stages[stage].timeout for stage in stages)
+        return any(self._serialized.stages[stage].timeout for stage in stages)
 
     def _carefully(self, stages: range, chunk: Chunk, limits: Limits) -> Outcome:
         """Each item through each stage separately, so that a crash or a timeout falls on one item in one stage."""
@@ -144,7 +149,7 @@ class ProcessWorker:
     def _alone(self, stages: range, limits: Limits, one: Chunk) -> Outcome:
         started, timeout = (
             time.perf_counter(),
-            self._shipment.stages[stages.start].timeout,
+            self._serialized.stages[stages.start].timeout,
         )  # A timed stage never fuses.
         error: HeadraceError
         for attempt in range(1, _ATTEMPTS + 1):
@@ -161,14 +166,14 @@ class ProcessWorker:
         return Outcome(Chunk((), (), [failure]), [Timing(1, time.perf_counter() - started, 0.0)])
 
     def _names(self, stages: range) -> str:
-        return " or ".join(self._shipment.stages[stage].name for stage in stages)
+        return " or ".join(self._serialized.stages[stage].name for stage in stages)
 
     def _warn_of(self, death: WorkerDied, stages: range) -> None:
         cause = str(death).partition("\n")[0]
         self._warn(f"A worker in stage {self._names(stages)} {cause} It was replaced, and its work was tried again.")
 
     def _load(self, index: int) -> None:
-        post, parcel = self._post, self._shipment.parcel(index)
+        post, parcel = self._post, self._serialized.parcel(index)
         if not post.child or post.child.lost:
             post.vacate()
             self._recalled = False
@@ -176,7 +181,7 @@ class ProcessWorker:
                 post.child = Child(post.terms)
             except (OSError, ChannelError) as error:
                 raise Unplaceable(index, f"its workers cannot start ({describe(error)})") from error
-            self._shipment.routes.add(link.receiver for link in post.child.links)
+            self._serialized.routes.add(link.receiver for link in post.child.links)
         child = post.child
         self._ask(parcel, range(index, index + 1))
         child.loaded[index] = parcel.generation
@@ -186,9 +191,9 @@ class ProcessWorker:
 
     def _job(self, stages: range, chunk: Chunk, limits: Limits, timeout: float | None = None) -> Outcome:
         self.prepare(stages)
-        return self._ask(Job(stages, chunk, limits), stages, timeout)
+        return self._ask(JobRequest(stages, chunk, limits), stages, timeout)
 
-    def _ask(self, request: Parcel | Job, stages: range, timeout: float | None = None) -> Outcome:
+    def _ask(self, request: Parcel | JobRequest, stages: range, timeout: float | None = None) -> Outcome:
         post, child = self._post, self._post.child
         assert child
         blamed, what = stages[0], "input cannot be pickled"
@@ -196,7 +201,7 @@ class ProcessWorker:
             if post.interrupted:
                 child.kill()
                 raise Interrupted
-            link, routes = child.links[self._lane], self._shipment.routes
+            link, routes = child.links[self._lane], self._serialized.routes
             sent = routes.forward((self._cores or self.cpus, request), stages, link.side)
             link.sender.send(sent.message)
             blamed, what = stages[-1], "result cannot be unpickled"
@@ -212,7 +217,7 @@ class ProcessWorker:
             if post.interrupted or self._recalled:
                 raise Interrupted() if post.interrupted else Recalled() from None
             raise ending from None
-        if isinstance(reply, Refused):
+        if isinstance(reply, ForwardingRefused):
             routes.refused = True
             self._note(f"Arrays are copied on their way between workers, because {reply.why}.")
             return self._ask(request, stages, timeout)
@@ -232,8 +237,8 @@ class ProcessWorker:
         except MessageError:
             self._wait_for_reply(child, None)
             raise
-        if not isinstance(reply, Refused):
-            self._shipment.routes.learn(stages, self._wait_for_reply(child, None))
+        if not isinstance(reply, ForwardingRefused):
+            self._serialized.routes.learn(stages, self._wait_for_reply(child, None))
         return sent.open(reply)
 
     def _wait_for_reply(self, child: Child, timeout: float | None) -> Any:

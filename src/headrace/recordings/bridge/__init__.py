@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from headrace.engine.documents import COUNT, checked, parse_json, read_json, read_text, whole
 from headrace.errors import InputError
-from headrace.extras import need
 from headrace.recordings.bridge.built import Built
-from headrace.recordings.facts import MOST_CHANNELS, RATE
+from headrace.recordings.metadata import MOST_CHANNELS, RATE
 from headrace.recordings.readers.candidate import Candidate, Segment
 from headrace.recordings.readers.headerless import Described
-from headrace.recordings.source import Source
+from headrace.recordings.source import SignalSource
+from headrace.storage.documents import COUNT, checked, parse_json, read_json, read_text, whole
+from headrace.system.extras import need
 
 if TYPE_CHECKING:
     from headrace.recordings.chain import Chain
@@ -39,7 +39,7 @@ def translate(recording: Any, stream: str | None, segment: Segment, given: Descr
     return open_recording(recording, stream, segment, given)
 
 
-def as_source(source: Source, steps: tuple[Any, ...]) -> Source:
+def as_source(source: SignalSource, steps: tuple[Any, ...]) -> SignalSource:
     return Built(source, steps).as_part()
 
 
@@ -71,7 +71,7 @@ def saved_candidates(folder: Path) -> list[Candidate]:
         checked(described["kwargs"], _BINARY)
         recording = core.read_binary_folder(folder)
 
-    def open_segment(index: int) -> Source:
+    def open_segment(index: int) -> SignalSource:
         with _reading(folder):
             return translate(recording, None, index, Described(None, None, None)).as_part()
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.engine.fingerprint import digest
+from headrace.checkpoint.fingerprints.digests import digest
 from headrace.recordings import steps as asked
-from headrace.recordings.facts import DESCRIPTIVE, Facts, numbered
-from headrace.recordings.source import Relabelled, Source
+from headrace.recordings.metadata import DESCRIPTIVE, Metadata, numbered
+from headrace.recordings.source import Relabelled, SignalSource
 
 
 class Unrecognised(Exception):
@@ -17,58 +17,60 @@ class Unrecognised(Exception):
 
 
 class Built(NamedTuple):
-    source: Source
+    source: SignalSource
     steps: tuple[asked.Step, ...] = ()
 
     @property
-    def facts(self) -> Facts:
-        return self.steps[-1].after if self.steps else self.source.facts
+    def metadata(self) -> Metadata:
+        return self.steps[-1].after if self.steps else self.source.metadata
 
     def then(self, make: Callable[..., asked.Step], *arguments: Any) -> "Built":
-        return Built(self.source, (*self.steps, make(self.facts, *arguments)))
+        return Built(self.source, (*self.steps, make(self.metadata, *arguments)))
 
     def rounded(self, *, unless: tuple[type[asked.Step], ...] = ()) -> "Built":
         """Round as SpikeInterface does after every step, unless the last step is of one of these kinds."""
         last = next((step for step in self.steps[::-1] if not isinstance(step, (asked.Selecting, asked.Slicing))), None)
-        if last is None or isinstance(last, (asked.Casting, *unless)) or self.facts.dtype.kind == "f":
+        if last is None or isinstance(last, (asked.Casting, *unless)) or self.metadata.dtype.kind == "f":
             return self
-        return self.then(asked.astype, self.facts.dtype)
+        return self.then(asked.astype, self.metadata.dtype)
 
     def typed(self, dtype: np.dtype[Any]) -> "Built":
-        return self if self.facts.dtype == dtype else self.then(asked.astype, dtype)
+        return self if self.metadata.dtype == dtype else self.then(asked.astype, dtype)
 
-    def labelled(self, facts: Facts) -> "Built":
+    def labelled(self, metadata: Metadata) -> "Built":
         """Return the same samples, described by these facts."""
         if not self.steps:
-            return Built(Relabelled([self.source], facts))
+            return Built(Relabelled([self.source], metadata))
         last = self.steps[-1]
-        labels = {name: value for name, value in facts.to_json().items() if name not in DESCRIPTIVE} | {"probe": None}
+        labels = {name: value for name, value in metadata.to_json().items() if name not in DESCRIPTIVE} | {
+            "probe": None
+        }
         return Built(
-            self.source, (*self.steps[:-1], replace(last, after=facts, parameters=[last.parameters, digest(labels)]))
+            self.source, (*self.steps[:-1], replace(last, after=metadata, parameters=[last.parameters, digest(labels)]))
         )
 
-    def as_source(self) -> Source:
+    def as_source(self) -> SignalSource:
         from headrace.recordings.chain import Chain
 
         return Chain(self.source, self.steps) if self.steps else self.source
 
-    def as_part(self, facts: Facts | None = None) -> Source:
+    def as_part(self, metadata: Metadata | None = None) -> SignalSource:
         """Return it as a part of a join, whose tasks will be off its grid and so each compute a block too many."""
         from headrace.recordings.chain import Chain
 
         source = self.as_source()
-        part = Relabelled([source], facts or source.facts)
+        part = Relabelled([source], metadata or source.metadata)
         if isinstance(source, Chain) and source.has_grid:
             part.least_task_rows = 4 * source.block_rows
         return part
 
 
-def bare_facts(rate: float, samples: int, dtype: np.dtype[Any], channels: int) -> Facts:
+def bare_metadata(rate: float, samples: int, dtype: np.dtype[Any], channels: int) -> Metadata:
     """Return facts with no labels, which a chain needs only at its top, where they are SpikeInterface's own."""
-    return Facts(float(rate), int(samples), dtype, numbered(channels))
+    return Metadata(float(rate), int(samples), dtype, numbered(channels))
 
 
-def with_sync_of(facts: Facts, other: Facts) -> Facts:
-    """Return `facts` with what SpikeInterface has no place for: the sync channels and the clock of the same samples."""
+def with_sync_of(metadata: Metadata, other: Metadata) -> Metadata:
+    """Return `metadata` with what SpikeInterface has no place for: the sync channels and the clock of the same samples."""
     names = ("sync_ids", "sync_dtype", "sync_scales", "start_time", "stretches", "periods", "recorded_rate")
-    return replace(facts, **{name: getattr(other, name) for name in names})
+    return replace(metadata, **{name: getattr(other, name) for name in names})

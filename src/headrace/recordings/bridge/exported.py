@@ -15,8 +15,8 @@ from headrace.engine.options import Options
 from headrace.recordings.bridge import portable
 from headrace.recordings.bridge.clocks import time_arguments
 from headrace.recordings.bridge.versions import set_probe
-from headrace.recordings.chunks import Caches
-from headrace.recordings.source import Source
+from headrace.recordings.chunk_cache import Caches
+from headrace.recordings.source import SignalSource
 from headrace.recordings.tasks import is_foreign, tables_of
 from headrace.recordings.windows import Windows
 from headrace.recordings.workspace import Workspaces
@@ -32,12 +32,12 @@ if TYPE_CHECKING:
 _PIECE_ROWS, _LONGEST_PIECE = 1 << 13, 1 << 16
 
 
-def _traces(source: Source, start: int | None, stop: int | None, channels: Any) -> NDArray[Any]:
+def _traces(source: SignalSource, start: int | None, stop: int | None, channels: Any) -> NDArray[Any]:
     """Compute samples in the calling thread, since SpikeInterface has its own workers. `stop` may lie past the end."""
-    facts = source.facts
-    start, stop, _ = slice(start, stop).indices(facts.samples)
+    metadata = source.metadata
+    start, stop, _ = slice(start, stop).indices(metadata.samples)
     chosen = slice(None) if channels is None else channels if isinstance(channels, slice) else np.asarray(channels)
-    traces = np.empty((max(0, stop - start), np.arange(facts.channels)[chosen].size), facts.dtype)
+    traces = np.empty((max(0, stop - start), np.arange(metadata.channels)[chosen].size), metadata.dtype)
     if not len(traces):
         return traces
     pieces = _pieces(source, start, stop)
@@ -49,25 +49,25 @@ def _traces(source: Source, start: int | None, stop: int | None, channels: Any) 
     return traces
 
 
-def _pieces(source: Source, start: int, stop: int) -> Windows:
+def _pieces(source: SignalSource, start: int, stop: int) -> Windows:
     """Split a call into blocks, so that one small workspace serves. A step of theirs within it gets the call whole."""
     if is_foreign(source):
         return Windows(start, stop, _LONGEST_PIECE, -start)
     block = getattr(source, "block_rows", _PIECE_ROWS)
-    least = max(each.least_task_rows * source.facts.rate / each.facts.rate for each in source.walk())
+    least = max(each.least_task_rows * source.metadata.rate / each.metadata.rate for each in source.walk())
     return Windows(start, stop, block * max(1, round(least / block)), getattr(source, "grid_offset", 0))
 
 
-class Feed(BaseRecordingSegment):  # type: ignore[misc]
+class FeedSegment(BaseRecordingSegment):  # type: ignore[misc]
     """Takes the place of a segment that we compute ourselves."""
 
-    def __init__(self, source: Source, replaced: Any) -> None:
-        super().__init__(source.facts.rate, replaced.get_times_kwargs()["t_start"])
-        self.num_channels, self._source, self._replaced = source.facts.channels, source, replaced
+    def __init__(self, source: SignalSource, replaced: Any) -> None:
+        super().__init__(source.metadata.rate, replaced.get_times_kwargs()["t_start"])
+        self.num_channels, self._source, self._replaced = source.metadata.channels, source, replaced
         self._parent_extractor = replaced._parent_extractor
 
     def get_num_samples(self) -> int:
-        return self._source.facts.samples
+        return self._source.metadata.samples
 
     def get_traces(
         self, start_frame: int | None = None, end_frame: int | None = None, channel_indices: Any = None
@@ -112,11 +112,11 @@ def _unpickle(pickled: bytes, folder: Path | None = None) -> Exported:
 
 class HeadraceSegment(BaseRecordingSegment):  # type: ignore[misc]
     def __init__(self, exported: Exported) -> None:
-        super().__init__(**time_arguments(exported.chain.facts))
+        super().__init__(**time_arguments(exported.chain.metadata))
         self.exported = exported
 
     def get_num_samples(self) -> int:
-        return self.exported.chain.facts.samples
+        return self.exported.chain.metadata.samples
 
     def get_traces(
         self, start_frame: int | None = None, end_frame: int | None = None, channel_indices: Any = None
@@ -133,16 +133,16 @@ class HeadraceRecording(BaseRecording):  # type: ignore[misc]
     def __init__(self, exported: Exported) -> None:
         from probeinterface import Probe
 
-        facts = exported.chain.facts
-        super().__init__(facts.rate, spikeinterface_ids(facts), facts.dtype)
+        metadata = exported.chain.metadata
+        super().__init__(metadata.rate, spikeinterface_ids(metadata), metadata.dtype)
         self.add_recording_segment(HeadraceSegment(exported))
-        if facts.probe:
-            set_probe(self, Probe.from_dict(facts.probe))
-        elif facts.positions is not None and len(np.unique(facts.positions, axis=0)) == facts.channels:
-            self.set_dummy_probe_from_locations(np.array(facts.positions))
-        for name, values in spikeinterface_properties(facts).items():
+        if metadata.probe:
+            set_probe(self, Probe.from_dict(metadata.probe))
+        elif metadata.positions is not None and len(np.unique(metadata.positions, axis=0)) == metadata.channels:
+            self.set_dummy_probe_from_locations(np.array(metadata.positions))
+        for name, values in spikeinterface_properties(metadata).items():
             self.set_property(name, np.array(values))
-        self.annotate(**spikeinterface_annotations(facts))
+        self.annotate(**spikeinterface_annotations(metadata))
         self._kwargs = {"exported": exported}
 
     def check_serializability(self, type: str) -> bool:

@@ -17,13 +17,13 @@ import spikeinterface
 from numpy.typing import NDArray
 from spikeinterface.core import BaseRecording
 
-from headrace.engine.fingerprint import array_identity, file_identity
+from headrace.checkpoint.fingerprints.digests import array_identity, file_identity
 from headrace.errors import InputError
 from headrace.recordings.bridge.objects import raw_files
 from headrace.recordings.bridge.sync import events_unless_in_sync
 from headrace.recordings.bridge.versions import segments_of
-from headrace.recordings.facts import Facts
-from headrace.recordings.source import Placement, Rows, Source, cut_rows
+from headrace.recordings.metadata import Metadata
+from headrace.recordings.source import PartSpan, Rows, SignalSource, cut_rows
 from headrace.recordings.tasks import tables_of
 from headrace.recordings.workspace import Workspace
 
@@ -45,7 +45,7 @@ class Theirs:
     notes: tuple[str, ...] = ()
     digests: tuple[str, ...] = ()
     paths: tuple[Path, ...] = ()
-    feeds: tuple[Source, ...] = ()
+    feeds: tuple[SignalSource, ...] = ()
     readers: tuple[tuple[Any, Any, int], ...] = ()  # Segments that hold files, each with its recording and its index.
     rates: tuple[float, ...] = ()
     flows: tuple[float, ...] = ()  # Values in a second.
@@ -59,11 +59,11 @@ class Theirs:
         return Theirs(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
 
-class Foreign(Source):
+class Foreign(SignalSource):
     """A segment of SpikeInterface's. `beside` has as many samples, and gives their sync channels, events and times."""
 
-    def __init__(self, segment: Any, facts: Facts, theirs: Theirs, beside: Source | None = None) -> None:
-        self.segment, self.facts, self.theirs, self._beside = segment, facts, theirs, beside
+    def __init__(self, segment: Any, metadata: Metadata, theirs: Theirs, beside: SignalSource | None = None) -> None:
+        self.segment, self.metadata, self.theirs, self._beside = segment, metadata, theirs, beside
         if beside:
             self.tables, self.events = tables_of(beside), events_unless_in_sync(beside)
         self.parts, self.foreign = theirs.feeds, list(dict.fromkeys(theirs.names))
@@ -78,11 +78,11 @@ class Foreign(Source):
         return [*own, *(file for part in self.parts for file in part.files)]
 
     def read(self, start: int, stop: int, space: Workspace) -> Rows:
-        rows, calls = cut_rows(self.facts, stop - start, space), max(1, round((stop - start) / self.least_task_rows))
+        rows, calls = cut_rows(self.metadata, stop - start, space), max(1, round((stop - start) / self.least_task_rows))
         for call in range(calls):
             first, last = ((stop - start) * each // calls for each in (call, call + 1))
             rows.samples[first:last] = self._traces(start + first, start + last)
-        for first in range(start, stop, _SYNC_ROWS) if self.facts.sync_ids else ():
+        for first in range(start, stop, _SYNC_ROWS) if self.metadata.sync_ids else ():
             assert self._beside
             with space.briefly():
                 sync = self._beside.read(first, min(first + _SYNC_ROWS, stop), space).sync
@@ -90,32 +90,32 @@ class Foreign(Source):
         return rows
 
     def room(self, rows: int) -> int:
-        return super().room(rows) + (self._beside.room(_SYNC_ROWS) if self._beside and self.facts.sync_ids else 0)
+        return super().room(rows) + (self._beside.room(_SYNC_ROWS) if self._beside and self.metadata.sync_ids else 0)
 
-    def placements(self) -> Sequence[Placement]:
-        return [Placement(self._beside, 0, 0, self.facts.samples)] if self._beside else []
+    def placements(self) -> Sequence[PartSpan]:
+        return [PartSpan(self._beside, 0, 0, self.metadata.samples)] if self._beside else []
 
     def most_unknown_memory(self) -> int | None:
-        seconds = 1.5 * self.least_task_rows / self.facts.rate + 2 * sum(self.theirs.margins)
+        seconds = 1.5 * self.least_task_rows / self.metadata.rate + 2 * sum(self.theirs.margins)
         return None if self.theirs.unshareable else int(_MOST_COPIES * 8 * seconds * max(self.theirs.flows))
 
     def excerpt(self) -> bytes:
-        middle = self.facts.samples // 2
-        return self._traces(middle, min(middle + _EXCERPT_ROWS, self.facts.samples)).tobytes()
+        middle = self.metadata.samples // 2
+        return self._traces(middle, min(middle + _EXCERPT_ROWS, self.metadata.samples)).tobytes()
 
     def identity(self) -> Any:
         files = [file_identity(path) for path in dict.fromkeys(self.theirs.paths) if not path.is_dir()]
-        feeds = [[part.identity(), part.facts.samples] for part in self.parts]
+        feeds = [[part.identity(), part.metadata.samples] for part in self.parts]
         return [spikeinterface.__version__, self.theirs.digests, self.least_task_rows, files, self._sampled, feeds]
 
     def prepare(self) -> None:
-        for part in (*self.parts, *([self._beside] if self._beside and self.facts.sync_ids else [])):
+        for part in (*self.parts, *([self._beside] if self._beside and self.metadata.sync_ids else [])):
             part.prepare()
 
     def __reduce__(self) -> tuple[Any, ...]:
         file = io.BytesIO()
-        _Pickler(file, self.theirs.readers).dump(
-            (self.segment, self.facts, replace(self.theirs, kept=()), self._beside)
+        _StepPickler(file, self.theirs.readers).dump(
+            (self.segment, self.metadata, replace(self.theirs, kept=()), self._beside)
         )
         return _unpickle, (file.getvalue(),)
 
@@ -142,9 +142,9 @@ class Foreign(Source):
     def _traces(self, start: int, stop: int) -> NDArray[Any]:
         with _TURN if self.theirs.unshareable else contextlib.nullcontext():
             traces = np.asarray(self.segment.get_traces(start, stop, slice(None)))
-        if traces.shape != (stop - start, self.facts.channels):
+        if traces.shape != (stop - start, self.metadata.channels):
             raise InputError(
-                f"{self.foreign[-1]} was asked for samples {start:,} to {stop:,} of {self.facts.channels} channels, "
+                f"{self.foreign[-1]} was asked for samples {start:,} to {stop:,} of {self.metadata.channels} channels, "
                 f"and its get_traces gave an array of shape {traces.shape}. Check that step, and its files."
             )
         return traces
@@ -153,14 +153,14 @@ class Foreign(Source):
         """Return a length at which margins and stored chunks are not computed many times over. It is never tuned."""
         theirs = self.theirs
         if theirs.unsteady:
-            return max(1, int(self.facts.rate))  # As its own `save` does, which then gives the same samples.
-        usual = _CALL_ROWS * min(max(256 // self.facts.channels, 1), 8) / max(theirs.rates)
+            return max(1, int(self.metadata.rate))  # As its own `save` does, which then gives the same samples.
+        usual = _CALL_ROWS * min(max(256 // self.metadata.channels, 1), 8) / max(theirs.rates)
         margins, chunk = min(6 * sum(theirs.margins), 4 * usual), max(theirs.chunks, default=0)
         seconds = max(usual, margins, min(chunk, _LONGEST_CALL / max(theirs.rates)))
-        return max(1, round(seconds * self.facts.rate))
+        return max(1, round(seconds * self.metadata.rate))
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _StepPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """A step goes as it is, with all that it has fitted or drawn. A reader is opened anew, by SpikeInterface."""
 
     def __init__(self, file: io.BytesIO, readers: Sequence[tuple[Any, Any, int]]) -> None:

@@ -10,34 +10,39 @@ import numpy as np
 from headrace.errors import HeadraceError, warn
 from headrace.recordings import steps
 from headrace.recordings.bridge.built import Built, Unrecognised, with_sync_of
-from headrace.recordings.facts import Facts, numbered
+from headrace.recordings.metadata import Metadata, numbered
 from headrace.recordings.readers import cbin, openephys, zarr_tables
 from headrace.recordings.readers.opening import find
 from headrace.recordings.readers.outputs import find_output
 from headrace.recordings.sidecar import ZARR_TRACES, cbin_index
-from headrace.recordings.source import ArraySource, FileSource, Relabelled, Source, Table
+from headrace.recordings.source import ArraySource, FileSource, Relabelled, SampleTable, SignalSource
 
 
 def _columns(
-    table: Table, wanted: Any, facts: Facts, metadata: list[Path], notes: list[str], own: FileSource | None = None
+    table: SampleTable,
+    wanted: Any,
+    metadata: Metadata,
+    metadata_files: list[Path],
+    notes: list[str],
+    own: FileSource | None = None,
 ) -> Built:
     """Return these columns of the table as the channels. `own` is the same file, as our own reader opens it."""
     columns = np.arange(table.columns)[wanted]
-    if table.dtype != facts.dtype or columns.size != facts.channels:
+    if table.dtype != metadata.dtype or columns.size != metadata.channels:
         raise Unrecognised("its file is not as it describes it")
-    if own and (own.table != table or own.facts.samples != facts.samples):
+    if own and (own.table != table or own.metadata.samples != metadata.samples):
         own = None
-    kept = np.delete(np.arange(table.columns), own.aside)[: own.facts.channels] if own else np.empty(0, int)
-    whole: Source
+    kept = np.delete(np.arange(table.columns), own.aside)[: own.metadata.channels] if own else np.empty(0, int)
+    whole: SignalSource
     if own and np.isin(columns, kept).all():
-        hardware: dict[str, Any] = {"used": own.facts.used, "sample_shifts": own.facts.sample_shifts}
-        labels = with_sync_of(replace(facts, channel_ids=numbered(len(kept)), **hardware), own.facts)
+        hardware: dict[str, Any] = {"used": own.metadata.used, "sample_shifts": own.metadata.sample_shifts}
+        labels = with_sync_of(replace(metadata, channel_ids=numbered(len(kept)), **hardware), own.metadata)
         whole, columns = Relabelled([replace(own, notes=notes)], labels), np.searchsorted(kept, columns)
     else:
-        is_first = np.array_equal(columns, np.arange(facts.channels))
-        labels = facts if is_first else replace(facts, channel_ids=numbered(table.columns))
-        whole = FileSource(labels, table, metadata, notes)
-    is_whole = np.array_equal(columns, np.arange(whole.facts.channels))
+        is_first = np.array_equal(columns, np.arange(metadata.channels))
+        labels = metadata if is_first else replace(metadata, channel_ids=numbered(table.columns))
+        whole = FileSource(labels, table, metadata_files, notes)
+    is_whole = np.array_equal(columns, np.arange(whole.metadata.channels))
     return Built(whole) if is_whole else Built(whole).then(steps.select, columns)
 
 
@@ -51,20 +56,20 @@ def _own(path: Path) -> FileSource | None:
     return source if isinstance(source, FileSource) else None
 
 
-def _binary(segment: Any, recording: Any, facts: Facts) -> Built:
+def _binary(segment: Any, recording: Any, metadata: Metadata) -> Built:
     if segment.time_axis != 0:
         raise Unrecognised("it has time_axis=1")
-    table = Table(
+    table = SampleTable(
         Path(segment.file_path).absolute(), int(segment.num_channels), segment.dtype, int(segment.file_offset)
     )
-    return _columns(table, slice(None), facts, [], [], _own(table.path) if find_output(table.path) else None)
+    return _columns(table, slice(None), metadata, [], [], _own(table.path) if find_output(table.path) else None)
 
 
-def _array(segment: Any, recording: Any, facts: Facts) -> Built:
-    return Built(ArraySource(segment._traces, facts))
+def _array(segment: Any, recording: Any, metadata: Metadata) -> Built:
+    return Built(ArraySource(segment._traces, metadata))
 
 
-def _neo(segment: Any, recording: Any, facts: Facts) -> Built:
+def _neo(segment: Any, recording: Any, metadata: Metadata) -> Built:
     """Neo says where the samples lie for SpikeGLX, Open Ephys binary and other interleaved files."""
     from neo.rawio.baserawio import BaseRawWithBufferApiIO
 
@@ -80,11 +85,11 @@ def _neo(segment: Any, recording: Any, facts: Facts) -> Built:
     if buffer["type"] != "raw" or buffer.get("time_axis", 0) != 0 or segment.inverted_gain:
         raise Unrecognised("its samples are not stored as plain rows")
     path, wanted = Path(buffer["file_path"]).absolute(), reader._stream_buffer_slice[stream["id"]]
-    table = Table(path, int(buffer["shape"][1]), np.dtype(buffer["dtype"]), int(buffer["file_offset"]))
+    table = SampleTable(path, int(buffer["shape"][1]), np.dtype(buffer["dtype"]), int(buffer["file_offset"]))
     notes = _changed_settings(reader, segment.segment_index, str(stream["name"]))
     meta = path.with_suffix(".meta")
     own = _own(path) if meta.is_file() or path.name == openephys.DATA else None
-    return _columns(table, slice(None) if wanted is None else wanted, facts, [meta], notes, own)
+    return _columns(table, slice(None) if wanted is None else wanted, metadata, [meta], notes, own)
 
 
 def _changed_settings(reader: Any, segment: int, stream: str) -> list[str]:
@@ -102,34 +107,34 @@ def _changed_settings(reader: Any, segment: int, stream: str) -> list[str]:
     return [note]
 
 
-def _zarr(segment: Any, recording: Any, facts: Facts) -> Built:
+def _zarr(segment: Any, recording: Any, metadata: Metadata) -> Built:
     array = segment._timeseries
     if type(array.store).__name__ not in ("LocalStore", "DirectoryStore"):
         if type(getattr(array, "chunk_store", None)).__name__ != "DirectoryStore":  # With consolidated metadata.
             raise Unrecognised("it is not on a mounted file system")
     root = Path(getattr(array.store, "root", None) or array.chunk_store.path).absolute()
     if find_output(root) and array.path == ZARR_TRACES and (own := _own(root)):
-        return _columns(own.table, slice(None), facts, [root], [], own)
+        return _columns(own.table, slice(None), metadata, [root], [], own)
     table, notes = zarr_tables.open_table(root / array.path)
-    return _columns(table, slice(None), facts, [root], notes)
+    return _columns(table, slice(None), metadata, [root], notes)
 
 
-def _cbin(segment: Any, recording: Any, facts: Facts) -> Built:
+def _cbin(segment: Any, recording: Any, metadata: Metadata) -> Built:
     path = Path(recording._kwargs["cbin_file_path"])
-    metadata = [cbin_index(path), path.with_suffix(".meta")]
+    metadata_files = [cbin_index(path), path.with_suffix(".meta")]
     wanted = slice(None if segment._load_sync_channel else -1)
-    return _columns(cbin.open_table(path), wanted, facts, metadata, [], _own(path))
+    return _columns(cbin.open_table(path), wanted, metadata, metadata_files, [], _own(path))
 
 
-def exported(segment: Any, facts: Facts) -> Built:
+def exported(segment: Any, metadata: Metadata) -> Built:
     """Return a recording of ours that has come back."""
     chain = segment.exported.chain
     part = Built(chain.source, tuple(chain.steps)).as_part()
-    return Built(Relabelled([part], with_sync_of(replace(facts, used=chain.facts.used), chain.facts)))
+    return Built(Relabelled([part], with_sync_of(replace(metadata, used=chain.metadata.used), chain.metadata)))
 
 
 # By the class of the segment, under spikeinterface.
-READERS: dict[str, Callable[[Any, Any, Facts], Built]] = {
+READERS: dict[str, Callable[[Any, Any, Metadata], Built]] = {
     "core.binaryrecordingextractor.BinaryRecordingSegment": _binary,
     "core.numpyextractors.NumpyRecordingSegment": _array,
     "core.zarrextractors.ZarrRecordingSegment": _zarr,

@@ -38,7 +38,7 @@ def _butterworth(built: Built, segment: Any, options: Options) -> Built:
     band = options.get("band", [options[name] for name in ("freq_min", "freq_max") if name in options])
     edges, order = [float(edge) for edge in np.ravel(band)], options.get("filter_order", 5)
     kind = options.get("btype", "bandpass" if len(edges) == 2 else "highpass")
-    design = iirfilter(order, np.squeeze(edges), fs=built.facts.rate, btype=kind, ftype="butter", output="sos")
+    design = iirfilter(order, np.squeeze(edges), fs=built.metadata.rate, btype=kind, ftype="butter", output="sos")
     if kind not in ("bandpass", "highpass") or not np.array_equal(design, segment.coeff):
         raise Unrecognised("its coefficients are not those of its options")
     return _filter_input(built, segment).then(steps.butterworth, kind, edges, order)
@@ -48,22 +48,22 @@ def _notch(built: Built, segment: Any, options: Options) -> Built:
     from scipy.signal import iirnotch
 
     frequency, q = options["freq"], options["q"]
-    if not np.array_equal(iirnotch(frequency / (0.5 * built.facts.rate), q), segment.coeff):
+    if not np.array_equal(iirnotch(frequency / (0.5 * built.metadata.rate), q), segment.coeff):
         raise Unrecognised("its coefficients are not those of its options")
     return _filter_input(built, segment).then(steps.notch, frequency, q)
 
 
 def _phase_shift(built: Built, segment: Any, options: Options) -> Built:
     _expect(method=(getattr(segment, "method", "fft"), "fft"))
-    if segment.margin < _SHORTEST_SHIFT_MARGIN and segment.margin < 0.02 * built.facts.rate:
+    if segment.margin < _SHORTEST_SHIFT_MARGIN and segment.margin < 0.02 * built.metadata.rate:
         raise Unrecognised(f"it has margin_ms={options['margin_ms']}")
-    if built.facts.dtype.kind == "u":
+    if built.metadata.dtype.kind == "u":
         raise Unrecognised("its input is unsigned")
     return built.rounded(unless=(steps.Filtering,)).then(steps.phase_shift, segment.sample_shifts)
 
 
 def _reference(built: Built, segment: Any, options: Options) -> Built:
-    operator, channels = "median" if segment.operator == "median" else "mean", built.facts.channels
+    operator, channels = "median" if segment.operator == "median" else "mean", built.metadata.channels
     if segment.reference == "local":
         neighbours = [np.flatnonzero(weights) for weights in segment.local_kernel]
         text = f"reference({operator!r}, radius={tuple(map(float, options['local_radius']))})"
@@ -81,7 +81,7 @@ def _reference(built: Built, segment: Any, options: Options) -> Built:
 
 def _select(built: Built, segment: Any, options: Options) -> Built:
     indices = np.asarray(segment._parent_channel_indices)
-    return built if np.array_equal(indices, np.arange(built.facts.channels)) else built.then(steps.select, indices)
+    return built if np.array_equal(indices, np.arange(built.metadata.channels)) else built.then(steps.select, indices)
 
 
 def _slice(built: Built, segment: Any, options: Options) -> Built:
@@ -89,7 +89,7 @@ def _slice(built: Built, segment: Any, options: Options) -> Built:
 
 
 def _astype(built: Built, segment: Any, options: Options) -> Built:
-    source, target = built.facts.dtype, np.dtype(segment.dtype)
+    source, target = built.metadata.dtype, np.dtype(segment.dtype)
     if source.kind == "f":
         _expect(round=(bool(segment.round), target.kind != "f"))
     elif not np.can_cast(source, target):
@@ -104,7 +104,7 @@ def _whiten(built: Built, segment: Any, options: Options) -> Built:
 
 def _interpolate(built: Built, segment: Any, options: Options) -> Built:
     bad = np.asarray(segment._bad_channel_indices, int)
-    weights = np.zeros((bad.size, built.facts.channels))
+    weights = np.zeros((bad.size, built.metadata.channels))
     weights[:, segment._good_channel_indices] = np.asarray(segment._weights).T
     return built.rounded().then(spatial_steps.interpolate, weights, bad) if bad.size else built
 
@@ -113,7 +113,7 @@ def _decimate(built: Built, segment: Any, options: Options) -> Built:
     built, antialias = built.rounded(), bool(getattr(segment, "_antialias", False))
     if antialias:
         _expect(decimation_offset=(segment._decimation_offset, 0))
-    elif built.facts.dtype.kind == "f" and np.dtype(segment._dtype).kind != "f":
+    elif built.metadata.dtype.kind == "f" and np.dtype(segment._dtype).kind != "f":
         raise Unrecognised("it truncates floats")
     elif segment._decimation_offset:
         built = built.then(steps.slice_samples, segment._decimation_offset, None)

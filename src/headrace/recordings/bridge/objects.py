@@ -9,7 +9,7 @@ import numpy as np
 from spikeinterface.core import BaseRecording, BaseRecordingSegment
 from spikeinterface.core.motion import Motion
 
-from headrace.engine.fingerprint import CodeIdentity
+from headrace.checkpoint.fingerprints.digests import CodeIdentity
 from headrace.recordings.readers.outputs import find_output
 
 _NOT_SAMPLES = ("_parent_extractor", "_time_vector", "_t_start", "time_vector", "t_start")

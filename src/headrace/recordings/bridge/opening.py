@@ -13,7 +13,7 @@ from headrace.recordings.bridge.clocks import clock_of
 from headrace.recordings.bridge.objects import held, library_name, lineage
 from headrace.recordings.bridge.versions import has_time_vector, segments_of
 from headrace.recordings.bridge.walking import Walk
-from headrace.recordings.facts import Facts, nearest_sample_type
+from headrace.recordings.metadata import Metadata, nearest_sample_type
 from headrace.recordings.readers.candidate import Segment
 from headrace.recordings.readers.headerless import Described
 from headrace.recordings.readers.labels import labelled
@@ -45,24 +45,28 @@ def open_recording(recording: Any, stream: str | None, segment: Segment, given: 
 
     walk, top = Walk(recording), segments_of(recording)[index]
     built = walk.segment(index)
-    facts, notes = labelled(
-        built.facts,
+    metadata, notes = labelled(
+        built.metadata,
         np.asarray(recording.channel_ids),
         {key: recording.get_property(key) for key in recording.get_property_keys()},
         {key: recording.get_annotation(key, copy=False) for key in recording.get_annotation_keys()},
         recording.get_probegroup() if recording.has_probe() else None,
     )
-    facts = replace(facts, rate=recording.sampling_frequency, **_clock(walk, top, built.facts))
-    facts = replace(facts, noise_size=_whitened_size(recording) or facts.noise_size)
-    if facts.used is None and walk.unused_ids:
-        facts = replace(facts, used=np.array([each not in walk.unused_ids for each in recording.channel_ids.tolist()]))
+    metadata = replace(metadata, rate=recording.sampling_frequency, **_clock(walk, top, built.metadata))
+    metadata = replace(metadata, noise_size=_whitened_size(recording) or metadata.noise_size)
+    if metadata.used is None and walk.unused_ids:
+        metadata = replace(
+            metadata, used=np.array([each not in walk.unused_ids for each in recording.channel_ids.tolist()])
+        )
     shifted = any((library_name(each) or "").endswith(".PhaseShiftRecording") for each in lineage(recording))
-    if shifted and facts.sample_shifts is not None:  # It leaves the property as it was, which invites a second shift.
-        facts = replace(facts, sample_shifts=np.zeros(facts.channels))
+    if (
+        shifted and metadata.sample_shifts is not None
+    ):  # It leaves the property as it was, which invites a second shift.
+        metadata = replace(metadata, sample_shifts=np.zeros(metadata.channels))
     if (delays := walk.file_delays(top)) is not None:
-        facts = facts if shifted else replace(facts, sample_shifts=delays)
+        metadata = metadata if shifted else replace(metadata, sample_shifts=delays)
         notes.append("The ADC delays are those that the file's metadata gives. SpikeInterface's reader gave others.")
-    if walk.has_sync and not facts.sync_ids:
+    if walk.has_sync and not metadata.sync_ids:
         notes.append("The sync channels cannot follow this chain's change of samples. Take them from the raw file.")
     if any(isinstance(step, Shifting) for each in built.as_source().walk() for step in getattr(each, "steps", ())):
         notes.append("phase_shift runs as a filter, which follows SpikeInterface's FFT up to 0.45 of the sample rate.")
@@ -70,13 +74,15 @@ def open_recording(recording: Any, stream: str | None, segment: Segment, given: 
         warn(note)
         notes.append(note)
 
-    beneath = built.source.facts
-    if shift := (facts.start_time or 0) - (built.facts.start_time or 0):  # Events are timed by the source's clock.
+    beneath = built.source.metadata
+    if shift := (metadata.start_time or 0) - (
+        built.metadata.start_time or 0
+    ):  # Events are timed by the source's clock.
         beneath = replace(beneath, start_time=(beneath.start_time or 0) + shift)
     noted = Relabelled([built.source], beneath)
     noted.notes = [*noted.notes, *notes]
-    check_agrees(Relabelled([noted], facts), given)
-    return Built(noted, built.steps).labelled(facts)
+    check_agrees(Relabelled([noted], metadata), given)
+    return Built(noted, built.steps).labelled(metadata)
 
 
 def _whitened_size(recording: Any) -> float | None:
@@ -91,7 +97,7 @@ def _whitened_size(recording: Any) -> float | None:
     return sizes.pop() if len(sizes) == 1 else None
 
 
-def _clock(walk: Walk, top: Any, ours: Facts) -> dict[str, Any]:
+def _clock(walk: Walk, top: Any, ours: Metadata) -> dict[str, Any]:
     """Return the fields in which SpikeInterface's clock replaces ours. Its joins, and some readers, forget the time."""
     theirs, counted = clock_of(top, ours.rate), walk.counted_seconds(top)
     if has_time_vector(top):

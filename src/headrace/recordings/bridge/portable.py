@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from spikeinterface import core
 
-from headrace.engine.fingerprint import digest
+from headrace.checkpoint.fingerprints.digests import digest
 from headrace.engine.options import Options
 from headrace.errors import warn
 from headrace.recordings.sidecar import Encoding
-from headrace.recordings.source import FileSource, Table
+from headrace.recordings.source import FileSource, SampleTable
 from headrace.recordings.writers.downstream import needs_time_vector, spikeinterface_ids
 from headrace.units import format_size
 
@@ -42,25 +42,25 @@ def stand_in(chain: "Chain", folder: Path | None) -> Any:
     """Return a recording of SpikeInterface's own with the same samples. They are written unless a file has them."""
     from headrace.recordings import jobs
 
-    source, facts = chain.source, chain.facts
-    is_flat = isinstance(source, FileSource) and type(source.table) is Table and not source.aside
-    if isinstance(source, FileSource) and is_flat and not chain.steps and not needs_time_vector(facts):
+    source, metadata = chain.source, chain.metadata
+    is_flat = isinstance(source, FileSource) and type(source.table) is SampleTable and not source.aside
+    if isinstance(source, FileSource) and is_flat and not chain.steps and not needs_time_vector(metadata):
         table = source.table
-        if table.bounds[-1] == facts.samples:
+        if table.bounds[-1] == metadata.samples:
             whole = core.BinaryRecordingExtractor(
                 [table.path],
-                facts.rate,
+                metadata.rate,
                 table.dtype,
                 num_channels=table.columns,
-                t_starts=None if facts.start_time is None else [facts.start_time],
+                t_starts=None if metadata.start_time is None else [metadata.start_time],
                 file_offset=table.offset,
             )
-            return core.ChannelSliceRecording(whole, list(range(facts.channels)), spikeinterface_ids(facts))
+            return core.ChannelSliceRecording(whole, list(range(metadata.channels)), spikeinterface_ids(metadata))
     if folder is None:
         parent = core.get_global_tmp_folder() if core.is_set_global_tmp_folder() else Path(_DEFAULT_FOLDER).absolute()
-        folder = Path(parent) / digest([source.identity(), chain.recipe()[0], facts.to_json()])[:16]
+        folder = Path(parent) / digest([source.identity(), chain.recipe()[0], metadata.to_json()])[:16]
         if not folder.exists():
-            size = format_size(facts.samples * facts.channels * facts.dtype.itemsize)
+            size = format_size(metadata.samples * metadata.channels * metadata.dtype.itemsize)
             warn(
                 f"Writing the samples ({size}) to {folder}, so that SpikeInterface can read them without Headrace. "
                 "Keep that folder while you use the description. to_spikeinterface(folder=...) chooses another."

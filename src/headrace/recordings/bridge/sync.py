@@ -11,8 +11,8 @@ from headrace.engine.options import Options
 from headrace.errors import InputError
 from headrace.recordings import steps
 from headrace.recordings.bridge.built import Built, with_sync_of
-from headrace.recordings.facts import Facts
-from headrace.recordings.source import Concatenation, Source
+from headrace.recordings.metadata import Metadata
+from headrace.recordings.source import Concatenation, SignalSource
 
 
 def without_work(built: Built) -> Built:
@@ -33,31 +33,33 @@ def joined(parts: Sequence[Built]) -> Built | None:
         return None
 
 
-def following(below: Built, segment: Any, facts: Facts) -> Built | None:
+def following(below: Built, segment: Any, metadata: Metadata) -> Built | None:
     """Return what lies beside a step's output, given what lies beside its input. Return None where that is unknown."""
-    kind, factor = type(segment).__name__, below.facts.rate / facts.rate
+    kind, factor = type(segment).__name__, below.metadata.rate / metadata.rate
     if kind == "FrameSliceRecordingSegment":
         below = below.then(steps.slice_samples, segment.start_frame, segment.end_frame)
     elif kind in ("DecimateRecordingSegment", "ResampleRecordingSegment") and abs(factor - round(factor)) < 1e-9:
         below = below.then(steps.slice_samples, getattr(segment, "_decimation_offset", 0), None)
         below = below.then(steps.decimate, round(factor), False) if round(factor) > 1 else below
-        if below.facts.samples == facts.samples + 1:
-            below = below.then(steps.slice_samples, 0, facts.samples)
-    is_alike = below.facts.samples == facts.samples and abs(below.facts.rate / facts.rate - 1) < 1e-4
+        if below.metadata.samples == metadata.samples + 1:
+            below = below.then(steps.slice_samples, 0, metadata.samples)
+    is_alike = below.metadata.samples == metadata.samples and abs(below.metadata.rate / metadata.rate - 1) < 1e-4
     return below if is_alike else None
 
 
-def carried(beside: Built | None, facts: Facts) -> tuple[Facts, Source | None]:
+def carried(beside: Built | None, metadata: Metadata) -> tuple[Metadata, SignalSource | None]:
     """Return a step's facts with the sync channels and the clock of `beside`, and that as a source if it is needed."""
     from headrace.recordings import edges
 
     if beside is None:
-        return facts, None
+        return metadata, None
     source = beside.as_source()
-    return with_sync_of(facts, source.facts), source if source.facts.sync_ids or edges.has_lines(source) else None
+    return with_sync_of(metadata, source.metadata), source if source.metadata.sync_ids or edges.has_lines(
+        source
+    ) else None
 
 
-def events_unless_in_sync(source: Source) -> Callable[[], NDArray[Any]] | None:
+def events_unless_in_sync(source: SignalSource) -> Callable[[], NDArray[Any]] | None:
     """Return the source's events as a function, unless it has none or its sync channels hold them all."""
     from headrace.recordings import edges
 
@@ -66,7 +68,7 @@ def events_unless_in_sync(source: Source) -> Callable[[], NDArray[Any]] | None:
     return functools.partial(_all_events, source)
 
 
-def _all_events(source: Source) -> NDArray[Any]:
+def _all_events(source: SignalSource) -> NDArray[Any]:
     from headrace.recordings import edges
 
-    return np.array(edges.digital_events(source, (0, source.facts.samples), Options()))
+    return np.array(edges.digital_events(source, (0, source.metadata.samples), Options()))

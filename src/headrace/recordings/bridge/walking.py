@@ -13,13 +13,13 @@ from spikeinterface.core import BaseRecording, BaseRecordingSegment
 
 from headrace.errors import UsageError, warn
 from headrace.recordings.bridge import leaves, native, sync
-from headrace.recordings.bridge.built import Built, Unrecognised, bare_facts, with_sync_of
+from headrace.recordings.bridge.built import Built, Unrecognised, bare_metadata, with_sync_of
 from headrace.recordings.bridge.clocks import clock_of
-from headrace.recordings.bridge.exported import Feed, HeadraceRecording, HeadraceSegment
+from headrace.recordings.bridge.exported import FeedSegment, HeadraceRecording, HeadraceSegment
 from headrace.recordings.bridge.foreign import Foreign, Theirs, WholeRecording
 from headrace.recordings.bridge.objects import describe, held, library_name, lineage
 from headrace.recordings.bridge.versions import drop_time_vector, has_time_vector, segments_of
-from headrace.recordings.facts import Facts, joined, nearest_sample_type
+from headrace.recordings.metadata import Metadata, joined, nearest_sample_type
 from headrace.recordings.readers.joining import describe_gap
 from headrace.recordings.source import Concatenation, Relabelled
 
@@ -67,8 +67,10 @@ class Walk:
             unshareable=(why,),
             readers=((whole, None, 0),),
         )
-        facts, beside = sync.carried(self._beside(segment) if id(segment) in self._owners else None, _facts(top, whole))
-        return Built(Foreign(whole, facts, known + _named(top, why), beside))
+        metadata, beside = sync.carried(
+            self._beside(segment) if id(segment) in self._owners else None, _metadata(top, whole)
+        )
+        return Built(Foreign(whole, metadata, known + _named(top, why), beside))
 
     def counted_seconds(self, segment: Any) -> float | None:
         """Return the start time that SpikeInterface gives a segment whose clock only counts from a join or a file."""
@@ -95,7 +97,7 @@ class Walk:
         if (theirs := recording.get_property(_DELAYS)) is None:
             return None
         if not inputs:
-            ours = self._build(segment).facts.sample_shifts
+            ours = self._build(segment).metadata.sample_shifts
             if ours is None or np.allclose(theirs, ours, 0, _SAME_DELAY_SAMPLES):
                 return None
             as_read = type(recording)(**recording._kwargs).get_property(_DELAYS)
@@ -131,12 +133,12 @@ class Walk:
 
     def _with_its_clock(self, leaf: Built, segment: Any, recording: Any) -> Built:
         """Return a reader with SpikeInterface's times where it has any, and keep what else ours has found."""
-        self.has_sync |= bool(leaf.facts.sync_ids)
-        if leaf.facts.used is not None:
-            self.unused_ids.update(recording.channel_ids[~leaf.facts.used].tolist())
-        if isinstance(leaf.source, Foreign) or not (clock := clock_of(segment, leaf.facts.rate)):
+        self.has_sync |= bool(leaf.metadata.sync_ids)
+        if leaf.metadata.used is not None:
+            self.unused_ids.update(recording.channel_ids[~leaf.metadata.used].tolist())
+        if isinstance(leaf.source, Foreign) or not (clock := clock_of(segment, leaf.metadata.rate)):
             return leaf
-        source = Relabelled([leaf.source], replace(leaf.source.facts, **clock))
+        source = Relabelled([leaf.source], replace(leaf.source.metadata, **clock))
         return Built(source, tuple(replace(step, after=replace(step.after, **clock)) for step in leaf.steps))
 
     def _beside(self, segment: Any) -> Built | None:
@@ -151,7 +153,7 @@ class Walk:
                 parts = [part for each in inputs if (part := self._beside(each))]
                 found = sync.joined(parts) if len(parts) == len(inputs) else None
             elif inputs and (below := self._beside(inputs[0])):
-                found = sync.following(below, segment, _facts(recording, segment))
+                found = sync.following(below, segment, _metadata(recording, segment))
             self._besides[id(segment)] = found
         return self._besides[id(segment)]
 
@@ -160,36 +162,43 @@ class Walk:
         return [each for each in inputs if id(each) in self._owners]
 
     def _ours(self, segment: Any, recording: Any, inputs: list[Any]) -> Built:
-        name, kind, facts = library_name(recording), library_name(segment), _facts(recording, segment)
+        name, kind, metadata = library_name(recording), library_name(segment), _metadata(recording, segment)
         if type(recording) is HeadraceRecording and type(segment) is HeadraceSegment:
-            return leaves.exported(segment, facts)
+            return leaves.exported(segment, metadata)
         if not name or not kind:
             raise Unrecognised("it is not SpikeInterface's own class, or has been changed")
         parts = [self._build(each) for each in inputs]
         if name == _APPEND and len(parts) == 1:
-            return parts[0] if parts[0].facts.rate == facts.rate else Built(parts[0].as_part(_as_part(facts, parts[0])))
+            return (
+                parts[0]
+                if parts[0].metadata.rate == metadata.rate
+                else Built(parts[0].as_part(_as_part(metadata, parts[0])))
+            )
         if name in _PLUMBING and all(isinstance(part.source, Foreign) and not part.steps for part in parts):
             raise Unrecognised("")
         if not (name == _JOIN or name in native.STEPS or kind in leaves.READERS):
             raise Unrecognised(f"Headrace has no {'kernel for it' if parts else 'reader for its format'}")
-        if facts.dtype != recording.get_dtype():
+        if metadata.dtype != recording.get_dtype():
             raise Unrecognised(f"its samples are {recording.get_dtype()}")
         try:
             if name == _JOIN:
-                kinds = {(len(it.facts.sync_ids), it.facts.sync_dtype, *it.facts.sync_scales.values()) for it in parts}
+                kinds = {
+                    (len(it.metadata.sync_ids), it.metadata.sync_dtype, *it.metadata.sync_scales.values())
+                    for it in parts
+                }
                 whole = Concatenation(
-                    [part.as_part(_as_part(facts, part, keep_sync=len(kinds) == 1)) for part in parts]
+                    [part.as_part(_as_part(metadata, part, keep_sync=len(kinds) == 1)) for part in parts]
                 )
                 whole.notes = [*whole.notes, *_breaks(recording, inputs)]
                 return Built(whole)
             if kind in leaves.READERS:
-                return leaves.READERS[kind](segment, recording, facts)
-            built = _step(native.STEPS[name], parts, segment, recording).typed(facts.dtype)
+                return leaves.READERS[kind](segment, recording, metadata)
+            built = _step(native.STEPS[name], parts, segment, recording).typed(metadata.dtype)
         except UsageError as error:
             raise Unrecognised(f"Headrace's own step would refuse it ({str(error).partition('. ')[0]})") from None
         except (AttributeError, KeyError) as error:
             raise Unrecognised(f"this version of SpikeInterface has changed it ({error})") from None
-        if (built.facts.samples, built.facts.channels) != (facts.samples, facts.channels):
+        if (built.metadata.samples, built.metadata.channels) != (metadata.samples, metadata.channels):
             raise Unrecognised("its size is not that of its options")
         return built
 
@@ -197,17 +206,17 @@ class Walk:
         """Return a copy of the segment, with each input that we can compute replaced. The user's is not changed."""
         # Time vectors reach a step through its input, and a source of ours gives it none.
         whole = not inputs or any(has_time_vector(each) and not _ignores_times(segment) for each in inputs)
-        facts, paths, name = _facts(recording, segment), list[Path](), library_name(segment)
+        metadata, paths, name = _metadata(recording, segment), list[Path](), library_name(segment)
         known, stand_ins = Theirs(), {}
         for each in () if whole else inputs:
             part = self._build(each)
             if isinstance(part.source, Foreign) and not part.steps:
                 stand_ins[id(each)], known = part.source.segment, known + part.source.theirs
             else:
-                stand_ins[id(each)] = Feed(source := part.as_source(), each)
-                beneath = [each.least_task_rows / each.facts.rate for each in source.walk() if each.foreign]
+                stand_ins[id(each)] = FeedSegment(source := part.as_source(), each)
+                beneath = [each.least_task_rows / each.metadata.rate for each in source.walk() if each.foreign]
                 known += Theirs(feeds=(source,), chunks=tuple(beneath)) + _pace(
-                    source.facts.rate, source.facts.channels
+                    source.metadata.rate, source.metadata.channels
                 )
         clone = segment if whole else _with_inputs(segment, stand_ins)
         # The times would go to every worker, and only resampling takes its length from them.
@@ -221,8 +230,8 @@ class Walk:
             digests=(describe(recording, segment, paths, () if whole else inputs), str(index)),
             paths=tuple(paths),
             readers=((segment, recording if name else None, index),) * whole,
-            margins=(margin / max((*known.rates, facts.rate)),),
-            chunks=tuple(_stored_chunks(segment, facts)),
+            margins=(margin / max((*known.rates, metadata.rate)),),
+            chunks=tuple(_stored_chunks(segment, metadata)),
             unsteady=() if _STEADY.match(name or "") and not opaque else (type(recording).__name__,),
             unshareable=() if safe else (type(recording).__name__,),
         )
@@ -231,11 +240,11 @@ class Walk:
             named += Theirs(notes=(f"So do the steps beneath {type(recording).__name__}, whose times it may need.",))
         if library_name(recording) == _JOIN:
             named += Theirs(notes=tuple(_breaks(recording, inputs)))
-        facts = replace(facts, **clock_of(segment, facts.rate))
+        metadata = replace(metadata, **clock_of(segment, metadata.rate))
         if library_name(recording) == _JOIN:
-            facts = replace(facts, **_clock_of_join(facts, [self._build(each) for each in inputs]))
-        facts, beside = sync.carried(self._beside(segment) if inputs else None, facts)
-        return Built(Foreign(clone, facts, known + named, beside))
+            metadata = replace(metadata, **_clock_of_join(metadata, [self._build(each) for each in inputs]))
+        metadata, beside = sync.carried(self._beside(segment) if inputs else None, metadata)
+        return Built(Foreign(clone, metadata, known + named, beside))
 
 
 def _ignores_times(segment: Any) -> bool:
@@ -243,22 +252,24 @@ def _ignores_times(segment: Any) -> bool:
     return (library_name(segment) or "").startswith(("core.", "preprocessing."))
 
 
-def _facts(recording: Any, segment: Any) -> Facts:
+def _metadata(recording: Any, segment: Any) -> Metadata:
     dtype = np.dtype(recording.get_dtype())
     if dtype.kind not in "biuf":
         raise UsageError(f"{type(recording).__name__} holds {dtype}, and samples must be real numbers.")
     dtype = nearest_sample_type(dtype, "")[0]
-    return bare_facts(recording.sampling_frequency, segment.get_num_samples(), dtype, recording.get_num_channels())
+    return bare_metadata(recording.sampling_frequency, segment.get_num_samples(), dtype, recording.get_num_channels())
 
 
-def _as_part(facts: Facts, part: Built, *, keep_sync: bool = True) -> Facts:
+def _as_part(metadata: Metadata, part: Built, *, keep_sync: bool = True) -> Metadata:
     """Return the facts of a join with the length and the clock of one part, whose own rate may differ a little."""
-    own = with_sync_of(bare_facts(facts.rate, part.facts.samples, facts.dtype, facts.channels), part.facts)
-    return own if keep_sync else replace(own, sync_ids=(), sync_dtype=facts.sync_dtype, sync_scales={})
+    own = with_sync_of(
+        bare_metadata(metadata.rate, part.metadata.samples, metadata.dtype, metadata.channels), part.metadata
+    )
+    return own if keep_sync else replace(own, sync_ids=(), sync_dtype=metadata.sync_dtype, sync_scales={})
 
 
-def _clock_of_join(facts: Facts, parts: list[Built]) -> dict[str, Any]:
-    whole = joined([_as_part(facts, part) for part in parts])
+def _clock_of_join(metadata: Metadata, parts: list[Built]) -> dict[str, Any]:
+    whole = joined([_as_part(metadata, part) for part in parts])
     return {"start_time": whole.start_time, "stretches": whole.stretches}
 
 
@@ -294,13 +305,13 @@ def _with_inputs(segment: Any, stand_ins: dict[int, Any]) -> Any:
     return clone
 
 
-def _stored_chunks(segment: Any, facts: Facts) -> list[float]:
+def _stored_chunks(segment: Any, metadata: Metadata) -> list[float]:
     """Return the seconds in a chunk of each HDF5 or Zarr array of samples that it holds."""
     arrays = (value for value in vars(segment).values() if type(value).__module__.startswith(("h5py", "zarr")))
     return [
-        array.chunks[0] / facts.rate
+        array.chunks[0] / metadata.rate
         for array in arrays
-        if getattr(array, "chunks", None) and len(array.shape) == 2 and array.shape[0] == facts.samples
+        if getattr(array, "chunks", None) and len(array.shape) == 2 and array.shape[0] == metadata.samples
     ]
 
 

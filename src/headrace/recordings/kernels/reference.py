@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace import simd
-from headrace.jit import Kernel, by_type, inline
-from headrace.simd import count_above, lanes, load, maximum, minimum, no_counts, prefetch, splat, store, where_above
+from headrace.jit import simd
+from headrace.jit.compiler import Kernel, by_type, inline
+from headrace.jit.simd import count_above, lanes, load, maximum, minimum, no_counts, prefetch, splat, store, where_above
 
 ROWS_AT_ONCE = 8  # One row's search waits on its last count; several rows' searches keep the processor busy.
 _LOWER, _START, _LEAST, _MOST, _MEAN, _ERROR, SEARCH_ROWS = range(7)  # The rows of `search`.

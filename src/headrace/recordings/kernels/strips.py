@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from headrace import simd
-from headrace.jit import Kernel, by_type, inline
-from headrace.simd import add_products, fma, lanes, load, no_counts, prefetch, splat, store
+from headrace.jit import simd
+from headrace.jit.compiler import Kernel, by_type, inline
+from headrace.jit.simd import add_products, fma, lanes, load, no_counts, prefetch, splat, store
 
 REGISTERS = 2  # Two independent vectors hide the latency of a filter's feedback.
 ROWS_AT_ONCE = 4  # Of a delay's output. Its taps and tapers are multiples of this too.

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.engine.documents import LARGEST, Misfit, parse_json, read_text
 from headrace.errors import InputError
-from headrace.extras import need
-from headrace.recordings.facts import MOST_CHANNELS, probe_document
+from headrace.recordings.metadata import MOST_CHANNELS, probe_document
 from headrace.recordings.probes.literals import assigned_value
+from headrace.storage.documents import LARGEST, Misfit, parse_json, read_text
+from headrace.system.extras import need
 
 _LARGEST_PRB_BYTES = 2_000_000
 _MAT_VARIABLES = ("chanMap", "chanMap0ind", "xcoords", "ycoords", "xc", "yc", "kcoords", "shankInd", "connected")

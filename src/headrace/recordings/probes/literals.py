@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from headrace.engine.documents import Misfit
-from headrace.host.syntax import undisturbed
+from headrace.storage.documents import Misfit
+from headrace.system.syntax import undisturbed
 
 _MOST_STEPS = 1_000_000  # A probe of 5,000 channels takes a fifth of them.
 _LARGEST_NUMBER = 1e15

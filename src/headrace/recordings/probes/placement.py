@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from headrace.engine.documents import Misfit
 from headrace.errors import UsageError, warn
-from headrace.recordings.facts import Facts, probe_document
+from headrace.recordings.metadata import Metadata, probe_document
 from headrace.recordings.probes.files import ChannelMap, kilosort_map, read_probe_file
 from headrace.recordings.readers.labels import MICROMETRES
+from headrace.storage.documents import Misfit
 from headrace.units import count
 
 _NEUROPIXELS_CHANNELS = 384  # Their files have one more, for sync.
@@ -19,14 +19,14 @@ _APART_MICROMETRES = 250  # Between shanks that a file puts in the same place.
 _LISTED = 8
 
 
-class Placement(NamedTuple):
-    """The channels that have a contact, or None for all, and the fields of their `Facts`."""
+class ChannelContacts(NamedTuple):
+    """The channels that have a contact, or None for all, and the fields of their `Metadata`."""
 
     kept: NDArray[np.int64] | None
     fields: dict[str, Any]
 
 
-def place(probe: Any, shanks: ArrayLike | None, facts: Facts) -> Placement:
+def place(probe: Any, shanks: ArrayLike | None, metadata: Metadata) -> ChannelContacts:
     """Return the placement that positions, a probeinterface probe or group, or the path of a probe file give."""
     from probeinterface import Probe, ProbeGroup
 
@@ -37,19 +37,19 @@ def place(probe: Any, shanks: ArrayLike | None, facts: Facts) -> Placement:
             probe = kilosort_map("the dict", probe, first=0)
         except Misfit as misfit:
             raise UsageError(f"with_probe takes a dict as Kilosort's probe, and {misfit}.") from None
-    if shanks is not None and np.shape(shanks) != (facts.channels,):
-        raise UsageError(f"shanks must be one label for each of the {facts.channels} channels.")
-    kept, fields = np.arange(facts.channels), dict[str, Any]()
+    if shanks is not None and np.shape(shanks) != (metadata.channels,):
+        raise UsageError(f"shanks must be one label for each of the {metadata.channels} channels.")
+    kept, fields = np.arange(metadata.channels), dict[str, Any]()
     if isinstance(probe, ChannelMap):
-        kept, probe, fields["used"] = _from_map(probe, facts)
+        kept, probe, fields["used"] = _from_map(probe, metadata)
     elif isinstance(probe, (Probe, ProbeGroup)):
-        probe = _in_channel_order([probe] if isinstance(probe, Probe) else probe.probes, facts.channels)
+        probe = _in_channel_order([probe] if isinstance(probe, Probe) else probe.probes, metadata.channels)
     else:
-        probe = _probe_at(probe, facts.channels)
+        probe = _probe_at(probe, metadata.channels)
     if shanks is not None:
         probe.set_shank_ids(np.asarray(shanks)[kept])
     fields |= {"positions": _micrometres(probe), "shanks": _numbered(_labels(probe)), "probe": probe_document(probe)}
-    return Placement(None if len(kept) == facts.channels else kept, fields)
+    return ChannelContacts(None if len(kept) == metadata.channels else kept, fields)
 
 
 def _micrometres(probe: Any) -> NDArray[np.float64]:
@@ -120,9 +120,9 @@ def _set_apart(positions: NDArray[np.float64], groups: NDArray[Any], subject: st
     return positions + np.outer(np.unique(groups, return_inverse=True)[1], [pitch, 0])
 
 
-def _from_map(found: ChannelMap, facts: Facts) -> tuple[NDArray[np.int64], Any, NDArray[np.bool_]]:
+def _from_map(found: ChannelMap, metadata: Metadata) -> tuple[NDArray[np.int64], Any, NDArray[np.bool_]]:
     """Return the channels that have a position, their probe, and which of them are used."""
-    channels, spanned = facts.channels, int(found.channels.max()) + 1
+    channels, spanned = metadata.channels, int(found.channels.max()) + 1
     has_sync = spanned % _NEUROPIXELS_CHANNELS == 0 and channels == spanned + spanned // _NEUROPIXELS_CHANNELS
     if spanned > channels or not (channels in (spanned, found.total) or has_sync):
         way_out = "Check that it is the right probe, or select() the channels that it has"
@@ -135,10 +135,10 @@ def _from_map(found: ChannelMap, facts: Facts) -> tuple[NDArray[np.int64], Any, 
     positions, used, shanks = np.full((channels, 2), np.nan), np.zeros(channels, bool), np.zeros(channels, np.int64)
     positions[found.channels], used[found.channels] = found.positions, found.used
     shanks[found.channels] = _numbered(found.shanks)
-    if facts.positions is not None and np.array_equal(facts.positions[used, :2], positions[used]):
+    if metadata.positions is not None and np.array_equal(metadata.positions[used, :2], positions[used]):
         unlisted = ~np.isin(np.arange(channels), found.channels)  # The recording knows where those are.
-        positions[unlisted] = facts.positions[unlisted, :2]
-        shanks[unlisted] = 0 if facts.shanks is None else facts.shanks[unlisted]
+        positions[unlisted] = metadata.positions[unlisted, :2]
+        shanks[unlisted] = 0 if metadata.shanks is None else metadata.shanks[unlisted]
     placed = np.isfinite(positions).all(axis=1)
     if not used.any() or not placed[used].all():
         raise UsageError(f"{found.name} must use at least one channel, and give each that it uses an x and a y.")
@@ -156,7 +156,7 @@ def _from_map(found: ChannelMap, facts: Facts) -> tuple[NDArray[np.int64], Any, 
         raise UsageError(f"{found.name} puts two channels of a shank in the same place. Give each its own x and y.")
     probe = _probe_at(apart, len(kept))
     probe.set_shank_ids(shanks[kept])
-    return kept, probe, (used if facts.used is None else used & facts.used)[kept]
+    return kept, probe, (used if metadata.used is None else used & metadata.used)[kept]
 
 
 def _probe_at(positions: Any, channels: int) -> Any:

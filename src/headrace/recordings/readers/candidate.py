@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from headrace.engine.documents import Damaged
 from headrace.errors import InputError
 from headrace.recordings.readers.joining import describe_break
-from headrace.recordings.source import Concatenation, Source
+from headrace.recordings.source import Concatenation, SignalSource
+from headrace.storage.documents import Damaged
 
 Segment = int | Literal["all"] | None
 _LISTED = 12
@@ -22,7 +22,7 @@ _HEADERLESS = (
 class Candidate(NamedTuple):
     stream: str
     data: Path
-    open: Callable[[], Source]
+    open: Callable[[], SignalSource]
     is_default: bool = False  # The electrodes of a file whose other streams are only its inputs.
 
 
@@ -75,7 +75,7 @@ def choose_stream(candidates: Sequence[Candidate], where: Path, stream: str | No
     return streams[names[0]]
 
 
-def open_segments(segments: Sequence[Candidate], where: Path, segment: Segment) -> Source:
+def open_segments(segments: Sequence[Candidate], where: Path, segment: Segment) -> SignalSource:
     """With no `segment`, several are joined only where each is known to follow on from the last."""
     if (only := only_segment(segments, segment)) is not None:
         return only.open()

@@ -12,14 +12,14 @@ import numpy as np
 from isal import isal_zlib as zlib  # It inflates twice as fast.
 from numpy.typing import NDArray
 
-from headrace.engine.documents import COUNT, Damaged, Misfit, Rule, one_of, parse_json, read_text, whole
-from headrace.engine.fingerprint import digest, file_identity
+from headrace.checkpoint.fingerprints.digests import digest, file_identity
 from headrace.errors import InputError
-from headrace.host.storage import File
-from headrace.recordings.facts import FLOAT32, INT16, MOST_CHANNELS, RATE, UINT16, Facts, numbered
+from headrace.recordings.metadata import FLOAT32, INT16, MOST_CHANNELS, RATE, UINT16, Metadata, numbered
 from headrace.recordings.readers.candidate import Candidate
 from headrace.recordings.readers.companions import companion
-from headrace.recordings.source import FileSource, Source, Table
+from headrace.recordings.source import FileSource, SampleTable, SignalSource
+from headrace.storage.documents import COUNT, Damaged, Misfit, Rule, one_of, parse_json, read_text, whole
+from headrace.storage.local import File
 
 _STRIP = 32  # Channels that are inflated and transposed at a time: a cache line of each row.
 _PIECE = 1 << 16  # Compressed bytes that are read at a time.
@@ -41,7 +41,7 @@ _INDEX = {
 
 
 @dataclass(frozen=True)
-class CbinTable(Table):
+class CbinTable(SampleTable):
     compressed = True
 
     rate: float = field(default=0, compare=False)
@@ -149,10 +149,10 @@ def candidate(path: Path) -> Candidate:
     return Candidate(path.stem, path, functools.partial(_open, path))
 
 
-def _open(path: Path) -> Source:
+def _open(path: Path) -> SignalSource:
     table = open_table(path)
-    facts = Facts(table.rate, table.bounds[-1], table.dtype, numbered(table.columns))
-    return FileSource(facts, table, [companion(path, ".ch")])
+    metadata = Metadata(table.rate, table.bounds[-1], table.dtype, numbered(table.columns))
+    return FileSource(metadata, table, [companion(path, ".ch")])
 
 
 def open_table(path: Path) -> CbinTable:

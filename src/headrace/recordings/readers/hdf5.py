@@ -13,12 +13,12 @@ import numpy as np
 from isal import isal_zlib as zlib
 from numpy.typing import NDArray
 
-from headrace.engine.documents import Misfit
-from headrace.engine.fingerprint import file_identity
+from headrace.checkpoint.fingerprints.digests import file_identity
 from headrace.errors import HeadraceError, InputError
-from headrace.extras import need
-from headrace.recordings.facts import MOST_CHANNELS, nearest_sample_type
-from headrace.recordings.source import Table
+from headrace.recordings.metadata import MOST_CHANNELS, nearest_sample_type
+from headrace.recordings.source import SampleTable
+from headrace.storage.documents import Misfit
+from headrace.system.extras import need
 
 _FEWEST_ROWS = 8192
 _LARGEST_BAND_BYTES = 1 << 27  # Of the chunks that hold the same rows. Larger ones are decoded more than once.
@@ -48,7 +48,7 @@ def opened(path: Path) -> Iterator[Any]:
         ) from error
 
 
-class _ContiguousTable(Table):
+class _ContiguousTable(SampleTable):
     """Rows that lie in the file as they are, so that they are read like any other flat file."""
 
     def identity(self) -> Any:
@@ -56,7 +56,7 @@ class _ContiguousTable(Table):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _ChunkedTable(Table):
+class _ChunkedTable(SampleTable):
     """Rows that HDF5 stores in chunks, or in another type. It decodes a band of whole chunks at a time."""
 
     compressed = True
@@ -111,7 +111,7 @@ class _ChunkedTable(Table):
         return np.reshape(values.view(np.dtype(dataset.dtype)), tuple(dataset.chunks))
 
 
-def open_table(dataset: Any) -> tuple[Table, list[str]]:
+def open_table(dataset: Any) -> tuple[SampleTable, list[str]]:
     """Return the table of an h5py dataset of samples by channels, with a note where reading it loses precision."""
     path, shape = Path(dataset.file.filename), list(dataset.shape or ())
     columns = math.prod(shape[1:])

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.engine import npy
 from headrace.errors import InputError, UsageError
-from headrace.recordings.facts import FLOAT32, INT16, MOST_CHANNELS, UINT16, Facts, numbered
+from headrace.recordings.metadata import FLOAT32, INT16, MOST_CHANNELS, UINT16, Metadata, numbered
 from headrace.recordings.sidecar import flat_layout
-from headrace.recordings.source import ArraySource, FileSource, Source, Table
+from headrace.recordings.source import ArraySource, FileSource, SampleTable, SignalSource
+from headrace.storage import npy_header
 
 _CLEAR = 0.9
 _NEARBY = 4  # A wrong count usually forgets, or adds, a few sync or auxiliary channels.
@@ -24,7 +24,7 @@ class Described(NamedTuple):
     dtype: np.dtype[Any] | None
 
 
-def open_binary(path: Path, given: Described, notes: list[str]) -> Source:
+def open_binary(path: Path, given: Described, notes: list[str]) -> SignalSource:
     if given.rate is None or given.channels is None:
         expected = "structure.oebin two folders up" if path.name == "continuous.dat" else path.with_suffix(".meta").name
         sidecar = flat_layout(path).sidecar
@@ -54,7 +54,9 @@ def open_binary(path: Path, given: Described, notes: list[str]) -> Source:
             f"{path.name} is read as {channels} channels, but its samples line up better as {shown}. "
             f"Pass channels={shown} (--channels {shown})."
         )
-    return FileSource(Facts(given.rate, samples, dtype, numbered(channels)), Table(path, channels, dtype), notes=notes)
+    return FileSource(
+        Metadata(given.rate, samples, dtype, numbered(channels)), SampleTable(path, channels, dtype), notes=notes
+    )
 
 
 def _channels_shown(path: Path, size: int, channels: int, dtype: np.dtype[Any]) -> int | None:
@@ -74,24 +76,24 @@ def _channels_shown(path: Path, size: int, channels: int, dtype: np.dtype[Any]) 
     return next((count for count in fitting if contrast(count) < _CLEAR), None)
 
 
-def open_array(array: NDArray[Any], given: Described, name: str = "The array") -> Source:
+def open_array(array: NDArray[Any], given: Described, name: str = "The array") -> SignalSource:
     array = array[:, None] if array.ndim == 1 else array
-    return ArraySource(array, _array_facts(array, given, name))
+    return ArraySource(array, _array_metadata(array, given, name))
 
 
-def open_npy(path: Path, given: Described) -> Source:
-    array = npy.mapped(path)
+def open_npy(path: Path, given: Described) -> SignalSource:
+    array = npy_header.mapped(path)
     if not array.flags.c_contiguous:
         return open_array(array, given, str(path))
-    facts = _array_facts(array[:, None] if array.ndim == 1 else array, given, str(path))
-    return FileSource(facts, Table(path, facts.channels, facts.dtype, array.offset))
+    metadata = _array_metadata(array[:, None] if array.ndim == 1 else array, given, str(path))
+    return FileSource(metadata, SampleTable(path, metadata.channels, metadata.dtype, array.offset))
 
 
-def _array_facts(array: NDArray[Any], given: Described, name: str) -> Facts:
+def _array_metadata(array: NDArray[Any], given: Described, name: str) -> Metadata:
     if array.ndim != 2 or not 0 < array.shape[1] <= MOST_CHANNELS:
         raise UsageError(f"{name} has shape {array.shape}, and a recording is (samples, channels). Try its transpose.")
     if array.dtype not in (INT16, UINT16, FLOAT32):
         raise UsageError(f'{name} holds {array.dtype}. Samples are int16, uint16 or float32: use .astype("float32").')
     if given.rate is None:
         raise UsageError(f"{name} does not say its sample rate. Pass it, as in rate=30000.")
-    return Facts(given.rate, len(array), array.dtype, numbered(array.shape[1]))
+    return Metadata(given.rate, len(array), array.dtype, numbered(array.shape[1]))

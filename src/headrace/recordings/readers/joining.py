@@ -4,14 +4,14 @@ import itertools
 from collections.abc import Sequence
 
 from headrace.errors import InputError, warn
-from headrace.recordings.filling import Filled
-from headrace.recordings.source import Concatenation, Relabelled, Source
+from headrace.recordings.gap_filling import Filled
+from headrace.recordings.source import Concatenation, Relabelled, SignalSource
 from headrace.units import count
 
 _BREAK = "Joined although"
 
 
-def join(parts: Sequence[Source], *, fill: bool = False) -> Source:
+def join(parts: Sequence[SignalSource], *, fill: bool = False) -> SignalSource:
     """Return the parts end to end, as the user has listed them. With `fill`, their gaps hold silence.
 
     Otherwise it warns of files of one run that do not follow on.
@@ -23,9 +23,9 @@ def join(parts: Sequence[Source], *, fill: bool = False) -> Source:
         before, after = _file_at(earlier, -1), _file_at(later, 0)
         if before.clock and after.clock:
             problem, is_one_run = describe_break(before, after), before.clock.run == after.clock.run
-        elif before.facts.start_time is not None and after.facts.start_time is not None and not after.parts:
+        elif before.metadata.start_time is not None and after.metadata.start_time is not None and not after.parts:
             gap = _samples_between(earlier, later)
-            problem, is_one_run = describe_gap(gap, earlier.facts.rate, before.name, after.name), False
+            problem, is_one_run = describe_gap(gap, earlier.metadata.rate, before.name, after.name), False
         else:
             continue
         if problem:
@@ -39,12 +39,12 @@ def is_about_a_gap(note: str) -> bool:
     return note.startswith(_BREAK) or note.endswith("ee its gaps.")
 
 
-def _filled(source: Source) -> Source:
+def _filled(source: SignalSource) -> SignalSource:
     _check_one_clock(source)
-    if not source.facts.gaps:
+    if not source.metadata.gaps:
         return source
     filled = Filled(source)
-    lengths = [gap.stop - gap.start for gap in source.facts.gaps]
+    lengths = [gap.stop - gap.start for gap in source.metadata.gaps]
     filled.notes = [note for note in source.notes if not is_about_a_gap(note)]
     if gaps := [each for each in lengths if each > 0]:
         filled.notes.append(f"Filled {count(len(gaps), 'gap')} with zeros, {sum(gaps):.6g} s in all.")
@@ -53,13 +53,13 @@ def _filled(source: Source) -> Source:
     return filled
 
 
-def _check_one_clock(source: Source) -> None:
+def _check_one_clock(source: SignalSource) -> None:
     """Raise unless the times of all parts can be compared, and every overlap is known to repeat samples."""
     way_out = 'Leave out gaps="zero" (--gaps zero) to join them as they are.'
     pairs = [
         pair for each in source.walk() if isinstance(each, Concatenation) for pair in itertools.pairwise(each.parts)
     ]
-    overlaps = sum(gap.stop < gap.start for gap in source.facts.gaps)
+    overlaps = sum(gap.stop < gap.start for gap in source.metadata.gaps)
     for earlier, later in pairs:
         before, after = (next(each for each in part.walk() if not each.parts) for part in (earlier, later))
         if before.clock and after.clock and before.clock.run != after.clock.run:
@@ -76,36 +76,38 @@ def _check_one_clock(source: Source) -> None:
         )
 
 
-def _has_clock(source: Source) -> bool:
+def _has_clock(source: SignalSource) -> bool:
     """Return whether its start time is an acquisition's, and not merely counted from the first sample of an array."""
     described = (each for each in source.walk() if not each.parts or isinstance(each, Relabelled))
-    return source.facts.start_time is not None and any(each.facts.start_time is not None for each in described)
+    return source.metadata.start_time is not None and any(each.metadata.start_time is not None for each in described)
 
 
-def _samples_between(earlier: Source, later: Source) -> int:
-    return round(float(later.facts.times_at(0) - earlier.facts.times_at(earlier.facts.samples)) * earlier.facts.rate)
+def _samples_between(earlier: SignalSource, later: SignalSource) -> int:
+    return round(
+        float(later.metadata.times_at(0) - earlier.metadata.times_at(earlier.metadata.samples)) * earlier.metadata.rate
+    )
 
 
-def _file_at(source: Source, end: int) -> Source:
+def _file_at(source: SignalSource, end: int) -> SignalSource:
     """The file that gives its first (0) or last (-1) sample, through joins and steps. A slice is the user's own gap."""
     if isinstance(source, Concatenation):
         return _file_at(source.parts[end], end)
     if len(source.parts) == 1:
-        facts, inner = source.facts, source.parts[0].facts
-        if abs(facts.samples - inner.samples * (facts.rate / inner.rate)) < 1:
+        metadata, inner = source.metadata, source.parts[0].metadata
+        if abs(metadata.samples - inner.samples * (metadata.rate / inner.rate)) < 1:
             return _file_at(source.parts[0], end)
     return source
 
 
-def describe_break(before: Source, after: Source) -> str | None:
+def describe_break(before: SignalSource, after: SignalSource) -> str | None:
     """None only where `after` is known to start at the sample after `before` ends."""
     if not before.clock or not after.clock or before.clock.first_sample is None or after.clock.first_sample is None:
         return f"{before.name} and {after.name} do not say whether one follows on from the other"
     if before.clock.run != after.clock.run:
         return f"{before.name} and {after.name} are from different runs"
-    gap = after.clock.first_sample - before.clock.first_sample - before.facts.samples
-    gap -= round(sum(each.stop - each.start for each in before.facts.gaps) * before.facts.rate)
-    return describe_gap(gap, before.facts.rate, before.name, after.name)
+    gap = after.clock.first_sample - before.clock.first_sample - before.metadata.samples
+    gap -= round(sum(each.stop - each.start for each in before.metadata.gaps) * before.metadata.rate)
+    return describe_gap(gap, before.metadata.rate, before.name, after.name)
 
 
 def describe_gap(gap: int, rate: float, before: str, after: str) -> str | None:

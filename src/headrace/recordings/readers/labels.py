@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.recordings.facts import Facts, probe_document
+from headrace.recordings.metadata import Metadata, probe_document
 
 _NUMBERS = {"gain_to_uV": "gains", "offset_to_uV": "offsets", "inter_sample_shift": "sample_shifts"}
 # The probe holds the first. The others are a cache, which SpikeInterface would trust after steps that outdate it.
@@ -20,8 +20,8 @@ _PROBE_ANNOTATIONS = ("is_filtered", "probes_info", "planar_contour")  # The pro
 
 
 def labelled(
-    facts: Facts, ids: NDArray[Any], properties: Mapping[str, Any], annotations: Mapping[str, Any], probes: Any
-) -> tuple[Facts, list[str]]:
+    metadata: Metadata, ids: NDArray[Any], properties: Mapping[str, Any], annotations: Mapping[str, Any], probes: Any
+) -> tuple[Metadata, list[str]]:
     """With notes on what cannot be carried over. `probes` is a `ProbeGroup` in the channels' order, or None."""
     fields: dict[str, Any] = {}
     others, lost = {}, []
@@ -39,7 +39,7 @@ def labelled(
     if not np.any(fields.get("offsets", 0)):
         fields["offsets"] = None
     if probes is not None:
-        fields |= _probe_facts(probes)
+        fields |= _probe_metadata(probes)
         others.pop("location", None)
     elif (location := np.asarray(others.get("location", ()), float)).ndim == 2 and np.isfinite(location).all():
         fields["positions"] = location[:, :2]
@@ -50,8 +50,8 @@ def labelled(
                 kept[name] = json.loads(json.dumps(value, allow_nan=False, default=lambda each: each.tolist()))
             except (TypeError, ValueError, AttributeError):
                 lost.append(name)
-    facts = replace(
-        facts,
+    metadata = replace(
+        metadata,
         channel_ids=tuple(each.decode() if isinstance(each, bytes) else str(each) for each in ids.tolist()),
         integer_ids=ids.dtype.kind in "iu",
         filtered=bool(annotations.get("is_filtered")),
@@ -59,7 +59,9 @@ def labelled(
         annotations=kept,
         **fields,
     )
-    return facts, [f"These properties and annotations are not carried over: {', '.join(map(str, lost))}."] * bool(lost)
+    return metadata, [f"These properties and annotations are not carried over: {', '.join(map(str, lost))}."] * bool(
+        lost
+    )
 
 
 def _is_file_name(name: object) -> bool:
@@ -77,7 +79,7 @@ def _listed(values: NDArray[Any]) -> list[Any] | None:
     return list(values.tolist())
 
 
-def _probe_facts(probes: Any) -> dict[str, Any]:
+def _probe_metadata(probes: Any) -> dict[str, Any]:
     from probeinterface import Probe
 
     contacts, first = probes.to_numpy(complete=True), probes.probes[0]

@@ -17,15 +17,15 @@ from xml.etree import ElementTree
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.engine.documents import Misfit
-from headrace.engine.fingerprint import digest, file_identity
+from headrace.checkpoint.fingerprints.digests import digest, file_identity
 from headrace.errors import HeadraceError, InputError
-from headrace.extras import need
 from headrace.recordings import timing
-from headrace.recordings.facts import UINT16, Facts, nearest_sample_type
+from headrace.recordings.metadata import UINT16, Metadata, nearest_sample_type
 from headrace.recordings.readers.candidate import Candidate
 from headrace.recordings.readers.labels import MICROVOLTS
-from headrace.recordings.source import Clock, FileSource, Source, Table
+from headrace.recordings.source import Clock, FileSource, SampleTable, SignalSource
+from headrace.storage.documents import Misfit
+from headrace.system.extras import need
 
 _CALL_VALUES = 1 << 20  # neo makes a new array for each call, which must stay small beside the budget.
 _OPTIONS = {  # Each goes to the readers that take it.
@@ -148,7 +148,7 @@ def candidates(reader: str, path: Path, recording: str | None = None) -> list[Ca
 
 
 @dataclass(frozen=True, kw_only=True)
-class _NeoTable(Table):
+class _NeoTable(SampleTable):
     given: _Input
     segment: tuple[int, int]  # Its block, and its place there.
     stream: int
@@ -198,7 +198,7 @@ class _NeoTable(Table):
                 piece[:] = values.reshape(piece.shape)
 
 
-def _open(given: _Input, segment: tuple[int, int], stream: int) -> Source:
+def _open(given: _Input, segment: tuple[int, int], stream: int) -> SignalSource:
     reader = _parsed(given)
     with _asking_neo(given.reader, given.path):
         channels, rows = _channels(reader, stream), int(reader.get_signal_size(*segment, stream))
@@ -221,14 +221,14 @@ def _open(given: _Input, segment: tuple[int, int], stream: int) -> Source:
         fields["sync_scales"] = {str(ids[at]): (gains[at], offsets[at]) for at in np.flatnonzero(is_input & is_scaled)}
         if digital := None if is_input.any() else _intan_digital_inputs(reader, table):
             fields |= {"sync_ids": ("DIGITAL-IN",), "sync_dtype": UINT16}
-        facts = Facts(samples=rows, dtype=dtype, channel_ids=tuple(ids[~is_input].tolist()), **fields)
-    if missing := round(sum(gap.stop - gap.start for gap in facts.gaps) * facts.rate):
+        metadata = Metadata(samples=rows, dtype=dtype, channel_ids=tuple(ids[~is_input].tolist()), **fields)
+    if missing := round(sum(gap.stop - gap.start for gap in metadata.gaps) * metadata.rate):
         notes.append(f"By the timestamps of {given.path.name}, {missing:,} samples are missing in it. See its gaps.")
     # Intan's software starts a new file every few minutes, named for the time, and counts on.
     run = re.sub(r"_[0-9]{6}_[0-9]{6}(?=\.rh[ds]$|/info\.rh[ds]$)", "", str(given.path))
-    clock = Clock(run, round((facts.start_time or 0) * facts.rate))
+    clock = Clock(run, round((metadata.start_time or 0) * metadata.rate))
     aside = np.flatnonzero(is_input).tolist()
-    return FileSource(facts, table, given.files, notes, sync_table=digital, aside=aside, clock=clock)
+    return FileSource(metadata, table, given.files, notes, sync_table=digital, aside=aside, clock=clock)
 
 
 def _channels(reader: Any, stream: int) -> Any:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.engine.documents import Misfit
-from headrace.recordings.facts import probe_document
+from headrace.recordings.metadata import probe_document
+from headrace.storage.documents import Misfit
 
 AP_RATE = 30000
 _OPEN_EPHYS_EDGE_MICROMETRES = 8  # From a 2.0 shank's edge to its first column. SpikeGLX and the catalogue say 27.
@@ -99,8 +99,8 @@ def _sites(positions: NDArray[np.float64], shanks: NDArray[Any]) -> list[tuple[f
     return list(map(tuple, np.column_stack([positions.round(2), shanks]).tolist()))
 
 
-def probe_facts(probe: Any, channels: NDArray[np.int64], multiplexing: Multiplexing | None) -> dict[str, Any]:
-    """Return the positions, shanks and probe of `Facts`, from a probe with a contact for each of these channels."""
+def probe_metadata(probe: Any, channels: NDArray[np.int64], multiplexing: Multiplexing | None) -> dict[str, Any]:
+    """Return the positions, shanks and probe of `Metadata`, from a probe with a contact for each of these channels."""
     if multiplexing:
         probe.annotate(num_adcs=multiplexing.adc_count, num_channels_per_adc=multiplexing.turn_count)
         probe.annotate_contacts(adc_group=multiplexing.adcs[channels], adc_sample_order=multiplexing.turns[channels])

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.engine.documents import Misfit
 from headrace.errors import InputError
 from headrace.recordings import timing
-from headrace.recordings.facts import RATE, Facts, numbered
+from headrace.recordings.metadata import RATE, Metadata, numbered
 from headrace.recordings.readers import hdf5
 from headrace.recordings.readers.candidate import Candidate
 from headrace.recordings.readers.labels import labelled
-from headrace.recordings.source import Clock, FileSource, Source
+from headrace.recordings.source import Clock, FileSource, SignalSource
+from headrace.storage.documents import Misfit
 
 _DEEPEST = 4  # As in processing/ecephys/LFP/ElectricalSeries.
 _MOST_ELECTRODES = 1 << 20
@@ -49,12 +49,12 @@ def _text(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _open(path: Path, name: str) -> Source:
+def _open(path: Path, name: str) -> SignalSource:
     with hdf5.opened(path) as file:
         series = file[name]
         data = series["data"]
         table, notes = hdf5.open_table(data)
-        facts = Facts(samples=len(data), dtype=table.dtype, channel_ids=numbered(table.columns), **_clock(series))
+        metadata = Metadata(samples=len(data), dtype=table.dtype, channel_ids=numbered(table.columns), **_clock(series))
         columns = _electrodes(file, series["electrodes"], table.columns)
         if not name.startswith("acquisition"):  # The table describes the raw samples, whose delays may be undone here.
             columns.pop("inter_sample_shift", None)
@@ -67,10 +67,10 @@ def _open(path: Path, name: str) -> Source:
             columns["offset_to_uV"] = np.full(table.columns, offset * 1e6)
         if columns["gain_to_uV"].shape != (table.columns,):
             raise Misfit(f"the channel_conversion of {name} does not fit its {table.columns} channels")
-        facts, lost = _labelled(facts, columns)
+        metadata, lost = _labelled(metadata, columns)
         session = str(_text(file["session_start_time"][()])) if "session_start_time" in file else str(path)
-    first = None if facts.start_time is None else round(facts.start_time * facts.rate)
-    return FileSource(facts, table, [path], notes + lost, clock=Clock(session, first))
+    first = None if metadata.start_time is None else round(metadata.start_time * metadata.rate)
+    return FileSource(metadata, table, [path], notes + lost, clock=Clock(session, first))
 
 
 def _decimal(values: Any) -> NDArray[np.float64]:
@@ -115,17 +115,17 @@ def _electrodes(file: Any, region: Any, channels: int) -> dict[str, NDArray[Any]
     return columns
 
 
-def _labelled(facts: Facts, columns: dict[str, NDArray[Any]]) -> tuple[Facts, list[str]]:
+def _labelled(metadata: Metadata, columns: dict[str, NDArray[Any]]) -> tuple[Metadata, list[str]]:
     """Add the electrodes' ids, positions on the probe and groups. Other columns become properties."""
     numbers = columns.pop("id")
     names = columns.pop("channel_name", numbers)
-    ids = next((each for each in (names, numbers) if len(set(each)) == len(each)), np.arange(facts.channels))
+    ids = next((each for each in (names, numbers) if len(set(each)) == len(each)), np.arange(metadata.channels))
     if "location" in columns:  # To SpikeInterface, a location is a position.
         columns["brain_area"] = columns.pop("location")
-    groups = np.unique(columns.get("group_name", np.zeros(facts.channels)), return_inverse=True)[1]
+    groups = np.unique(columns.get("group_name", np.zeros(metadata.channels)), return_inverse=True)[1]
     fields: dict[str, Any] = {"shanks": groups} if groups.any() else {}
-    positions = np.column_stack([columns.pop(axis, np.full(facts.channels, np.nan)) for axis in ("rel_x", "rel_y")])
+    positions = np.column_stack([columns.pop(axis, np.full(metadata.channels, np.nan)) for axis in ("rel_x", "rel_y")])
     if positions.dtype.kind in "iuf" and np.isfinite(positions).all():
         fields = {"positions": positions, "shanks": groups}
-    facts, notes = labelled(facts, ids, columns, {}, None)
-    return replace(facts, **fields), notes
+    metadata, notes = labelled(metadata, ids, columns, {}, None)
+    return replace(metadata, **fields), notes

@@ -11,21 +11,21 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from headrace.engine.documents import LARGEST_OURS, Misfit, parse_json
-from headrace.engine.fingerprint import file_identity
+from headrace.checkpoint.fingerprints.digests import file_identity
 from headrace.errors import InputError
-from headrace.extras import need
-from headrace.host.storage import File
 from headrace.recordings.events import EVENT, make_events
 from headrace.recordings.readers.zarr_tables import ZarrTable
-from headrace.recordings.sidecar import Sidecar, parse_sidecar
-from headrace.recordings.source import FileSource, Source
+from headrace.recordings.sidecar import RecordingSidecar, parse_sidecar
+from headrace.recordings.source import FileSource, SignalSource
+from headrace.storage.documents import LARGEST_OURS, Misfit, parse_json
+from headrace.storage.local import File
+from headrace.system.extras import need
 
 SAMPLES, SYNC, EVENTS = "acquisition/ElectricalSeries", "acquisition/sync", "acquisition/events"
 SIDECAR = "scratch/headrace"
 
 
-def read_nwb_sidecar(path: Path) -> Sidecar | None:
+def read_nwb_sidecar(path: Path) -> RecordingSidecar | None:
     """Return None for another program's file, and for one whose samples have since been stored in another way."""
     if not path.is_file():
         return None
@@ -39,7 +39,7 @@ def read_nwb_sidecar(path: Path) -> Sidecar | None:
         return None
 
 
-def open_nwb_output(path: Path, sidecar: Sidecar) -> Source:
+def open_nwb_output(path: Path, sidecar: RecordingSidecar) -> SignalSource:
     tables = []
     with _opened(path) as file:
         for name, (columns, dtype) in _series(sidecar).items():
@@ -48,7 +48,7 @@ def open_nwb_output(path: Path, sidecar: Sidecar) -> Source:
             tables.append(_ChunkTable(path, columns, dtype, 0, len(dataset), dataset.chunks, name, places))
     total = sidecar.provenance.events
     events = None if total is None else functools.partial(_read_events, path, total)
-    return FileSource(sidecar.facts, tables[0], sync_table=tables[1] if tables[1:] else None, events=events)
+    return FileSource(sidecar.metadata, tables[0], sync_table=tables[1] if tables[1:] else None, events=events)
 
 
 @dataclass(frozen=True)
@@ -89,17 +89,17 @@ def _remember(places: dict[int, tuple[int, int]], chunk: Any) -> None:
     places[chunk.chunk_offset[0]] = chunk.byte_offset, chunk.size
 
 
-def _series(sidecar: Sidecar) -> dict[str, tuple[int, np.dtype[Any]]]:
-    facts = sidecar.facts
-    sync = {SYNC: (len(facts.sync_ids), facts.sync_dtype)} if facts.sync_ids else {}
-    return {SAMPLES: (facts.channels, facts.dtype), **sync}
+def _series(sidecar: RecordingSidecar) -> dict[str, tuple[int, np.dtype[Any]]]:
+    metadata = sidecar.metadata
+    sync = {SYNC: (len(metadata.sync_ids), metadata.sync_dtype)} if metadata.sync_ids else {}
+    return {SAMPLES: (metadata.channels, metadata.dtype), **sync}
 
 
-def _is_as_written(file: Any, sidecar: Sidecar) -> bool:
+def _is_as_written(file: Any, sidecar: RecordingSidecar) -> bool:
     for name, (columns, dtype) in _series(sidecar).items():
         data = file[f"{name}/data"]
         found = (data.shape, data.chunks, data.dtype, data.compression, data.shuffle, data.fletcher32)
-        if found != ((sidecar.facts.samples, columns), (sidecar.chunk_rows, columns), dtype, "gzip", True, False):
+        if found != ((sidecar.metadata.samples, columns), (sidecar.chunk_rows, columns), dtype, "gzip", True, False):
             return False
     return True
 

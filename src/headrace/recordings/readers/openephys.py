@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from headrace.engine.documents import NUMBER, PATH, Misfit, checked, parse_json, read_text, whole
 from headrace.errors import InputError
-from headrace.recordings.facts import INT16, MOST_CHANNELS, RATE, Facts
+from headrace.recordings.metadata import INT16, MOST_CHANNELS, RATE, Metadata
 from headrace.recordings.readers import openephys_settings, openephys_times
 from headrace.recordings.readers.candidate import Candidate, DamagedMetadata
 from headrace.recordings.readers.labels import MICROVOLTS
-from headrace.recordings.source import Clock, FileSource, Source, Table
+from headrace.recordings.source import Clock, FileSource, SampleTable, SignalSource
+from headrace.storage.documents import NUMBER, PATH, Misfit, checked, parse_json, read_text, whole
 
 STRUCTURE, DATA = "structure.oebin", "continuous.dat"
 _AUX, _ADC = 1, 2  # A channel's type, which the GUI stores from version 1.0.
@@ -43,7 +43,7 @@ def candidates(structure: Path, *, name_node: bool = False) -> list[Candidate]:
     ]
 
 
-def _open(structure: Path, stream: dict[str, Any], data: Path) -> Source:
+def _open(structure: Path, stream: dict[str, Any], data: Path) -> SignalSource:
     if not os.path.isfile(data):
         raise InputError(f"{structure} describes {data}, which is missing. Copy the whole recording folder.")
     try:
@@ -58,7 +58,7 @@ def _open(structure: Path, stream: dict[str, Any], data: Path) -> Source:
         has_electrodes = not all(inputs)
         aside = [at for at, name in enumerate(names) if "SYNC" in name or (has_electrodes and inputs[at])]
         kept = sorted(set(range(len(names))).difference(aside))
-        facts = Facts(
+        metadata = Metadata(
             float(stream["sample_rate"]),
             _count_samples(data, len(names)),
             INT16,
@@ -73,18 +73,18 @@ def _open(structure: Path, stream: dict[str, Any], data: Path) -> Source:
         raise DamagedMetadata(structure, misfit) from None
     settings, notes = _settings_file(structure), list[str]()
     if has_electrodes:
-        facts = replace(facts, **openephys_settings.probe_fields(settings, data, stream, kept, notes))
-    first_sample, timed = openephys_times.clock(data, facts, notes)
-    facts = replace(facts, **timed)
+        metadata = replace(metadata, **openephys_settings.probe_fields(settings, data, stream, kept, notes))
+    first_sample, timed = openephys_times.clock(data, metadata, notes)
+    metadata = replace(metadata, **timed)
     return FileSource(
-        facts,
-        Table(data, len(names), INT16),
+        metadata,
+        SampleTable(data, len(names), INT16),
         [structure, settings, *data.parent.glob("*.npy")],
         notes,
         aside=() if kept == list(range(len(kept))) else aside,
         # The count of samples starts again with each experiment.
         clock=Clock(f"{os.path.abspath(structure.parent.parent)}#{data.parent.name}", first_sample),
-        events=openephys_times.ttl_events(data, facts, first_sample),
+        events=openephys_times.ttl_events(data, metadata, first_sample),
     )
 
 

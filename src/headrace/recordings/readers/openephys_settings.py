@@ -15,9 +15,9 @@ from xml.etree.ElementTree import Element
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.engine.documents import Misfit, read_text
 from headrace.recordings.readers import neuropixels
 from headrace.recordings.readers.neuropixels import Multiplexing
+from headrace.storage.documents import Misfit, read_text
 
 _FASTEST_LF_HZ = 10_000
 _SHANK_PITCH_MICROMETRES = 250
@@ -46,7 +46,7 @@ class _Probe(NamedTuple):
 def probe_fields(
     settings: Path, data: Path, stream: dict[str, Any], kept: list[int], notes: list[str]
 ) -> dict[str, Any]:
-    """Return the fields of `Facts` for the `kept` channels of a stream in structure.oebin, if it is a probe's."""
+    """Return the fields of `Metadata` for the `kept` channels of a stream in structure.oebin, if it is a probe's."""
     if not (settings.is_file() or re.search("Neuropix|OneBox", data.parent.name)):
         return {}
     try:
@@ -81,10 +81,10 @@ def _probe_fields(root: Element, data: Path, stream: dict[str, Any], columns: li
     _annotate(contacts, probe, name, channels)
     fields: dict[str, Any] = {"used": ~np.isin(channels, references)}
     if not known or not (table := known.annotations.get("adc_sampling_table")):
-        return fields | neuropixels.probe_facts(contacts, channels, None)
+        return fields | neuropixels.probe_metadata(contacts, channels, None)
     multiplexing, rate = Multiplexing.from_table(table, len(probe.keys)), float(stream["sample_rate"])
     shifts = multiplexing.shifts(has_lf=neuropixels.has_lf_band(known), is_lf=rate < _FASTEST_LF_HZ, rate=rate)
-    return fields | neuropixels.probe_facts(contacts, channels, multiplexing) | {"sample_shifts": shifts[channels]}
+    return fields | neuropixels.probe_metadata(contacts, channels, multiplexing) | {"sample_shifts": shifts[channels]}
 
 
 def _with_reference_channels(probe: _Probe) -> tuple[_Probe, list[int]]:

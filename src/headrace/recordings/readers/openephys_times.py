@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.engine.documents import Misfit, read_text
 from headrace.errors import InputError
 from headrace.recordings import timing
 from headrace.recordings.events import make_events
-from headrace.recordings.facts import Facts
+from headrace.recordings.metadata import Metadata
+from headrace.storage.documents import Misfit, read_text
 
 _NUMBERS = ("sample_numbers.npy", "timestamps.npy")
 _SECONDS = ("timestamps.npy", "synchronized_timestamps.npy")
@@ -27,14 +27,14 @@ _STATES = ("states.npy", "channel_states.npy")
 _MOST_DRIFT = 0.01  # Between two streams' clocks. Timestamps that stray further were not synchronized throughout.
 
 
-def clock(data: Path, facts: Facts, notes: list[str]) -> tuple[int | None, dict[str, Any]]:
-    """Return the number of the first sample, and the fields of `Facts` that give each sample its time."""
+def clock(data: Path, metadata: Metadata, notes: list[str]) -> tuple[int | None, dict[str, Any]]:
+    """Return the number of the first sample, and the fields of `Metadata` that give each sample its time."""
     numbers, seconds = _column(data.parent, _NUMBERS, "iu"), _column(data.parent, _SECONDS, "f")
-    holds, rate = f"{data} holds {facts.samples:,} samples", facts.rate
-    if len(numbers) > facts.samples:
+    holds, rate = f"{data} holds {metadata.samples:,} samples", metadata.rate
+    if len(numbers) > metadata.samples:
         listing = next(name for name in _NUMBERS if data.with_name(name).exists())
         notes.append(f"{holds}, and {listing} lists {len(numbers):,}. If it was not cut on purpose, copy it again.")
-    numbers, seconds = numbers[: facts.samples], seconds[: facts.samples]
+    numbers, seconds = numbers[: metadata.samples], seconds[: metadata.samples]
     first = int(numbers[0]) if len(numbers) else _announced_start(data)
     counted = timing.clock_fields(numbers, rate, ticks_per_second=rate)
     jumps = [each for each in counted.get("stretches", ()) if each.gap]
@@ -75,14 +75,14 @@ def _announced_start(data: Path) -> int | None:
     return None
 
 
-def ttl_events(data: Path, facts: Facts, first_sample: int | None) -> Callable[[], NDArray[Any]] | None:
+def ttl_events(data: Path, metadata: Metadata, first_sample: int | None) -> Callable[[], NDArray[Any]] | None:
     """Return a function that reads the stream's TTL events, or None if it has none."""
     folders = sorted((data.parents[2] / "events" / data.parent.name).glob("TTL*"))
     folders = [folder for folder in folders if len(_column(folder, _STATES, "i"))]
-    return functools.partial(_read_events, folders, data, facts, first_sample) if folders else None
+    return functools.partial(_read_events, folders, data, metadata, first_sample) if folders else None
 
 
-def _read_events(folders: Sequence[Path], data: Path, facts: Facts, first_sample: int | None) -> NDArray[Any]:
+def _read_events(folders: Sequence[Path], data: Path, metadata: Metadata, first_sample: int | None) -> NDArray[Any]:
     """Return the events within the recording. One that fell among dropped samples gets the next sample."""
     pairs = [(_column(folder, _STATES, "i"), _column(folder, _NUMBERS, "iu")) for folder in folders]
     if first_sample is None or not all(len(at) for _, at in pairs):
@@ -92,13 +92,13 @@ def _read_events(folders: Sequence[Path], data: Path, facts: Facts, first_sample
         )
     states = np.concatenate([own[: len(at)] for own, at in pairs]).astype(np.int32)
     at = np.concatenate([at[: len(own)] for own, at in pairs]).astype(np.int64)
-    numbers = _column(data.parent, _NUMBERS, "iu")[: facts.samples]
+    numbers = _column(data.parent, _NUMBERS, "iu")[: metadata.samples]
     numbers = numbers if len(numbers) else np.array([first_sample])
     listed = np.minimum(np.searchsorted(numbers, at.astype(numbers.dtype)), len(numbers) - 1)
     early = numbers[listed].astype(np.int64) - at  # It is negative past the last number, where a crash cut them short.
     samples = listed - np.minimum(early, 0)
-    times = facts.times_at(samples) - np.maximum(early, 0) / facts.rate
-    inside = (at >= first_sample) & (samples < facts.samples) & (states != 0)
+    times = metadata.times_at(samples) - np.maximum(early, 0) / metadata.rate
+    inside = (at >= first_sample) & (samples < metadata.samples) & (states != 0)
     return make_events(samples[inside], times[inside], np.abs(states[inside]), states[inside] > 0)
 
 

@@ -4,10 +4,8 @@ import math
 import os
 from pathlib import Path
 
-from headrace.engine.outputs.status import unfinished_work
+from headrace.checkpoint.status import unfinished_work
 from headrace.errors import InputError
-from headrace.host import fresh
-from headrace.host.objects.urls import is_object
 from headrace.recordings.readers import cbin, folders, headerless, openephys, outputs, spikeglx, vendors, zarr_store
 from headrace.recordings.readers.candidate import (
     Candidate,
@@ -20,10 +18,12 @@ from headrace.recordings.readers.candidate import (
 from headrace.recordings.readers.companions import companion
 from headrace.recordings.readers.headerless import Described
 from headrace.recordings.sidecar import flat_layout
-from headrace.recordings.source import Source
+from headrace.recordings.source import SignalSource
+from headrace.storage import revalidation
+from headrace.storage.objects.urls import is_object
 
 
-def open_path(path: Path, stream: str | None, segment: Segment, given: Described) -> Source:
+def open_path(path: Path, stream: str | None, segment: Segment, given: Described) -> SignalSource:
     try:
         source = _open(path, stream, segment, given)
     except OSError as error:
@@ -32,16 +32,16 @@ def open_path(path: Path, stream: str | None, segment: Segment, given: Described
     return source
 
 
-def check_agrees(source: Source, given: Described) -> None:
+def check_agrees(source: SignalSource, given: Described) -> None:
     """What the user says of a recording that describes itself must be the same."""
-    facts = source.facts
-    columns = facts.channels + len(facts.sync_ids)
-    if not facts.samples:
+    metadata = source.metadata
+    columns = metadata.channels + len(metadata.sync_ids)
+    if not metadata.samples:
         raise InputError(f"{source.name} holds no samples. If it is a copy, copy it again.")
     for name, said, known, agrees in (
-        ("rate", given.rate, facts.rate, math.isclose(given.rate or 0, facts.rate, rel_tol=1e-4)),
+        ("rate", given.rate, metadata.rate, math.isclose(given.rate or 0, metadata.rate, rel_tol=1e-4)),
         ("channels", given.channels, columns, given.channels == columns),
-        ("dtype", given.dtype, facts.dtype, given.dtype == facts.dtype),
+        ("dtype", given.dtype, metadata.dtype, given.dtype == metadata.dtype),
     ):
         if said is not None and not agrees:
             hint = {"channels": " To keep fewer, use select.", "dtype": " To convert it, use astype (--astype)."}
@@ -57,7 +57,7 @@ def find(path: Path, *, is_described: bool = False) -> list[Candidate]:
     `is_described` says that the user has given a rate and channels, so that a bare file needs no vendor's header.
     """
     if not is_object(path) and (not path.is_file() or os.path.exists(flat_layout(path).sidecar)):
-        fresh.renew(path)  # It may be an output that another machine has just written, or written again.
+        revalidation.renew(path)  # It may be an output that another machine has just written, or written again.
     if not path.exists() or (is_object(path) and not outputs.has_zarr_root(path)):
         if work := unfinished_work(path):
             raise InputError(
@@ -104,7 +104,7 @@ def find(path: Path, *, is_described: bool = False) -> list[Candidate]:
     return vendors.candidates(path) or vendors.described_beside(path, only_if_needed=is_described)
 
 
-def _open(path: Path, stream: str | None, segment: Segment, given: Described) -> Source:
+def _open(path: Path, stream: str | None, segment: Segment, given: Described) -> SignalSource:
     data, notes = path, []
     try:
         if found := find(path, is_described=given.rate is not None and given.channels is not None):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.engine.fingerprint import digest
+from headrace.checkpoint.fingerprints.digests import digest
 from headrace.errors import InputError
 from headrace.recordings import sidecar as stored
 from headrace.recordings.codecs import DEFAULT_CODEC, Codec
@@ -18,20 +18,20 @@ from headrace.recordings.readers import cbin
 from headrace.recordings.readers.candidate import Candidate
 from headrace.recordings.readers.nwb_output import open_nwb_output, read_nwb_sidecar
 from headrace.recordings.readers.zarr_tables import BloscTable, CodecTable, decode_blosc
-from headrace.recordings.sidecar import Layout, Sidecar
-from headrace.recordings.source import FileSource, Source, Table
+from headrace.recordings.sidecar import OutputPaths, RecordingSidecar
+from headrace.recordings.source import FileSource, SampleTable, SignalSource
 
 _IN_A_FOLDER = ("headrace.json", "binary.json", "si_folder.json", "traces_cached_seg0.raw", "zarr.json", ".zattrs")
 
 
-def find_output(path: Path) -> tuple[Layout, Sidecar] | None:
+def find_output(path: Path) -> tuple[OutputPaths, RecordingSidecar] | None:
     """Return the output that `path` is, describes or is a part of."""
     if path.is_dir():
         layouts = [stored.folder_layout(path), stored.found_zarr_layout(path)]
     elif path.name in _IN_A_FOLDER:
         return find_output(path.parent)
     elif path.suffix.lower() == ".nwb" and not stored.flat_layout(path).sidecar.exists():
-        return (Layout(path, path, path), found) if (found := read_nwb_sidecar(path)) else None
+        return (OutputPaths(path, path, path), found) if (found := read_nwb_sidecar(path)) else None
     else:
         layouts = [stored.flat_layout(path.with_suffix("") if path.suffix == ".json" else path)]
     return next(((layout, found) for layout in layouts if (found := stored.read_sidecar(layout.sidecar))), None)
@@ -49,7 +49,7 @@ def has_zarr_root(path: Path) -> bool:
     return stored.found_zarr_layout(path).sidecar.exists()
 
 
-def candidate(layout: Layout, sidecar: Sidecar) -> Candidate:
+def candidate(layout: OutputPaths, sidecar: RecordingSidecar) -> Candidate:
     if layout.sidecar == layout.samples:
         return Candidate(
             layout.samples.name, layout.samples, functools.partial(open_nwb_output, layout.samples, sidecar)
@@ -59,43 +59,43 @@ def candidate(layout: Layout, sidecar: Sidecar) -> Candidate:
     return Candidate(path.name, path, functools.partial(_open, path, layout, sidecar))
 
 
-def _open(path: Path, layout: Layout, sidecar: Sidecar) -> Source:
+def _open(path: Path, layout: OutputPaths, sidecar: RecordingSidecar) -> SignalSource:
     if damage := stored.find_damage(layout, sidecar):
         raise InputError(f"{path} is not whole: {damage}. Copy it again, or write it again with overwrite=True.")
     if sidecar.chunk_rows:
         return _open_zarr(path, layout, sidecar)
-    facts, metadata = sidecar.facts, [layout.sidecar, *([path] if path.is_dir() else [])]
-    samples, sync, meta, events = Table(layout.samples, facts.channels, facts.dtype), None, None, None
+    metadata, metadata_files = sidecar.metadata, [layout.sidecar, *([path] if path.is_dir() else [])]
+    samples, sync, meta, events = SampleTable(layout.samples, metadata.channels, metadata.dtype), None, None, None
     is_archive = bool(sidecar.storage.get("archive"))
-    if facts.sync_ids and not is_archive:
-        sync = Table(layout.sync, len(facts.sync_ids), facts.sync_dtype, stored.SYNC_HEADER)
+    if metadata.sync_ids and not is_archive:
+        sync = SampleTable(layout.sync, len(metadata.sync_ids), metadata.sync_dtype, stored.SYNC_HEADER)
     if sidecar.packed_bytes:
-        samples, columns = cbin.open_table(path), facts.channels + len(facts.sync_ids) * is_archive
-        if (samples.bounds[-1], samples.columns, samples.dtype) != (facts.samples, columns, facts.dtype):
+        samples, columns = cbin.open_table(path), metadata.channels + len(metadata.sync_ids) * is_archive
+        if (samples.bounds[-1], samples.columns, samples.dtype) != (metadata.samples, columns, metadata.dtype):
             raise InputError(f"{path} is not what {layout.sidecar.name} describes. Copy the output again.")
         meta = path.with_suffix(".meta") if is_archive and path.with_suffix(".meta").is_file() else None
-        metadata += [stored.cbin_index(path), *filter(None, [meta])]
+        metadata_files += [stored.cbin_index(path), *filter(None, [meta])]
     if sidecar.provenance.events is not None:
-        metadata.append(path / stored.FOLDER_EVENTS if path.is_dir() else stored.flat_events(path))
-        events = functools.partial(load_events, metadata[-1])
-    return FileSource(facts, samples, metadata, sync_table=sync, events=events, spikeglx_meta=meta)
+        metadata_files.append(path / stored.FOLDER_EVENTS if path.is_dir() else stored.flat_events(path))
+        events = functools.partial(load_events, metadata_files[-1])
+    return FileSource(metadata, samples, metadata_files, sync_table=sync, events=events, spikeglx_meta=meta)
 
 
-def _open_zarr(path: Path, layout: Layout, sidecar: Sidecar) -> Source:
-    facts, key = sidecar.facts, stored.zarr_chunk_name(sidecar.zarr_format, "{}", "{}")
+def _open_zarr(path: Path, layout: OutputPaths, sidecar: RecordingSidecar) -> SignalSource:
+    metadata, key = sidecar.metadata, stored.zarr_chunk_name(sidecar.zarr_format, "{}", "{}")
 
-    def table(array: Path, columns: int, dtype: np.dtype[Any], codec: Codec) -> Table:
+    def table(array: Path, columns: int, dtype: np.dtype[Any], codec: Codec) -> SampleTable:
         shape = (sidecar.chunk_rows or 1, columns)
         if codec.name == "blosc":
-            return BloscTable(array, columns, dtype, 0, facts.samples, shape, key)
-        return CodecTable(array, columns, dtype, 0, facts.samples, shape, key, codec=codec)
+            return BloscTable(array, columns, dtype, 0, metadata.samples, shape, key)
+        return CodecTable(array, columns, dtype, 0, metadata.samples, shape, key, codec=codec)
 
     codec = Codec(sidecar.storage.get("codec", DEFAULT_CODEC.config))
-    samples = table(layout.samples, facts.channels, facts.dtype, codec)
-    sync = table(layout.sync, len(facts.sync_ids), facts.sync_dtype, DEFAULT_CODEC) if facts.sync_ids else None
+    samples = table(layout.samples, metadata.channels, metadata.dtype, codec)
+    sync = table(layout.sync, len(metadata.sync_ids), metadata.sync_dtype, DEFAULT_CODEC) if metadata.sync_ids else None
     total = sidecar.provenance.events
     events = None if total is None else functools.partial(_zarr_events, path, sidecar.zarr_format, total)
-    return _OurZarr(facts, samples, [layout.sidecar, path], sync_table=sync, events=events, sidecar=sidecar)
+    return _OurZarr(metadata, samples, [layout.sidecar, path], sync_table=sync, events=events, sidecar=sidecar)
 
 
 def _zarr_events(store: Path, zarr_format: int, total: int) -> NDArray[Any]:
@@ -113,7 +113,7 @@ def _zarr_events(store: Path, zarr_format: int, total: int) -> NDArray[Any]:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _OurZarr(FileSource):
-    sidecar: Sidecar
+    sidecar: RecordingSidecar
 
     def identity(self) -> Any:
         chunks = (path.stat() for path in stored.zarr_chunks(self.table.path, self.sidecar))

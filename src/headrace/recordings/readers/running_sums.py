@@ -4,7 +4,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from headrace.jit import Kernel
+from headrace.jit.compiler import Kernel
 
 
 @Kernel

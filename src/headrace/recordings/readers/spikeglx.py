@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import InputError
-from headrace.recordings.facts import INT16, MOST_CHANNELS, Facts
+from headrace.recordings.metadata import INT16, MOST_CHANNELS, Metadata
 from headrace.recordings.readers import cbin, outputs
 from headrace.recordings.readers.candidate import Candidate, natural_order
 from headrace.recordings.readers.companions import companion, plain_stem
 from headrace.recordings.readers.neuropixels import AP_RATE
 from headrace.recordings.readers.spikeglx_meta import Meta
 from headrace.recordings.readers.spikeglx_probe import probe_stream
-from headrace.recordings.source import Clock, FileSource, Source, Table
+from headrace.recordings.source import Clock, FileSource, SampleTable, SignalSource
 
 _STREAM = re.compile(r"\.(imec\d*\.(?:ap|lf)|nidq|obx\d*)(?:\.obx)?$")
 _RECORDED = re.compile(r"_g[0-9]+_t[0-9]+\..*\.c?bin$")
@@ -62,7 +62,7 @@ def _stream(file: Path) -> str:
     return named[1] if (named := _STREAM.search(plain_stem(file))) else plain_stem(file)
 
 
-def _open(path: Path, data: Path, noted: Sequence[str]) -> Source:
+def _open(path: Path, data: Path, noted: Sequence[str]) -> SignalSource:
     if not data.is_file():
         raise InputError(f"{path} describes {data.name}, which is not beside it. Keep the two together.")
     meta = Meta(path)
@@ -84,7 +84,7 @@ def _open(path: Path, data: Path, noted: Sequence[str]) -> Source:
         raise meta.damaged(
             f"nSavedChans is {columns}, and it lists {len(ids)} channels, {len(ids) - channels} for sync"
         )
-    table = cbin.open_table(data) if data.suffix.lower() == ".cbin" else Table(data, columns, INT16)
+    table = cbin.open_table(data) if data.suffix.lower() == ".cbin" else SampleTable(data, columns, INT16)
     if (table.columns, table.dtype) != (columns, INT16):
         raise InputError(
             f"{data} holds {table.columns} channels of {table.dtype}, and {path.name} says {columns} of int16. "
@@ -93,9 +93,9 @@ def _open(path: Path, data: Path, noted: Sequence[str]) -> Source:
     samples, notes = _count_samples(meta, table)
     if (first := _first_sample(meta)) is not None:
         fields["start_time"] = first / fields["rate"]
-    facts = Facts(samples=samples, dtype=INT16, channel_ids=ids[:channels], sync_ids=ids[channels:], **fields)
-    metadata = [path, companion(data, ".ch")] if table.compressed else [path]
-    return FileSource(facts, table, metadata, [*noted, *notes], clock=_clock(meta), spikeglx_meta=path)
+    metadata = Metadata(samples=samples, dtype=INT16, channel_ids=ids[:channels], sync_ids=ids[channels:], **fields)
+    metadata_files = [path, companion(data, ".ch")] if table.compressed else [path]
+    return FileSource(metadata, table, metadata_files, [*noted, *notes], clock=_clock(meta), spikeglx_meta=path)
 
 
 def _remarks(meta: Meta, name: str) -> Iterator[str]:
@@ -106,11 +106,11 @@ def _remarks(meta: Meta, name: str) -> Iterator[str]:
             yield f"The probe reported errors while {name} was recorded ({key:.60}={value:.60}). Check those stretches."
 
 
-def _open_output(path: Path, output: Candidate, noted: Sequence[str]) -> Source:
+def _open_output(path: Path, output: Candidate, noted: Sequence[str]) -> SignalSource:
     """It keeps the raw file's place in the run, if it has as many samples."""
     meta, source = Meta(path), output.open()
     assert isinstance(source, FileSource)
-    size, clock = 2 * source.facts.samples * meta.counts("nSavedChans", 1)[0], _clock(meta)
+    size, clock = 2 * source.metadata.samples * meta.counts("nSavedChans", 1)[0], _clock(meta)
     whole = meta.fields.get("fileSizeBytes") == str(size)
     return replace(source, notes=noted, clock=clock if whole else Clock(clock.run, None))
 
@@ -147,7 +147,7 @@ def _auxiliary_stream(meta: Meta, columns: int) -> dict[str, Any]:
     }
 
 
-def _count_samples(meta: Meta, table: Table) -> tuple[int, list[str]]:
+def _count_samples(meta: Meta, table: SampleTable) -> tuple[int, list[str]]:
     data, columns = table.path, table.columns
     size = 2 * columns * table.bounds[-1] if table.compressed else data.stat().st_size
     samples, extra = divmod(size, 2 * columns)

@@ -4,9 +4,9 @@ import math
 import re
 from pathlib import Path
 
-from headrace.engine.documents import Misfit, read_text
-from headrace.recordings.facts import MOST_CHANNELS
+from headrace.recordings.metadata import MOST_CHANNELS
 from headrace.recordings.readers.candidate import DamagedMetadata
+from headrace.storage.documents import Misfit, read_text
 
 
 class Meta:

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.engine.documents import Misfit
-from headrace.recordings.facts import MOST_CHANNELS
+from headrace.recordings.metadata import MOST_CHANNELS
 from headrace.recordings.readers import neuropixels
 from headrace.recordings.readers.neuropixels import Multiplexing, table_entries
 from headrace.recordings.readers.spikeglx_meta import Meta
+from headrace.storage.documents import Misfit
 
 _PROBE_KEYS = ("imroTbl", "imProbeOpt", "imDatPrb_sn", "imProbeSN", "imDatPrb_port", "imDatPrb_slot")
 _PHASE_3A_PART = "NP1010"  # It has the same layout.
@@ -36,7 +36,7 @@ class _Saved(NamedTuple):
 
 
 def probe_stream(meta: Meta, columns: int, name: str, notes: list[str]) -> dict[str, Any]:
-    """Return the fields of `Facts`, with the `names` of all columns in place of their ids."""
+    """Return the fields of `Metadata`, with the `names` of all columns in place of their ids."""
     try:
         return _probe_stream(meta, columns, name, notes)
     except Misfit as misfit:
@@ -57,7 +57,7 @@ def _probe_stream(meta: Meta, columns: int, name: str, notes: list[str]) -> dict
 
     table = meta.fields.get("muxTbl") or specs.get("adc_sampling_table")
     multiplexing = Multiplexing.from_table(table, saved.acquired) if table else None
-    fields = neuropixels.probe_facts(_contacts(meta, part, imro, saved), saved.channels, multiplexing)
+    fields = neuropixels.probe_metadata(_contacts(meta, part, imro, saved), saved.channels, multiplexing)
     if _delays_are_undone(meta):
         fields["sample_shifts"] = np.zeros(ap + lf)
     elif "catGTCmdline" in meta.fields and "catGTCmdline0" not in meta.fields:

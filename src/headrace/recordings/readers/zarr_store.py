@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from headrace.engine.documents import LARGEST, Misfit, checked, whole
 from headrace.errors import InputError
-from headrace.recordings.facts import MOST_CHANNELS, RATE, Facts, numbered
+from headrace.recordings.metadata import MOST_CHANNELS, RATE, Metadata, numbered
 from headrace.recordings.readers.candidate import Candidate
 from headrace.recordings.readers.labels import labelled
 from headrace.recordings.readers.zarr_tables import (
@@ -20,8 +19,9 @@ from headrace.recordings.readers.zarr_tables import (
     open_table,
     reading_metadata,
 )
-from headrace.recordings.source import FileSource, Source
+from headrace.recordings.source import FileSource, SignalSource
 from headrace.recordings.timing import clock_fields
+from headrace.storage.documents import LARGEST, Misfit, checked, whole
 
 MOST_SEGMENTS = 100_000
 
@@ -50,11 +50,11 @@ def candidates(path: Path) -> list[Candidate]:
     ]
 
 
-def _open(path: Path, root: Any, segment: int) -> Source:
+def _open(path: Path, root: Any, segment: int) -> SignalSource:
     table, notes = open_table(path / f"traces_seg{segment}")
     with reading_metadata(path):
         attributes, start = root.attrs, _small(root["t_starts"])[segment] if "t_starts" in root else np.nan
-        facts = Facts(
+        metadata = Metadata(
             float(attributes["sampling_frequency"]),
             table.rows,
             table.dtype,
@@ -65,15 +65,15 @@ def _open(path: Path, root: Any, segment: int) -> Source:
             times = root[f"times_seg{segment}"]
             if times.shape != (table.rows,) or times.chunks[0] * times.dtype.itemsize > LARGEST_CHUNK:
                 raise Misfit(f"its {times.path} has the shape {times.shape}, in chunks of {times.chunks}")
-            facts = replace(facts, **clock_fields(LazyTimes(times), facts.rate))  # type: ignore[arg-type]
+            metadata = replace(metadata, **clock_fields(LazyTimes(times), metadata.rate))  # type: ignore[arg-type]
         names = sorted(each.name for each in (path / "properties").glob("[!.]*") if each.name != "contact_vector")
         names = [name for name in names if is_store(path / "properties" / name)]
         properties = {name: _small(root["properties"][name]) for name in names}
         ids = np.array(_small(root["channel_ids"]).tolist())
         if ids.shape != (table.columns,):
             raise ValueError(f"it has {ids.size} channel ids for {table.columns} channels")
-        facts, lost = labelled(facts, ids, properties, attributes.get("annotations") or {}, _probes(attributes))
-    return FileSource(facts, table, [path], notes + lost)
+        metadata, lost = labelled(metadata, ids, properties, attributes.get("annotations") or {}, _probes(attributes))
+    return FileSource(metadata, table, [path], notes + lost)
 
 
 class LazyTimes:

@@ -19,13 +19,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.engine.documents import LARGEST_OURS, parse_json, read_text
-from headrace.engine.fingerprint import digest, file_identity
+from headrace.checkpoint.fingerprints.digests import digest, file_identity
 from headrace.errors import InputError
-from headrace.host.objects.failures import StorageError
 from headrace.recordings.codecs import Codec
-from headrace.recordings.facts import MOST_CHANNELS, nearest_sample_type
-from headrace.recordings.source import Source, Table
+from headrace.recordings.metadata import MOST_CHANNELS, nearest_sample_type
+from headrace.recordings.source import SampleTable, SignalSource
+from headrace.storage.documents import LARGEST_OURS, parse_json, read_text
+from headrace.storage.objects.retries import StorageError
 from headrace.units import count, format_size
 
 LARGEST_CHUNK = 1 << 31  # Blosc's own limit.
@@ -35,7 +35,7 @@ _CHUNK_NAME = re.compile(r"(c\.)?[0-9]+(\.[0-9]+)?")
 
 
 @dataclass(frozen=True)
-class ZarrTable(Table):
+class ZarrTable(SampleTable):
     compressed = True
 
     rows: int = 0
@@ -191,7 +191,7 @@ def open_node(path: Path) -> Any:
     return zarr.open(str(path.absolute()), mode="r")
 
 
-def refuse_absent_chunks(source: Source) -> None:
+def refuse_absent_chunks(source: SignalSource) -> None:
     """Raise if the source reads a store that lacks chunks. Zarr cannot tell a blank chunk from one that is lost."""
     for table in (table for each in source.walk() for table in each.tables):
         if isinstance(table, ZarrTable) and table.absent:

@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from numpy.typing import NDArray
 
-from headrace.engine.outputs.sink import Stored
-from headrace.host.objects.paths import pinned
+from headrace.checkpoint.sink import Stored
 from headrace.recordings.events import FoundEvents
 from headrace.recordings.sidecar import (
     FOLDER_EVENTS,
     ZARR_EVENTS,
     ZARR_TRACES,
     Encoding,
-    Layout,
+    OutputPaths,
     Provenance,
-    Sidecar,
+    RecordingSidecar,
     find_damage,
     read_sidecar,
 )
 from headrace.recordings.source import Rows, rows_room
 from headrace.recordings.workspace import Workspace
+from headrace.storage.objects.paths import pinned
 
 if TYPE_CHECKING:
     from headrace.recordings.chain import Chain
@@ -37,7 +37,7 @@ _PARTS = re.compile(
 
 
 @dataclass
-class Block:
+class OutputBlock:
     """A task's result on its way to a sink."""
 
     start: int
@@ -46,18 +46,18 @@ class Block:
 
 
 class RecordingSink:
-    """An output format. Its job sets the final `facts`, `provenance` and `events` before `commit`."""
+    """An output format. Its job sets the final `metadata`, `provenance` and `events` before `commit`."""
 
     format: ClassVar[str]
     packing: ClassVar[str] = "pack"  # What reports call `encode`.
 
     def __init__(self, path: Path, chain: "Chain", task_rows: int, encoding: Encoding) -> None:
-        self.path, self.facts, self.provenance, self.task_rows = path, chain.facts, Provenance([], []), task_rows
+        self.path, self.metadata, self.provenance, self.task_rows = path, chain.metadata, Provenance([], []), task_rows
         self.events: FoundEvents | None = None
         self.note: Callable[[str], object] = lambda text: None  # Adds to the report.
 
     @staticmethod
-    def layout(path: Path) -> Layout:
+    def layout(path: Path) -> OutputPaths:
         raise NotImplementedError
 
     @property
@@ -67,12 +67,14 @@ class RecordingSink:
 
     @property
     def raw_size(self) -> int:
-        facts = self.facts
-        return facts.samples * (facts.channels * facts.dtype.itemsize + len(facts.sync_ids) * facts.sync_dtype.itemsize)
+        metadata = self.metadata
+        return metadata.samples * (
+            metadata.channels * metadata.dtype.itemsize + len(metadata.sync_ids) * metadata.sync_dtype.itemsize
+        )
 
     def room(self) -> int:
         """The workspace that `encode` takes."""
-        return rows_room(self.facts, self.task_rows)
+        return rows_room(self.metadata, self.task_rows)
 
     def memory_outside(self) -> int:
         """What `encode` allocates besides."""
@@ -87,13 +89,13 @@ class RecordingSink:
 
     def note_on_times(self) -> None:
         """Say so if other programs cannot be given the samples' times."""
-        if not self.facts.is_in_order:
+        if not self.metadata.is_in_order:
             self.note(
                 f"The clock of {self.path.name} goes back where its parts join, so other programs get evenly spaced "
                 "times from its start. Headrace reads each part's own times."
             )
 
-    def sidecar(self) -> Sidecar | None:
+    def sidecar(self) -> RecordingSidecar | None:
         """Return the description of the finished output that is at `path`, if there is one."""
         return read_sidecar(self.layout(pinned(self.path)).sidecar)
 

@@ -9,10 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from headrace.engine.outputs.sink import Counts, Stored
-from headrace.host import fresh
-from headrace.recordings.sidecar import FOLDER_EVENTS, SYNC_HEADER, Sidecar, flat_events, flat_layout, folder_layout
-from headrace.recordings.writers.base import Block, RecordingSink, write_json
+from headrace.checkpoint.sink import Counts, Stored
+from headrace.recordings.sidecar import (
+    FOLDER_EVENTS,
+    SYNC_HEADER,
+    RecordingSidecar,
+    flat_events,
+    flat_layout,
+    folder_layout,
+)
+from headrace.recordings.writers.base import OutputBlock, RecordingSink, write_json
 from headrace.recordings.writers.downstream import (
     kilosort_probe,
     needs_time_vector,
@@ -23,6 +29,7 @@ from headrace.recordings.writers.downstream import (
     time_pieces,
 )
 from headrace.recordings.writers.flat_file import FlatFile, Part
+from headrace.storage import revalidation
 
 
 class FlatSink(RecordingSink):
@@ -47,10 +54,10 @@ class FlatSink(RecordingSink):
         self._folder, self._files = folder, ()
         for part in self._parts(folder):
             if part.path.parent != folder:
-                fresh.make_folder(part.path.parent)
+                revalidation.make_folder(part.path.parent)
             self._files = [*self._files, FlatFile(part, durable=durable)]
 
-    def write(self, key: str, block: Block) -> Counts:
+    def write(self, key: str, block: OutputBlock) -> Counts:
         for file, rows in zip(self._files, block.parts, strict=False):
             file.write(block.start, rows)
         return {"clipped": block.space.clipped}
@@ -60,7 +67,7 @@ class FlatSink(RecordingSink):
             file.sync()
 
     def commit(self, stored: Stored) -> None:
-        self._complete(Sidecar(self.facts, self.provenance, stored))
+        self._complete(RecordingSidecar(self.metadata, self.provenance, stored))
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:  # On a network, closing may be what reports a failed write.
@@ -69,12 +76,12 @@ class FlatSink(RecordingSink):
                 if way := file.way():
                     self.note(way)
 
-    def _complete(self, description: Sidecar) -> None:
+    def _complete(self, description: RecordingSidecar) -> None:
         for file in self._files:
             file.join()
         path = self._folder / self.path.name
         write_json(self.layout(path).sidecar, description.to_json())
-        if probe := kilosort_probe(self.facts):
+        if probe := kilosort_probe(self.metadata):
             write_json(self._probe_file(path), probe)
         if self.events is not None:
             self.events.save(self._events_file(path))
@@ -84,13 +91,13 @@ class FlatSink(RecordingSink):
         return path.with_name(f"{path.name}.probe.json")
 
     def _parts(self, folder: Path) -> list[Part]:
-        facts, layout = self.facts, self.layout(folder / self.path.name)
-        part = functools.partial(Part, rows=facts.samples, task_rows=self.task_rows, staging=folder)
-        parts = [part(layout.samples, b"", facts.channels * facts.dtype.itemsize)]
-        if sync := len(facts.sync_ids):
-            fields = {"descr": facts.sync_dtype.str, "fortran_order": False, "shape": (facts.samples, sync)}
+        metadata, layout = self.metadata, self.layout(folder / self.path.name)
+        part = functools.partial(Part, rows=metadata.samples, task_rows=self.task_rows, staging=folder)
+        parts = [part(layout.samples, b"", metadata.channels * metadata.dtype.itemsize)]
+        if sync := len(metadata.sync_ids):
+            fields = {"descr": metadata.sync_dtype.str, "fortran_order": False, "shape": (metadata.samples, sync)}
             header = b"\x93NUMPY\x01\x00" + struct.pack("<H", SYNC_HEADER - 10) + repr(fields).encode()
-            parts.append(part(layout.sync, header.ljust(SYNC_HEADER - 1) + b"\n", sync * facts.sync_dtype.itemsize))
+            parts.append(part(layout.sync, header.ljust(SYNC_HEADER - 1) + b"\n", sync * metadata.sync_dtype.itemsize))
         return parts
 
 
@@ -113,30 +120,30 @@ class FolderSink(FlatSink):
     def commit(self, stored: Stored) -> None:
         super().commit(stored)
         self.note_on_times()
-        facts, folder = self.facts, self._folder / self.path.name
-        properties = spikeinterface_properties(facts)
+        metadata, folder = self.metadata, self._folder / self.path.name
+        properties = spikeinterface_properties(metadata)
         (folder / "properties").mkdir(exist_ok=True)
         for name, values in properties.items():
             np.save(folder / "properties" / f"{name}.npy", values)
-        if facts.probe:
-            probes = {"specification": "probeinterface", "version": "0.5.0", "probes": [facts.probe]}
+        if metadata.probe:
+            probes = {"specification": "probeinterface", "version": "0.5.0", "probes": [metadata.probe]}
             for name in ("probegroup.json", "probe.json"):  # SpikeInterface 0.104 knows only the second.
                 write_json(folder / name, probes)
-        if needs_time_vector(facts):
+        if needs_time_vector(metadata):
             with (folder / "times_cached_seg0.npy").open("wb") as file:
-                header = {"descr": "<f8", "fortran_order": False, "shape": (facts.samples,)}
+                header = {"descr": "<f8", "fortran_order": False, "shape": (metadata.samples,)}
                 np.lib.format.write_array_header_1_0(file, header)
-                file.writelines(piece.data for piece in time_pieces(facts))
+                file.writelines(piece.data for piece in time_pieces(metadata))
         traces = {
             "file_paths": [self.layout(folder).samples.name],
-            "sampling_frequency": facts.rate,
-            "num_channels": facts.channels,
-            "dtype": facts.dtype.str,
-            "channel_ids": spikeinterface_ids(facts),
-            "t_starts": None if facts.start_time is None or needs_time_vector(facts) else [facts.start_time],
+            "sampling_frequency": metadata.rate,
+            "num_channels": metadata.channels,
+            "dtype": metadata.dtype.str,
+            "channel_ids": spikeinterface_ids(metadata),
+            "t_starts": None if metadata.start_time is None or needs_time_vector(metadata) else [metadata.start_time],
             "time_axis": 0,
             "file_offset": 0,
-            "is_filtered": facts.filtered,
+            "is_filtered": metadata.filtered,
         }
         write_json(folder / "binary.json", self._extractor("binaryrecordingextractor.BinaryRecordingExtractor", traces))
         write_json(
@@ -144,5 +151,5 @@ class FolderSink(FlatSink):
         )
 
     def _extractor(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        described = {"kwargs": arguments, "annotations": spikeinterface_annotations(self.facts), "properties": {}}
+        described = {"kwargs": arguments, "annotations": spikeinterface_annotations(self.metadata), "properties": {}}
         return {**spikeinterface_class(name), **described, "relative_paths": True}

@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from headrace.engine.outputs.sink import Counts, Stored
+from headrace.checkpoint.sink import Counts, Stored
 from headrace.errors import UsageError
-from headrace.host.storage import File
-from headrace.recordings.sidecar import Encoding, Sidecar, cbin_index
+from headrace.recordings.sidecar import Encoding, RecordingSidecar, cbin_index
 from headrace.recordings.source import Rows
 from headrace.recordings.workspace import Workspace
-from headrace.recordings.writers.base import Block, contiguous, write_json
+from headrace.recordings.writers.base import OutputBlock, contiguous, write_json
 from headrace.recordings.writers.binary import FlatSink
 from headrace.recordings.writers.flat_file import Part
 from headrace.recordings.writers.spikeglx_meta import archived_meta
 from headrace.recordings.writers.staged_chunks import StagedChunks
+from headrace.storage.local import File
 
 if TYPE_CHECKING:
     from headrace.recordings.chain import Chain
@@ -63,11 +63,11 @@ class CbinSink(FlatSink):
         )
 
     def memory_outside(self) -> int:
-        return self.room() + 4 * self.task_rows * _STRIP * self.facts.dtype.itemsize + 1_000_000
+        return self.room() + 4 * self.task_rows * _STRIP * self.metadata.dtype.itemsize + 1_000_000
 
     def encode(self, rows: Rows, space: Workspace) -> Sequence[Any]:
         packer, pieces = zlib.compressobj(_LEVEL), []
-        strips = [rows.samples[:, start : start + _STRIP] for start in range(0, self.facts.channels, _STRIP)]
+        strips = [rows.samples[:, start : start + _STRIP] for start in range(0, self.metadata.channels, _STRIP)]
         for strip in [*strips, rows.sync] if self._is_archive and rows.sync.size else strips:
             if self._differences:
                 strip = np.diff(strip, axis=0, prepend=strip.dtype.type(0))
@@ -82,19 +82,19 @@ class CbinSink(FlatSink):
         self._chunks = StagedChunks(folder, self.path.name)
         self._chunks.open(durable=durable)
 
-    def write(self, key: str, block: Block) -> Counts:
+    def write(self, key: str, block: OutputBlock) -> Counts:
         self._chunks.write(block.start, block.parts[0])
-        return super().write(key, Block(block.start, block.parts[1:], block.space))
+        return super().write(key, OutputBlock(block.start, block.parts[1:], block.space))
 
     def flush(self) -> None:
         super().flush()
         self._chunks.flush()
 
     def commit(self, stored: Stored) -> None:
-        facts, path = self.facts, self._folder / self.path.name
-        starts, offsets = range(0, facts.samples, self.task_rows), [0]
+        metadata, path = self.metadata, self._folder / self.path.name
+        starts, offsets = range(0, metadata.samples, self.task_rows), [0]
         checksum = hashlib.sha1(usedforsecurity=False)
-        columns = facts.channels + len(facts.sync_ids) * self._is_archive
+        columns = metadata.channels + len(metadata.sync_ids) * self._is_archive
         with File(path, write=True, read=False) as file:
             for packed in self._chunks.read(starts):
                 file.write_at(packed, offsets[-1])
@@ -103,30 +103,30 @@ class CbinSink(FlatSink):
             file.resize(offsets[-1])
         index = {
             "algorithm": "zlib",
-            "chunk_bounds": [*starts, facts.samples],
+            "chunk_bounds": [*starts, metadata.samples],
             "chunk_offsets": offsets,
             "chunk_order": "F",
             "comp_level": _LEVEL,
             "do_spatial_diff": False,
             "do_time_diff": self._differences,
-            "dtype": facts.dtype.name,
+            "dtype": metadata.dtype.name,
             "n_channels": columns,
-            "sample_rate": facts.rate,
+            "sample_rate": metadata.rate,
             "sha1_compressed": checksum.hexdigest(),
             "sha1_uncompressed": None,  # It needs the samples in order. Each chunk has zlib's checksum of them.
-            "shape": [facts.samples, columns],
+            "shape": [metadata.samples, columns],
             "version": "1.0",
         }
         write_json(cbin_index(path), index)
         if self._meta:
             path.with_suffix(".meta").write_bytes(self._meta)
         storage = {"archive": True} if self._is_archive else {}
-        self._complete(Sidecar(facts, self.provenance, stored, packed_bytes=offsets[-1], storage=storage))
+        self._complete(RecordingSidecar(metadata, self.provenance, stored, packed_bytes=offsets[-1], storage=storage))
 
     @property
     def _differences(self) -> bool:
         """The differences of floats would not add up to the same samples again."""
-        return self.facts.dtype.kind != "f"
+        return self.metadata.dtype.kind != "f"
 
     def _parts(self, folder: Path) -> list[Part]:
         return super()._parts(folder)[1:]

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from headrace.host import fresh
-from headrace.host.network_file import NetworkFile
-from headrace.host.storage import PAGE, DirectFile, File, bytes_of, file_system, is_remote
+from headrace.storage import revalidation
+from headrace.storage.local import PAGE, DirectFile, File, bytes_of, file_system, is_remote
+from headrace.storage.network_file import NetworkFile
 from headrace.units import format_size
 
 _SEAM = 2 * PAGE
@@ -46,7 +46,7 @@ class Part(NamedTuple):
 
     def is_reserved(self) -> bool:
         sizes = {self.path: self.size} | ({self.seams: self.seams_size} if self.seams else {})
-        return all((status := fresh.stat(path)) and status.st_size == size for path, size in sizes.items())
+        return all((status := revalidation.stat(path)) and status.st_size == size for path, size in sizes.items())
 
 
 class FlatFile:
@@ -122,7 +122,7 @@ class FlatFile:
     def _ends(self) -> Iterator[tuple[int, bytes]]:
         part = self._part
         assert part.seams
-        fresh.exists(part.seams)  # Other machines have written to it.
+        revalidation.exists(part.seams)  # Other machines have written to it.
         with part.seams.open("rb", buffering=1 << 20) as seams:
             for row in range(0, part.rows, part.task_rows):
                 (start, first, last, stop), seam = part.cuts(row), seams.read(_SEAM)

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.engine.options import one_of
 from headrace.errors import UsageError
-from headrace.host.objects.paths import resolved
-from headrace.host.objects.urls import is_object
 from headrace.recordings.codecs import choose_codec
 from headrace.recordings.sidecar import Encoding
 from headrace.recordings.writers.binary import FlatSink, FolderSink
 from headrace.recordings.writers.cbin import CbinSink
 from headrace.recordings.writers.nwb import NwbSink
 from headrace.recordings.writers.zarr_store import ZarrSink
+from headrace.storage.objects.paths import resolved
+from headrace.storage.objects.urls import is_object
 
 if TYPE_CHECKING:
     from headrace.recordings.chain import Chain

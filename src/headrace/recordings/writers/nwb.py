@@ -11,18 +11,18 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from headrace.engine.outputs.sink import Counts, Stored
-from headrace.extras import need
+from headrace.checkpoint.sink import Counts, Stored
 from headrace.recordings.events import EVENT
-from headrace.recordings.facts import FLOAT32, Facts
+from headrace.recordings.metadata import FLOAT32, Metadata
 from headrace.recordings.readers.nwb_output import EVENTS, SAMPLES, SYNC, read_nwb_sidecar
-from headrace.recordings.sidecar import Encoding, Sidecar
+from headrace.recordings.sidecar import Encoding, RecordingSidecar
 from headrace.recordings.source import Rows, rows_room
 from headrace.recordings.workspace import Workspace, room
 from headrace.recordings.writers import nwb_layout
-from headrace.recordings.writers.base import Block, RecordingSink, contiguous
+from headrace.recordings.writers.base import OutputBlock, RecordingSink, contiguous
 from headrace.recordings.writers.downstream import needs_time_vector, time_pieces
 from headrace.recordings.writers.staged_chunks import StagedChunks
+from headrace.system.extras import need
 
 if TYPE_CHECKING:
     from headrace.recordings.chain import Chain
@@ -38,9 +38,9 @@ class NwbSink(RecordingSink):
     def __init__(self, path: Path, chain: "Chain", task_rows: int, encoding: Encoding) -> None:
         super().__init__(path, chain, task_rows, encoding)
         need("h5py", "nwb", f"Writing {path.name}")
-        self._chain, self._metadata = chain, nwb_layout.checked_metadata(encoding.metadata)
+        self._chain, self._session = chain, nwb_layout.checked_metadata(encoding.metadata)
         # NWB has one offset for all channels. Where theirs differ, they are added to the samples.
-        offsets, gains = self.facts.offsets, self.facts.gains
+        offsets, gains = self.metadata.offsets, self.metadata.gains
         differ = offsets is not None and np.ptp(offsets) > 1e-9 * np.abs(offsets).max()
         self._added = (
             (offsets / (1 if gains is None else gains)).astype(FLOAT32) if offsets is not None and differ else None
@@ -48,7 +48,7 @@ class NwbSink(RecordingSink):
 
     @property
     def identity(self) -> list[Any]:
-        return [*super().identity, json.dumps(self._metadata, default=str, sort_keys=True)]
+        return [*super().identity, json.dumps(self._session, default=str, sort_keys=True)]
 
     @property
     def names(self) -> Sequence[str]:
@@ -59,18 +59,18 @@ class NwbSink(RecordingSink):
         return 2 * self.raw_size // 5, 2 * self.raw_size  # The chunks, and then the file that holds them.
 
     def room(self) -> int:
-        facts = self._stored_facts
-        floats = 0 if self._added is None else room((self.task_rows, facts.channels), FLOAT32)
-        return floats + 2 * rows_room(facts, self.task_rows)  # With their full shape, and then shuffled.
+        metadata = self._stored_metadata
+        floats = 0 if self._added is None else room((self.task_rows, metadata.channels), FLOAT32)
+        return floats + 2 * rows_room(metadata, self.task_rows)  # With their full shape, and then shuffled.
 
     def memory_outside(self) -> int:
         return max(self.room() + 1_000_000, _LAYOUT_BYTES)
 
     def prepare(self) -> None:
         need("pynwb", "nwb", f"Writing {self.path.name}")
-        nwb_layout.new_file(self._metadata, self._chain, "")  # A mistake in the metadata must not wait for the end.
+        nwb_layout.new_file(self._session, self._chain, "")  # A mistake in the metadata must not wait for the end.
 
-    def sidecar(self) -> Sidecar | None:
+    def sidecar(self) -> RecordingSidecar | None:
         return read_nwb_sidecar(self.path)
 
     def stored(self) -> Stored | None:
@@ -92,7 +92,7 @@ class NwbSink(RecordingSink):
         for chunks in self._chunks.values():
             chunks.open(durable=durable)
 
-    def write(self, key: str, block: Block) -> Counts:
+    def write(self, key: str, block: OutputBlock) -> Counts:
         for chunks, packed in zip(self._chunks.values(), block.parts, strict=True):
             chunks.write(block.start, [packed])
         return {"clipped": block.space.clipped}
@@ -104,9 +104,9 @@ class NwbSink(RecordingSink):
     def commit(self, stored: Stored) -> None:
         import pynwb
 
-        facts, starts = self._stored_facts, range(0, self.facts.samples, self.task_rows)
-        sidecar = Sidecar(facts, self.provenance, stored, self.task_rows)
-        contents = nwb_layout.laid_out(self._metadata, self._chain, sidecar, self.note)
+        metadata, starts = self._stored_metadata, range(0, self.metadata.samples, self.task_rows)
+        sidecar = RecordingSidecar(metadata, self.provenance, stored, self.task_rows)
+        contents = nwb_layout.laid_out(self._session, self._chain, sidecar, self.note)
         self.note_on_times()
         if self._added is not None:
             self.note(f"{self.path.name} holds float32, with each channel's offset added: NWB has one offset for all.")
@@ -117,8 +117,8 @@ class NwbSink(RecordingSink):
                 dataset = file[f"{name}/data"].id
                 for start, packed in zip(starts, chunks.read(starts), strict=True):
                     dataset.write_direct_chunk((start, 0), packed)
-            if needs_time_vector(facts):
-                _fill(file[f"{SAMPLES}/timestamps"], time_pieces(facts))
+            if needs_time_vector(metadata):
+                _fill(file[f"{SAMPLES}/timestamps"], time_pieces(metadata))
             if self.events and self.events.total:
                 for name in EVENT.names or ():
                     _fill(file[f"{EVENTS}/{name}"], (piece[name] for piece in self.events.pieces()))
@@ -128,11 +128,11 @@ class NwbSink(RecordingSink):
         """Each chunk's file is closed as it is written."""
 
     @property
-    def _stored_facts(self) -> Facts:
-        return self.facts if self._added is None else replace(self.facts, dtype=FLOAT32, offsets=None)
+    def _stored_metadata(self) -> Metadata:
+        return self.metadata if self._added is None else replace(self.metadata, dtype=FLOAT32, offsets=None)
 
     def _staged(self, folder: Path) -> dict[str, StagedChunks]:
-        series = (SAMPLES, SYNC)[: 1 + bool(self.facts.sync_ids)]
+        series = (SAMPLES, SYNC)[: 1 + bool(self.metadata.sync_ids)]
         return {name: StagedChunks(folder, name.rpartition("/")[2]) for name in series}
 
 

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from headrace._version import __version__
-from headrace.engine.fingerprint import digest
+from headrace.checkpoint.fingerprints.digests import digest
 from headrace.errors import UsageError
 from headrace.recordings.events import EVENT
-from headrace.recordings.facts import Facts
+from headrace.recordings.metadata import Metadata
 from headrace.recordings.readers.nwb_output import EVENTS, SAMPLES, SIDECAR, SYNC
-from headrace.recordings.sidecar import Sidecar
+from headrace.recordings.sidecar import RecordingSidecar
 from headrace.recordings.writers.downstream import needs_time_vector
 
 if TYPE_CHECKING:
@@ -29,13 +29,13 @@ _EVENT_COLUMNS = {
 }
 
 
-def checked_metadata(metadata: object) -> dict[str, Any]:
-    if metadata is not None and not isinstance(metadata, Mapping):
-        raise UsageError(f"metadata is {metadata!r}. It is a dict of the arguments of pynwb's NWBFile.")
-    return dict(metadata or {})
+def checked_metadata(session: object) -> dict[str, Any]:
+    if session is not None and not isinstance(session, Mapping):
+        raise UsageError(f"metadata is {session!r}. It is a dict of the arguments of pynwb's NWBFile.")
+    return dict(session or {})
 
 
-def new_file(metadata: Mapping[str, Any], chain: "Chain", identifier: str) -> Any:
+def new_file(session: Mapping[str, Any], chain: "Chain", identifier: str) -> Any:
     """Return an `NWBFile` that holds only the description of the session."""
     from pynwb import NWBFile
     from pynwb.file import Subject
@@ -44,7 +44,7 @@ def new_file(metadata: Mapping[str, Any], chain: "Chain", identifier: str) -> An
         "session_description": f"Extracellular recording from {chain.name}",
         "identifier": identifier,
         "was_generated_by": [["headrace", __version__]],
-        **{name: value for name, value in metadata.items() if name != "location"},
+        **{name: value for name, value in session.items() if name != "location"},
     }
     try:
         start = fields.get("session_start_time") or _session_start(chain)[0]
@@ -54,7 +54,7 @@ def new_file(metadata: Mapping[str, Any], chain: "Chain", identifier: str) -> An
             fields["subject"] = Subject(**{**subject, **born})
         elif subject is not None:
             raise TypeError("subject is not a dict")
-        if not isinstance(metadata.get("location", ""), str):
+        if not isinstance(session.get("location", ""), str):
             raise TypeError("location is not text")
         return NWBFile(**fields)
     except (TypeError, ValueError, AttributeError) as error:
@@ -64,14 +64,16 @@ def new_file(metadata: Mapping[str, Any], chain: "Chain", identifier: str) -> An
         ) from error
 
 
-def laid_out(metadata: Mapping[str, Any], chain: "Chain", sidecar: Sidecar, note: Callable[[str], object]) -> Any:
+def laid_out(
+    session: Mapping[str, Any], chain: "Chain", sidecar: RecordingSidecar, note: Callable[[str], object]
+) -> Any:
     """Return the whole `NWBFile`, and note what it had to assume."""
     from pynwb import TimeSeries
     from pynwb.ecephys import ElectricalSeries
 
-    facts, rows = sidecar.facts, sidecar.chunk_rows or 1
-    file = new_file(metadata, chain, digest(dict(sidecar.stored.fingerprint)))
-    if not metadata.get("session_start_time"):
+    metadata, rows = sidecar.metadata, sidecar.chunk_rows or 1
+    file = new_file(session, chain, digest(dict(sidecar.stored.fingerprint)))
+    if not session.get("session_start_time"):
         note(
             f"The session's start in the NWB file is {_session_start(chain)[1]}. "
             'To state it, pass metadata={"session_start_time": ...}.'
@@ -79,36 +81,36 @@ def laid_out(metadata: Mapping[str, Any], chain: "Chain", sidecar: Sidecar, note
     unscaled = (
         "The source gave no gains, so the samples are in its own units, and conversion takes one for a microvolt."
     )
-    if facts.gains is None:
+    if metadata.gains is None:
         note(unscaled)
-    clock: dict[str, Any] = {"starting_time": float(facts.start_time or 0), "rate": facts.rate}
-    if needs_time_vector(facts):
-        clock = {"timestamps": _reserved((facts.samples,), "float64", COLUMN_ROWS)}
+    clock: dict[str, Any] = {"starting_time": float(metadata.start_time or 0), "rate": metadata.rate}
+    if needs_time_vector(metadata):
+        clock = {"timestamps": _reserved((metadata.samples,), "float64", COLUMN_ROWS)}
     steps = ", ".join(sidecar.provenance.steps)
     series = ElectricalSeries(
         name=_name(SAMPLES),
         description=f"The channels of {chain.name}{f', after {steps}' if steps else ''}.",
-        comments=unscaled if facts.gains is None else "no comments",
-        filtering=(steps or "Filtered before it reached Headrace.") if facts.filtered else None,
-        data=_reserved((facts.samples, facts.channels), facts.dtype, rows),
-        electrodes=_electrodes(file, facts, metadata.get("location", "unknown")),
-        **_scale(facts),
+        comments=unscaled if metadata.gains is None else "no comments",
+        filtering=(steps or "Filtered before it reached Headrace.") if metadata.filtered else None,
+        data=_reserved((metadata.samples, metadata.channels), metadata.dtype, rows),
+        electrodes=_electrodes(file, metadata, session.get("location", "unknown")),
+        **_scale(metadata),
         **clock,
     )
     file.add_acquisition(series)
-    if facts.sync_ids:
+    if metadata.sync_ids:
         sync = TimeSeries(
             name=_name(SYNC),
-            description=f"The sync channels, as they were recorded: {', '.join(facts.sync_ids)}.",
-            data=_reserved((facts.samples, len(facts.sync_ids)), facts.sync_dtype, rows),
+            description=f"The sync channels, as they were recorded: {', '.join(metadata.sync_ids)}.",
+            data=_reserved((metadata.samples, len(metadata.sync_ids)), metadata.sync_dtype, rows),
             unit="a.u.",
-            **({"timestamps": series} if needs_time_vector(facts) else clock),
+            **({"timestamps": series} if needs_time_vector(metadata) else clock),
         )
         file.add_acquisition(sync)
     if sidecar.provenance.events:
         file.add_acquisition(_events(sidecar.provenance.events))
-    if facts.periods:
-        file.invalid_times = _invalid_times(facts)
+    if metadata.periods:
+        file.invalid_times = _invalid_times(metadata)
     file.add_scratch(json.dumps(sidecar.to_json()), name=_name(SIDECAR), description="Headrace's sidecar, as JSON.")
     return file
 
@@ -126,13 +128,13 @@ def _with_zone(time: Any) -> datetime:
 def _session_start(chain: "Chain") -> tuple[datetime, str]:
     """Return the best guess at when the acquisition's clock read zero, and where it comes from."""
     first = next(source for source in chain.walk() if not source.parts)
-    facts = first.facts
+    metadata = first.metadata
     if first.spikeglx_meta and (
         found := re.search(rb"fileCreateTime=([-0-9T:]{19})", first.spikeglx_meta.read_bytes())
     ):
         created = _with_zone(found[1].decode())
-        return created - timedelta(seconds=facts.start_time or 0), "SpikeGLX's, in this machine's time zone"
-    if (end := float(facts.times_at(facts.samples))) > 1e9:
+        return created - timedelta(seconds=metadata.start_time or 0), "SpikeGLX's, in this machine's time zone"
+    if (end := float(metadata.times_at(metadata.samples))) > 1e9:
         return datetime.fromtimestamp(0, UTC), "1970, from which the recording's clock counts"
     if first.files:
         changed = datetime.fromtimestamp(first.files[0].stat().st_mtime, UTC)
@@ -147,36 +149,36 @@ def _reserved(shape: tuple[int, ...], dtype: Any, rows: int) -> Any:
     return H5DataIO(shape=shape, dtype=np.dtype(dtype), **layout, compression="gzip", compression_opts=1, shuffle=True)
 
 
-def _scale(facts: Facts) -> dict[str, Any]:
+def _scale(metadata: Metadata) -> dict[str, Any]:
     """Return the fields for volts = data * conversion * channel_conversion + offset."""
-    gains = np.ones(1) if facts.gains is None else facts.gains
-    offset = 0.0 if facts.offsets is None else float(facts.offsets[0]) * 1e-6
+    gains = np.ones(1) if metadata.gains is None else metadata.gains
+    offset = 0.0 if metadata.offsets is None else float(metadata.offsets[0]) * 1e-6
     if np.ptp(gains) == 0:
         return {"conversion": float(gains[0]) * 1e-6, "offset": offset}
     return {"conversion": 1e-6, "channel_conversion": np.array(gains), "offset": offset}
 
 
-def _electrodes(file: Any, facts: Facts, location: str) -> Any:
+def _electrodes(file: Any, metadata: Metadata, location: str) -> Any:
     """Add a group for each shank and a row for each channel, and return the region that holds them all."""
-    model = ((facts.probe or {}).get("annotations") or {}).get("model_name")
+    model = ((metadata.probe or {}).get("annotations") or {}).get("model_name")
     device = file.create_device(name="probe", description=str(model or "The device that made the recording."))
-    shanks = [0] * facts.channels if facts.shanks is None else facts.shanks.tolist()
+    shanks = [0] * metadata.channels if metadata.shanks is None else metadata.shanks.tolist()
     groups = {
         shank: file.create_electrode_group(str(shank), f"Shank {shank}.", location=location, device=device)
         for shank in sorted(set(shanks))
     }
     for index, shank in enumerate(shanks):
-        position = () if facts.positions is None else facts.positions[index].tolist()
+        position = () if metadata.positions is None else metadata.positions[index].tolist()
         place = dict(zip(("rel_x", "rel_y", "rel_z"), position, strict=False))
         file.add_electrode(group=groups[shank], location=location, id=index, enforce_unique_id=False, **place)
     for name, description, values in (
-        ("channel_name", "The channel's id in the source.", list(facts.channel_ids)),
-        ("inter_sample_shift", "How late the channel is sampled, in samples.", facts.sample_shifts),
-        ("used", "False for a contact that the acquisition marks unused.", facts.used),
+        ("channel_name", "The channel's id in the source.", list(metadata.channel_ids)),
+        ("inter_sample_shift", "How late the channel is sampled, in samples.", metadata.sample_shifts),
+        ("used", "False for a contact that the acquisition marks unused.", metadata.used),
     ):
         if values is not None:
             file.add_electrode_column(name, description, data=np.asarray(values).tolist())
-    return file.create_electrode_table_region(list(range(facts.channels)), "Every channel.")
+    return file.create_electrode_table_region(list(range(metadata.channels)), "Every channel.")
 
 
 def _events(total: int) -> Any:
@@ -194,15 +196,15 @@ def _events(total: int) -> Any:
     )
 
 
-def _invalid_times(facts: Facts) -> Any:
+def _invalid_times(metadata: Metadata) -> Any:
     from hdmf.common import VectorData
     from pynwb.epoch import TimeIntervals
 
-    periods = sorted((*span, kind) for kind, spans in facts.periods.items() for span in spans)
+    periods = sorted((*span, kind) for kind, spans in metadata.periods.items() for span in spans)
     starts, stops, kinds = zip(*periods, strict=True)
     columns = {
-        "start_time": ("In seconds.", facts.times_at(starts)),
-        "stop_time": ("In seconds.", facts.times_at(np.subtract(stops, 1)) + 1 / facts.rate),
+        "start_time": ("In seconds.", metadata.times_at(starts)),
+        "stop_time": ("In seconds.", metadata.times_at(np.subtract(stops, 1)) + 1 / metadata.rate),
         "reason": ("What was done to the samples.", list(kinds)),
     }
     return TimeIntervals(

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from headrace.host import fresh
-from headrace.host.storage import sync_path, write_whole
+from headrace.storage import revalidation
+from headrace.storage.local import sync_path, write_whole
 
 
 class StagedChunks:
@@ -15,11 +15,11 @@ class StagedChunks:
         self._folder, self._durable = staging / f"{name}.chunks", False
 
     def holds(self, keys: Collection[str]) -> bool:
-        return {key.partition("-")[0] for key in keys}.issubset(fresh.names(self._folder))
+        return {key.partition("-")[0] for key in keys}.issubset(revalidation.names(self._folder))
 
     def open(self, *, durable: bool) -> None:
         self._durable = durable
-        fresh.make_folder(self._folder)
+        revalidation.make_folder(self._folder)
 
     def write(self, start: int, pieces: Iterable[Any]) -> None:
         write_whole(self._folder / str(start), pieces, durable=self._durable)
@@ -28,5 +28,5 @@ class StagedChunks:
         sync_path(self._folder)
 
     def read(self, starts: Iterable[int]) -> Iterator[bytes]:
-        fresh.names(self._folder)  # Other machines have written some of them.
+        revalidation.names(self._folder)  # Other machines have written some of them.
         return ((self._folder / str(start)).read_bytes() for start in starts)

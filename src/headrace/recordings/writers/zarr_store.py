@@ -9,30 +9,25 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.engine.outputs.sink import Counts, Stored
+from headrace.checkpoint.sink import Counts, Stored
 from headrace.errors import UsageError
-from headrace.host import fresh
-from headrace.host.objects.paths import pinned
-from headrace.host.objects.store import AT_ONCE, concurrently
-from headrace.host.objects.urls import is_object
-from headrace.host.storage import sync_path, write_whole
 from headrace.recordings.codecs import DEFAULT_CODEC, choose_codec
 from headrace.recordings.events import EVENT
-from headrace.recordings.facts import UINT16
+from headrace.recordings.metadata import UINT16
 from headrace.recordings.sidecar import (
     ZARR_COLUMN_ROWS,
     ZARR_EVENTS,
     ZARR_SYNC,
     ZARR_TRACES,
     Encoding,
-    Layout,
-    Sidecar,
+    OutputPaths,
+    RecordingSidecar,
     found_zarr_layout,
     zarr_chunk_name,
 )
 from headrace.recordings.source import Rows
 from headrace.recordings.workspace import Workspace
-from headrace.recordings.writers.base import Block, RecordingSink, contiguous
+from headrace.recordings.writers.base import OutputBlock, RecordingSink, contiguous
 from headrace.recordings.writers.downstream import (
     needs_time_vector,
     spikeinterface_annotations,
@@ -42,6 +37,11 @@ from headrace.recordings.writers.downstream import (
     time_pieces,
 )
 from headrace.recordings.writers.zarr_metadata import Files, array_files, group_files, small_array_files
+from headrace.storage import revalidation
+from headrace.storage.local import sync_path, write_whole
+from headrace.storage.objects.paths import pinned
+from headrace.storage.objects.store import AT_ONCE, concurrently
+from headrace.storage.objects.urls import is_object
 
 if TYPE_CHECKING:
     from headrace.recordings.chain import Chain
@@ -58,13 +58,13 @@ class ZarrSink(RecordingSink):
         # By default it is the latest that this environment's zarr, and so its SpikeInterface, can read.
         self._version = int(encoding.zarr_format or (2 if version("zarr").startswith("2.") else 3))
         self._codec = choose_codec(encoding.codec)
-        if self._codec.name == "wavpack" and self.facts.dtype == UINT16:
+        if self._codec.name == "wavpack" and self.metadata.dtype == UINT16:
             raise UsageError(
                 'WavPack cannot store uint16, which this recording holds. Add astype("int16") (--astype int16) as '
                 "the last step, or choose another codec."
             )
 
-    def layout(self, path: Path) -> Layout:  # type: ignore[override]
+    def layout(self, path: Path) -> OutputPaths:  # type: ignore[override]
         return found_zarr_layout(pinned(path))
 
     @property
@@ -92,16 +92,16 @@ class ZarrSink(RecordingSink):
 
     def holds(self, folder: Path, keys: Collection[str]) -> bool:
         wanted = {self._chunk_name(int(key.partition("-")[0])) for key in keys}
-        return all(wanted <= {*fresh.names(array)} for array in self._arrays(folder))
+        return all(wanted <= {*revalidation.names(array)} for array in self._arrays(folder))
 
     def open(self, folder: Path, *, durable: bool) -> None:
         self._folder, self._durable, self._open_arrays = folder, durable, self._arrays(folder)
         for array in self._open_arrays:
-            fresh.make_folder(array)
+            revalidation.make_folder(array)
         if durable:
             sync_path(folder / self.path.name)
 
-    def write(self, key: str, block: Block) -> Counts:
+    def write(self, key: str, block: OutputBlock) -> Counts:
         for array, packed in zip(self._open_arrays, block.parts, strict=True):
             write_whole(array / self._chunk_name(block.start), [packed], durable=self._durable)
         return {"clipped": block.space.clipped}
@@ -117,7 +117,7 @@ class ZarrSink(RecordingSink):
         at_once = AT_ONCE if is_object(self.path) else 1
         while batch := list(itertools.islice(files, at_once)):
             for folder in sorted({path.parent for path, _ in batch} - made):
-                fresh.make_folder(folder)
+                revalidation.make_folder(folder)
                 made.add(folder)
             concurrently(lambda file: write_whole(file[0], [file[1]], durable=False), batch, at_once)
 
@@ -134,30 +134,34 @@ class ZarrSink(RecordingSink):
 
     def _files(self, stored: Stored) -> Files:
         """Yield every file but the chunks of samples."""
-        facts, version = self.facts, self._version
+        metadata, version = self.metadata, self._version
         attributes = {
             "zarr_class_info": spikeinterface_class("zarrextractors.ZarrRecordingExtractor"),
-            "sampling_frequency": facts.rate,
+            "sampling_frequency": metadata.rate,
             "num_segments": 1,
-            "annotations": spikeinterface_annotations(facts),
+            "annotations": spikeinterface_annotations(metadata),
             # The versions of SpikeInterface that read only Zarr 2 know the probe by its earlier name.
-            **({"probe" if version == 2 else "probegroup": {"probes": [facts.probe]}} if facts.probe else {}),
-            "headrace": Sidecar(facts, self.provenance, stored, self.task_rows, storage=self._storage).to_json(),
+            **({"probe" if version == 2 else "probegroup": {"probes": [metadata.probe]}} if metadata.probe else {}),
+            "headrace": RecordingSidecar(
+                metadata, self.provenance, stored, self.task_rows, storage=self._storage
+            ).to_json(),
         }
         yield from group_files(version, "", attributes)
         for name, columns, dtype, codec in (
-            (ZARR_TRACES, facts.channels, facts.dtype, self._codec),
-            (ZARR_SYNC, len(facts.sync_ids), facts.sync_dtype, DEFAULT_CODEC),
+            (ZARR_TRACES, metadata.channels, metadata.dtype, self._codec),
+            (ZARR_SYNC, len(metadata.sync_ids), metadata.sync_dtype, DEFAULT_CODEC),
         ):
             if columns:
-                yield from array_files(version, name, (facts.samples, columns), (self.task_rows, columns), dtype, codec)
-        yield from small_array_files(version, "channel_ids", np.array(spikeinterface_ids(facts)))
-        if needs_time_vector(facts):
-            yield from self._column("times_seg0", facts.samples, np.dtype("float64"), time_pieces(facts))
-        elif facts.start_time is not None:
-            yield from small_array_files(version, "t_starts", np.array([facts.start_time]))
+                yield from array_files(
+                    version, name, (metadata.samples, columns), (self.task_rows, columns), dtype, codec
+                )
+        yield from small_array_files(version, "channel_ids", np.array(spikeinterface_ids(metadata)))
+        if needs_time_vector(metadata):
+            yield from self._column("times_seg0", metadata.samples, np.dtype("float64"), time_pieces(metadata))
+        elif metadata.start_time is not None:
+            yield from small_array_files(version, "t_starts", np.array([metadata.start_time]))
         yield from group_files(version, "properties", {})
-        for name, values in spikeinterface_properties(facts).items():
+        for name, values in spikeinterface_properties(metadata).items():
             yield from small_array_files(version, f"properties/{name}", values)
         if self.events is not None:
             yield from group_files(version, ZARR_EVENTS, {})
@@ -180,4 +184,4 @@ class ZarrSink(RecordingSink):
         return zarr_chunk_name(self._version, start // self.task_rows, 0)
 
     def _arrays(self, folder: Path) -> list[Path]:
-        return [folder / self.path.name / name for name in (ZARR_TRACES, ZARR_SYNC)[: 1 + bool(self.facts.sync_ids)]]
+        return [folder / self.path.name / name for name in (ZARR_TRACES, ZARR_SYNC)[: 1 + bool(self.metadata.sync_ids)]]

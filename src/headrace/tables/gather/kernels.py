@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from headrace.jit import Kernel, inline
+from headrace.jit.compiler import Kernel, inline
 
 # What `locate` knows of one column in one record batch.
 FIELDS = OFFSETS, OFFSET_BYTES, VALUES, VALUE_COUNT, VALIDITY, FIRST_BIT = range(6)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace import simd
-from headrace.jit import Kernel, inline
+from headrace.jit import simd
+from headrace.jit.compiler import Kernel, inline
+from headrace.jit.simd import fma, lanes, load, row_of, splat, store
 from headrace.recordings.kernels.mixing.products import GROUP, REGISTERS, ROWS_AT_ONCE, add_products, store_sums
 from headrace.recordings.kernels.mixing.rows import copy_row
-from headrace.simd import fma, lanes, load, row_of, splat, store
 
 LEVEL, DIAGONAL, BIAS = range(3)  # The rows of `terms`.
 

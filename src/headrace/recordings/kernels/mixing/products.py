@@ -7,10 +7,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from headrace import simd
-from headrace.jit import Kernel, by_type, inline
+from headrace.jit import simd
+from headrace.jit.compiler import Kernel, by_type, inline
+from headrace.jit.simd import fma, lanes, load, row_of, splat, store
 from headrace.recordings.kernels.mixing.rows import copy_row, expect
-from headrace.simd import fma, lanes, load, row_of, splat, store
 
 ROWS_AT_ONCE = 6  # With two registers each, their sums fill 12 of the 16 registers that AVX2 has.
 GROUP = 64  # Channels: a whole number of a kernel's vectors on every processor.

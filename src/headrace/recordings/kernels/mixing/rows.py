@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace import simd
-from headrace.jit import Kernel, inline
-from headrace.simd import fma, lanes, load, no_counts, splat, store
+from headrace.jit import simd
+from headrace.jit.compiler import Kernel, inline
+from headrace.jit.simd import fma, lanes, load, no_counts, splat, store
 
 
 @inline

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace import simd
-from headrace.jit import Kernel, inline
+from headrace.jit import simd
+from headrace.jit.compiler import Kernel, inline
+from headrace.jit.simd import fma, lanes, load, maximum, minimum, splat, store
 from headrace.recordings.kernels.mixing.rows import copy_row, expect
 from headrace.recordings.kernels.strips import Cascade, run_pass
-from headrace.simd import fma, lanes, load, maximum, minimum, splat, store
 
 TIMES = 2 * simd.REGISTER_BYTES // 4
 GUARD = 32  # Rows of scratch beyond either end of a line of channels, for the filter's own padding.

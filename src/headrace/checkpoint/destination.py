@@ -1,0 +1,98 @@
+"""Judges what is in an output's place: the finished output itself, something to replace, or something to refuse."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from headrace.checkpoint.sink import Fingerprint, Sink, Stored
+from headrace.checkpoint.staging import SUFFIX
+from headrace.errors import OutputError
+from headrace.storage import revalidation
+from headrace.storage.objects.urls import is_object
+
+OVERWRITE = "overwrite=True (--overwrite)"
+
+
+def refuse_inputs(sink: Sink, staging: Path, inputs: Iterable[Path], *, whole_folders: bool = True) -> None:
+    """Raise if the output would replace an input, under any name. Each input and each output is looked at once.
+
+    With `whole_folders`, an input that is a folder may not hold the output either.
+    """
+    path = sink.path
+    ours = [each for each in revalidation.beside(path, [*sink.names, staging.name]) if inputs and each.exists()]
+    marks, folders = set(map(_mark, ours)), [each.resolve() for each in ours if each.is_dir()]
+    for source in (each for each in (inputs if ours else ()) if is_object(each) == is_object(path)):
+        if _mark(source) in marks or (folders and any(map(source.resolve().is_relative_to, folders))):
+            if source.exists():
+                raise OutputError(f"Writing {path} would replace the input {source}. Choose another output.")
+    for source in (each for each in (inputs if whole_folders else ()) if is_object(each) == is_object(path)):
+        if source.is_dir() and path.is_relative_to(source.resolve()):
+            raise OutputError(f"{path} lies inside the input {source}. Choose another output.")
+    if not is_object(path) and path.is_dir() and (path.samefile(os.curdir) or os.path.ismount(path)):
+        raise OutputError(f"{path} is in use as a folder. Name an output in it, such as {path / 'clean'}.")
+
+
+def is_own_path(sink: Sink, real_path: Callable[[str], str], path: str) -> bool:
+    """Return whether a path leads to the output, to one of its companions, or into its staging folder."""
+    if is_object(sink.path):
+        return False
+    real, folder = real_path(path), os.path.join(sink.path.parent, "")
+    if not real.startswith(folder):
+        return False
+    name, has_name = real[len(folder) :].partition(os.sep)[0], getattr(sink, "has_name", None)
+    return name == sink.path.name + SUFFIX or bool(has_name(name) if has_name else name in sink.names)
+
+
+def finished_there(
+    sink: Sink, differences: Callable[[Fingerprint], str], *, overwrite: bool, replacing: bool
+) -> Stored | None:
+    """Return the job's finished output, or None where the job may be written.
+
+    `differences` says how another job differs from it. `replacing` says that it was begun over what is there.
+    """
+    path = sink.path
+    present = list(filter(_occupied, revalidation.present_beside(path, sink.names)))
+    for folder in (each for each in present if each.is_dir()):
+        if strangers := sink.strangers() if folder == path else revalidation.names(folder):
+            if not overwrite and (stored := sink.stored()) and not differences(stored.fingerprint):
+                continue  # Nothing is to be replaced.
+            raise OutputError(
+                f"{folder} holds other files, such as {strangers[0]}, and so is never replaced. "
+                "Move them, or name a new output."
+            )
+    if special := [each for each in present if not each.is_dir() and not each.is_file()]:
+        raise OutputError(f"{special[0]} is not an ordinary file, and is never replaced. Choose another output.")
+    if overwrite or replacing or not present:
+        return None
+    way_out = f"Choose another name, or pass {OVERWRITE} to replace it."
+    if not (stored := sink.stored()):
+        raise OutputError(f"{present[-1]} already exists, and is not an output that Headrace finished. {way_out}")
+    if path not in present:
+        return None  # Companions of an output of ours that has since been deleted.
+    if changed := differences(stored.fingerprint):
+        raise OutputError(f"{path} already exists, from another job: {changed}. {way_out}")
+    if stored.damage:
+        raise OutputError(f"{path} is this job's output, but {stored.damage}. Pass {OVERWRITE} to write it again.")
+    return stored
+
+
+def differences(ours: Fingerprint, other: Fingerprint) -> str:
+    changed = [name for name in {**ours, **other} if ours.get(name) != other.get(name)]
+    hint = " (a function counts with the values that it reads, unless it has a version=)" * (changed == ["steps"])
+    return f"its {' and '.join(changed)} changed{hint}" if changed else ""
+
+
+def _occupied(path: Path) -> bool:
+    """An empty folder, as from a `mkdir` beforehand, is not."""
+    return is_object(path) or not (path.is_dir() and not any(path.iterdir()))
+
+
+def _mark(path: Path) -> object:
+    """Return what all the names of one file have in common."""
+    if is_object(path):
+        return path.resolve()
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return path
+    return status.st_dev, status.st_ino

@@ -1,0 +1,104 @@
+"""Packs a write for a cluster's workers, and makes sure that there it means what it does on the driver.
+
+Functions from the user's own modules travel by name. A worker may have imported those modules before they were edited,
+and it never sees what the script has assigned to them.
+"""
+
+import contextlib
+import importlib
+import io
+import os
+import pickle
+import sys
+import threading
+import types
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import cloudpickle
+
+from headrace.engine.cluster_protocol import Again
+from headrace.engine.code import is_library, settings_used
+from headrace.engine.workers.base import describe
+from headrace.engine.workers.thread_context import ThreadContext
+from headrace.errors import HeadraceError, UsageError
+from headrace.transport.pickling import reduce_code
+
+_lent: Counter[str] = Counter()  # Entries of `sys.path`, and how many writes in this process need each.
+_lending = threading.Lock()
+_as_first_seen: dict[str, str] = {}  # So that a cache which an earlier write has filled is no difference.
+
+
+class _Noting(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.code: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, (types.FunctionType, type)):
+            self.code.append(value)
+        return reduce_code(value) if isinstance(value, types.CodeType) else super().reducer_override(value)
+
+
+def pack(again: Again) -> bytes:
+    pickler = _Noting(file := io.BytesIO())
+    try:
+        pickler.dump(again)
+        code = list(pickler.code)
+        pickler.dump((code, settings_used(*code, with_code=True), ThreadContext.capture().portable()))
+    except Exception as error:
+        raise UsageError(
+            f"The job cannot be sent to the cluster: {describe(error)}. Open files, connections and locks cannot "
+            "travel, so make them inside the function, or in a class that each worker builds."
+        ) from error
+    return file.getvalue()
+
+
+def unpack(parcel: bytes) -> Again:
+    """In the thread that will make the write."""
+    unpickler = pickle.Unpickler(io.BytesIO(parcel))
+    try:
+        again: Again = unpickler.load()
+        code, settings, ambient = unpickler.load()
+        ambient.apply()
+    except HeadraceError:
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"The job cannot be rebuilt on a worker: {describe(error)}. Install there what it imports, or keep your "
+            "modules on storage that the workers share."
+        ) from error
+    _refuse_differences(settings, settings_used(*code, with_code=True))
+    return again
+
+
+@contextlib.contextmanager
+def importing_from(folders: Sequence[str]) -> Iterator[None]:
+    """Those of the driver's `sys.path` that hold the user's own modules."""
+    with _lending:
+        own = {each: None for each in folders if not is_library(os.path.join(each, "any.py"))}
+        needed = [each for each in own if _lent[each] or each not in sys.path]
+        sys.path += [each for each in needed if not _lent[each]]
+        _lent.update(needed)
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        with _lending:
+            _lent.subtract(needed)
+            sys.path[:] = [each for each in sys.path if each not in needed or _lent[each]]
+
+
+def _refuse_differences(drivers: Mapping[str, str], ours: Mapping[str, str]) -> None:
+    for name, text in ours.items():
+        _as_first_seen.setdefault(name, text)
+    for name, text in drivers.items():
+        if text == (here := ours.get(name)) or (not name.endswith("()") and text == _as_first_seen.get(name)):
+            continue
+        what = f"{name} is {text[:60]} on the driver and {(here or 'unset')[:60]} on a worker"
+        raise UsageError(
+            f"{f'A worker has other code for {name}' if name.endswith('()') else what}, so results would differ. If "
+            "you have edited that module, reload it and call client.restart(). Otherwise pass the value as an "
+            "argument, or send the module itself, with cloudpickle.register_pickle_by_value(module)."
+        )

@@ -1,0 +1,308 @@
+"""A pipeline as data: its source, the order to read it in, and its steps."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from headrace.datasets.ordering import Ordering, Shard, Shuffle
+from headrace.datasets.orders import Order
+from headrace.datasets.permutation import key_of
+from headrace.datasets.windows import BlockLayout
+from headrace.engine.plan import Stage
+from headrace.errors import UsageError
+
+Pad = float | Mapping[Any, float] | None
+
+
+@dataclass(frozen=True)
+class Batch:
+    size: int
+    pad: Pad = None
+    drop_last: bool = False
+    collate: Callable[[list[Any]], Any] | None = None
+    bucket_by: Any = None  # A column, or a function of a row.
+
+    @property
+    def rows(self) -> int:
+        """How many are taken together: one batch, or the pool that is sorted by length and cut into batches."""
+        return self.size if self.bucket_by is None else self.size * min(100, max(8, 16384 // self.size))
+
+    def kept(self, rows: int) -> int:
+        return rows - rows % self.size if self.drop_last else rows
+
+
+@dataclass(frozen=True)
+class Pack:
+    length: int
+    column: Any
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a batch is to be made of."""
+
+    kind: Literal["numpy", "torch", "arrow"] = "numpy"
+    ragged: bool = False  # Whether rows that differ in length may stay a list, because a function gets them first.
+    written: bool = False  # Whether it goes to a file, and not to a loop.
+
+
+@dataclass(frozen=True)
+class StoredColumn:
+    """The type that a source's column has, which its Python values no longer tell."""
+
+    field: Any  # Arrow's.
+    dtype: Any = None  # NumPy's, for a column of numbers or of lists of them.
+    shape: tuple[int, ...] | None = None  # Of every row, where the type fixes that.
+    places: Any = None  # For a permuted tensor, where each element lies in the flat row.
+    categories: Any = None  # Those of an ordered dictionary, in their order.
+    depth: int = 0  # How many lists lie round each number.
+    guessed: bool = False  # Whether the values have another name now, and so may be something else.
+
+
+@dataclass(frozen=True)
+class RowTypes:
+    """What rows were stored as. A column gets its stored type back wherever that holds its values."""
+
+    schema: Any = None  # The source's, for as long as no function can have changed a row.
+    columns: Mapping[Any, StoredColumn] = field(default_factory=dict)
+    metadata: Any = None  # That of the source's schema, where pandas and `datasets` keep their own types.
+
+    def after_map(self) -> "RowTypes":
+        return replace(self, schema=None)
+
+    def with_renamed(self, columns: Mapping[Any, Any]) -> "RowTypes":
+        """Return the types with a guess for each column of Python floats that has a new name, or none.
+
+        It is the type of the stored floats of its depth that the rows no longer have, if those agree. Integers get
+        no guess, since a count that was taken for an int8 would wrap round in the user's arithmetic.
+        """
+        guesses = {}
+        for name in columns.keys() - self.columns.keys() if self.columns else ():
+            if (depth := _depth_of_floats(columns[name])) is not None:
+                stored = (each for old, each in self.columns.items() if old not in columns and each.depth == depth)
+                floats = {each.dtype: each for each in stored if each.dtype is not None and each.dtype.kind == "f"}
+                if len(floats) == 1:
+                    dtype, column = floats.popitem()
+                    guesses[name] = StoredColumn(column.field.with_nullable(True), dtype, depth=depth, guessed=True)
+        return replace(self, columns={**self.columns, **guesses}) if guesses else self
+
+
+def _depth_of_floats(values: Any) -> int | None:
+    """Return how many lists lie round the first number in the rows, or None unless that is a Python float."""
+    for value in values if isinstance(values, (list, tuple)) else ():
+        if not isinstance(value, (list, tuple, type(None))):
+            return 0 if type(value) is float else None
+        if value:
+            return None if (depth := _depth_of_floats(value)) is None else depth + 1
+    return None
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a source is asked for. Where it can do more than give rows, and faster, it says so in its `SourceReader`."""
+
+    batch: Batch | None = None  # Each value is then a list of `batch.rows` rows.
+    shape: Shape | None = None  # Given where no step comes between the source and that batch.
+    column: Any = None  # The only one that is needed, as an array.
+    scattered: bool = False
+
+
+class SourceReader:
+    """A source's first stage. This one is given record numbers, or with a batch, lists of them."""
+
+    by_position = False  # Whether it is given the position in the order of each value's first record instead.
+    least_rows = 1  # For one call to be worth its cost.
+    most_rows = 1 << 30  # A call cannot be cut short, so it must be small enough for the largest rows.
+    collates = False  # Whether it gives finished batches; with `bucket_by`, lists of them.
+    notes: Sequence[str] = ()
+    decoders = 1 << 30  # For a source that is read by blocks: how many the budget lets it decode at once.
+    spill_folder: str | None = None  # Where its windows go, if the budget has no room for them.
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        self.name: Callable[[Any], Any] = lambda key: key  # What messages call a record.
+
+    def begin(self, order: Order) -> None:
+        """Before each pass."""
+
+    def end(self) -> None:
+        """After each pass, however it ended."""
+
+
+class IndexedSource(Protocol):
+    @property
+    def length(self) -> int: ...
+
+    @property
+    def layout(self) -> BlockLayout | None:
+        """None where any record can be read alone."""
+
+    @property
+    def fallible(self) -> bool:
+        """Whether reading runs the user's code, whose failures may be skipped."""
+
+    @property
+    def files(self) -> Sequence[Path]: ...
+
+    @property
+    def row_types(self) -> RowTypes: ...
+
+    def open(self, cpus: int, memory: int) -> "Opened":
+        """Does what is slow, the first time."""
+
+    def reader(self, request: Request) -> SourceReader: ...
+
+    def rows(self) -> Any:
+        """As something with `len` and indexing."""
+
+    def likeness(self) -> Any:
+        """JSON that tells it from other data at a glance, and is the same after a move."""
+
+    def contents(self, *, files: bool) -> dict[str, str]:
+        """Return named digests for a loader's state: with `files` of what is stored, and else of what is in memory."""
+
+    def identity(self) -> Any:
+        """JSON that changes with any change to it."""
+
+
+@dataclass(frozen=True)
+class Opened:
+    held: int = 0  # Bytes, for as long as the source lives.
+    notes: Sequence[str] = ()
+    builtin: bool = False  # Whether reading it runs only our code, whose memory is known beforehand.
+
+
+@dataclass(frozen=True)
+class Mixture:
+    logical_plans: tuple["LogicalPlan", ...]
+    weights: tuple[float, ...]
+    seed: int
+    until: Literal["first", "all"]
+
+
+Step = Stage | Batch | Pack
+
+
+@dataclass(frozen=True, repr=False)
+class LogicalPlan:
+    source: IndexedSource | Mixture
+    ordering: Ordering = field(default_factory=Ordering)
+    steps: tuple[Step, ...] = ()
+
+    def __repr__(self) -> str:
+        source, ordering = self.source, self.ordering
+        order = [".shuffle()"] * bool(ordering.shuffle) + [".shard()"] * bool(ordering.shard)
+        start = f"mix({list(source.logical_plans)})" if isinstance(source, Mixture) else repr(source)
+        return "".join(
+            [start, *order[:: -1 if ordering.fixed_share else 1], *(f".{_named(step)}" for step in self.steps)]
+        )
+
+    def shuffled(self, shuffle: Shuffle) -> "LogicalPlan":
+        """Order belongs to the source. Steps that take one record at a time give the same in any order."""
+        for step in self.steps:
+            if not isinstance(step, Stage) or step.kind == "flat_map":
+                raise UsageError(f"shuffle orders a source's records. Call it before {_named(step)}.")
+        if all(ordering.shuffle for _, ordering in self.sources()):
+            raise UsageError("This pipeline is shuffled already. Call shuffle once.")
+        if not isinstance(source := self.source, Mixture):
+            return replace(self, ordering=Ordering(shuffle, self.ordering.shard, bool(self.ordering.shard)))
+        logical_plans = tuple(
+            each
+            if all(ordering.shuffle for _, ordering in each.sources())
+            else each.shuffled(replace(shuffle, seed=key_of(shuffle.seed, at)))
+            for at, each in enumerate(source.logical_plans)
+        )
+        return replace(self, source=replace(source, logical_plans=logical_plans))
+
+    def sharded(self, shard: Shard) -> "LogicalPlan":
+        """Wherever it stands among the steps, it divides the source's records, so no rank does another's work."""
+        if isinstance(source := self.source, Mixture):
+            return replace(
+                self, source=replace(source, logical_plans=tuple(each.sharded(shard) for each in source.logical_plans))
+            )
+        if self.ordering.shard:
+            raise UsageError(
+                "This pipeline is sharded already, and sharding it again would lose records. Call shard once."
+            )
+        return replace(self, ordering=replace(self.ordering, shard=shard))
+
+    def row_types(self, steps: int) -> RowTypes:
+        """After so many of its steps."""
+        if isinstance(self.source, Mixture):
+            first, *others = (
+                logical_plan.row_types(len(logical_plan.steps)) for logical_plan in self.source.logical_plans
+            )
+            shared = {
+                name: column
+                for name, column in first.columns.items()
+                if all(name in each.columns and each.columns[name].field.type == column.field.type for each in others)
+            }
+            types = RowTypes(first.schema if all(each.schema == first.schema for each in others) else None, shared)
+        else:
+            types = self.source.row_types
+        for step in self.steps[:steps]:
+            types = types if isinstance(step, Stage) and step.kind == "filter" else types.after_map()
+        return types
+
+    def with_tail(self) -> "LogicalPlan":
+        """So that its shards drop no record, and are this process's wherever it is sent."""
+        if isinstance(source := self.source, Mixture):
+            logical_plans = tuple(each.with_tail() for each in source.logical_plans)
+            return replace(self, source=replace(source, logical_plans=logical_plans))
+        shard = self.ordering.shard and Shard(*self.ordering.place(), equal=False)
+        return replace(self, ordering=replace(self.ordering, shard=shard))
+
+    def batched(self) -> bool:
+        """Whether its values are batches. After a `flat_map` they count as rows."""
+        for step in reversed(self.steps):
+            if not isinstance(step, Stage) or step.kind == "flat_map":
+                return isinstance(step, Batch)
+        return isinstance(self.source, Mixture) and self.source.logical_plans[0].batched()
+
+    def walk(self) -> Iterator["LogicalPlan"]:
+        """Those that are mixed into it, and then itself."""
+        if isinstance(self.source, Mixture):
+            for logical_plan in self.source.logical_plans:
+                yield from logical_plan.walk()
+        yield self
+
+    def sources(self) -> Iterator[tuple[IndexedSource, Ordering]]:
+        return ((each.source, each.ordering) for each in self.walk() if not isinstance(each.source, Mixture))
+
+    def all_steps(self) -> list[Step]:
+        return [step for logical_plan in self.walk() for step in logical_plan.steps]
+
+    def runs_functions(self) -> bool:
+        """Return whether any step calls the user's code."""
+        steps = self.all_steps()
+        return any(not step.builtin if isinstance(step, Stage) else getattr(step, "collate", None) for step in steps)
+
+    def sequential(self) -> str | None:
+        """For a write: the first step that depends on all the values before it. A last `pack` is left to the join."""
+        if isinstance(self.source, Mixture):
+            return "mix"
+        uneven = None
+        for at, step in enumerate(self.steps, 1):
+            if isinstance(step, Pack) and at < len(self.steps):
+                return f"pack before {_named(self.steps[at])}"
+            if isinstance(step, Batch) and uneven:
+                return f"{_named(step)} after {_named(uneven)}"
+            if not isinstance(step, Stage) or step.kind != "map":
+                uneven = step
+        return None
+
+    def uncounted(self) -> str | None:
+        """The first step after which the number of values is not known beforehand."""
+        for step in self.all_steps():
+            if isinstance(step, Pack):
+                return "pack"
+            if isinstance(step, Stage) and step.kind != "map":
+                return f"stage {step.name}"
+        return None
+
+
+def _named(step: Step) -> str:
+    if isinstance(step, Stage):
+        return f"{step.name}()" if step.builtin else f"{step.kind}({step.name})"
+    return f"batch({step.size})" if isinstance(step, Batch) else f"pack({step.length})"

@@ -1,0 +1,77 @@
+"""An order says which record comes at each position. It is made of stretches, which can be cut and joined."""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from headrace.datasets.permutation import Indices, Permutation
+
+
+class Base(Protocol):
+    def at(self, positions: range) -> Indices: ...
+
+
+class Natural:
+    def at(self, positions: range) -> Indices:
+        return np.arange(positions.start, positions.stop, positions.step)
+
+
+@dataclass(frozen=True)
+class Among:
+    """Evenly spaced records, shuffled among themselves."""
+
+    records: range
+    permutation: Permutation
+
+    def at(self, positions: range) -> Indices:
+        return self.records.start + self.records.step * self.permutation.at(positions)
+
+
+class OrderSegment(NamedTuple):
+    base: Base
+    positions: range
+
+
+class Order:
+    def __init__(self, stretches: Iterable[OrderSegment]) -> None:
+        self.stretches = [stretch for stretch in stretches if stretch.positions]
+        self._starts = [0, *itertools.accumulate(len(stretch.positions) for stretch in self.stretches)]
+        self.length = self._starts[-1]
+
+    def parts(self, start: int, stop: int) -> Iterator[tuple[int, OrderSegment]]:
+        """What lies between two positions, each part with the number of the stretch that it is from."""
+        for number in range(bisect.bisect_right(self._starts, start) - 1, len(self.stretches)):
+            if (first := self._starts[number]) >= stop:
+                return
+            base, positions = self.stretches[number]
+            yield number, OrderSegment(base, positions[max(start - first, 0) : stop - first])
+
+    def cut(self, start: int, stop: int | None = None) -> "Order":
+        return Order(part for _, part in self.parts(start, self.length if stop is None else stop))
+
+    def among(self, runs: Iterable[range]) -> "Order":
+        """Runs of positions that touch are cut as one, so that a window among them stays whole."""
+        merged: list[range] = []
+        for run in runs:
+            merged.append(range(merged.pop().start, run.stop) if merged and merged[-1].stop == run.start else run)
+        return Order(part for run in merged for _, part in self.parts(run.start, run.stop))
+
+    def records(self, start: int, stop: int) -> Indices:
+        found = [base.at(positions) for _, (base, positions) in self.parts(start, stop)]
+        return found[0] if len(found) == 1 else np.concatenate([np.empty(0, np.int64), *found])
+
+    def plain(self) -> range | None:
+        """All its records, where they need no looking up."""
+        if len(self.stretches) == 1 and isinstance(self.stretches[0].base, Natural):
+            return self.stretches[0].positions
+        return None
+
+
+def share_of(length: int, rank: int, world: int) -> tuple[int, int]:
+    """Where a rank's contiguous share starts and stops. Where they cannot be equal, the first ranks have one more."""
+    each, extra = divmod(length, world)
+    return rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra)

@@ -1,0 +1,379 @@
+"""Builds the nodes for a recipe, and shares the memory budget among their runs.
+
+source -> maps -> batch -> maps            one run: a batch is a position in the plan
+source -> filter | batch -> maps           two runs: what a batch holds is known only after the filter
+"""
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from headrace.checkpoint.fingerprints.digests import digest
+from headrace.datasets.arrow_memory import lean_if_tight
+from headrace.datasets.batching import Grouping, GroupingInPlace, Packing
+from headrace.datasets.buckets import Buckets
+from headrace.datasets.chunks import Node, Seeds
+from headrace.datasets.collate import Collate
+from headrace.datasets.content_digests import NAMED
+from headrace.datasets.feeds import NodeFeed, SourceFeed
+from headrace.datasets.logical_plan import (
+    Batch,
+    IndexedSource,
+    LogicalPlan,
+    Mixture,
+    Pack,
+    Request,
+    RowTypes,
+    Shape,
+    SourceReader,
+    Step,
+)
+from headrace.datasets.mixing import MixNode, mixed_length
+from headrace.datasets.open_budget import open_sources
+from headrace.datasets.ordering import Ordering, Shard
+from headrace.datasets.staged import StagedNode
+from headrace.datasets.window_memory import window_memory
+from headrace.engine.budget import ask_for, held_already, too_small
+from headrace.engine.options import Allowance, Options
+from headrace.engine.plan import Failure, Stage
+from headrace.engine.relay import Relay
+from headrace.engine.trace import Trace
+from headrace.engine.workers.base import describe
+from headrace.errors import UsageError
+from headrace.system.process import footprint, release_freed_memory
+from headrace.units import count
+
+_SPARE = 12_000_000  # The least that runs need beside their sources' windows.
+_FRAGMENTS = 48_000_000  # What a write takes to turn values into fragments.
+_AMPLE = 64_000_000  # For each CPU, with which no task need be smaller than its reader would like.
+_CODE = 60_000_000  # Of Arrow, that a conversion touches.
+_USERS_SHARE = 4  # A run with a user's function gets so many times the memory of one without.
+_sampled: "weakref.WeakKeyDictionary[IndexedSource, tuple[int, dict[str, str]]]" = weakref.WeakKeyDictionary()
+
+
+class Stream:
+    """`last` are stages for after the recipe's own. `writing` gives a write's own memory, once the sources are open."""
+
+    def __init__(
+        self,
+        logical_plan: LogicalPlan,
+        options: Options,
+        shape: Shape,
+        last: Sequence[Stage] = (),
+        writing: Callable[[], int] = lambda: 0,
+    ) -> None:
+        self.logical_plan, self._options, self._shape = logical_plan, options, shape
+        self._runs: list[StagedNode] = []
+        self._given_seeds: set[StagedNode] = set()
+        self._allowance = Allowance.of(dataclasses.replace(options, cpus=None), Trace())
+        self.budget = self._allowance.memory
+        self.code = footprint().mapped + _CODE if options.whole_process else 0
+        self.relay = Relay()
+        open_sources(logical_plan, options)
+        self._held, self._lean, builtin = 0, lean_if_tight(self.budget), False
+        for source, _ in logical_plan.sources():
+            opened = source.open(options.cpus or self._allowance.cpus, self.budget - self._held)
+            self._held, builtin = self._held + opened.held, builtin or opened.builtin
+            for note in opened.notes:
+                self.relay.notes.note(note)
+        self._writing, self.before = writing(), self._held_before()
+        self.node = self._build(logical_plan, (), functions_follow=False)
+        self.before = self._held_before()  # Readers may have loaded their kernels.
+        if builtin and (room := self._room() - _SPARE - self._writing) < 0:
+            raise too_small(self.budget - room, self._allowance, self.before)
+        self._lean = lean_if_tight(self.budget, self.budget - self._room())
+        if last:
+            self.node = self._staged(self.node, ())
+            self.node.stages += last
+        on_gpus = [names[0] for run in self._runs if (names := [stage.name for stage in run.stages if stage.gpus])]
+        if len(on_gpus) > 1:
+            self.relay.notes.warn(
+                f"Stages {on_gpus[0]} and {on_gpus[1]} are parted by batch, pack or mix, so each has GPU processes of "
+                "its own, and they may use a device at the same time. To prevent that, put them side by side."
+            )
+        self.spare = self._share_out(written=shape.written)
+
+    def length(self, logical_plan: LogicalPlan | None = None) -> int:
+        """Of an epoch, where `logical_plan.uncounted` names nothing."""
+        logical_plan = logical_plan or self.logical_plan
+        if isinstance(source := logical_plan.source, Mixture):
+            length = mixed_length(source, [self.length(each) for each in source.logical_plans])
+        else:
+            length = logical_plan.ordering.count(source.length, *logical_plan.ordering.place())
+        for step in logical_plan.steps:
+            if isinstance(step, Batch):
+                length = -(-step.kept(length) // step.size)
+        return length
+
+    def positions(self) -> int | None:
+        """How many the run that counts as progress has."""
+        feed = self._runs[0].feed
+        if isinstance(self.logical_plan.source, Mixture) or not isinstance(feed, SourceFeed):
+            return None
+        records = feed.ordering.count(feed.source.length, *feed.ordering.place())
+        return -(-feed.batch.kept(records) // feed.batch.rows) if feed.batch else records
+
+    def keep_to(self, positions: Sequence[range]) -> None:
+        """Later passes read only these runs of the one source's positions. Each starts where a batch does."""
+        feed = self._runs[0].feed
+        assert isinstance(feed, SourceFeed)
+        feed.only = positions
+
+    def options_within(self, memory: int | None) -> Options:
+        """For a run that has this share of the budget."""
+        return dataclasses.replace(self._options, memory=memory, whole_process=False, code=self.code)
+
+    def uneven(self) -> str | None:
+        """What makes ranks advance through their records at different rates."""
+        return self.logical_plan.uncounted() or ('on_error="skip"' if self._options.on_error == "skip" else None)
+
+    def training_shards(self) -> list[Shard]:
+        """Return the shards whose ranks are to take equally many steps."""
+        shards = (ordering.shard for _, ordering in self.logical_plan.sources())
+        return [shard for shard in shards if shard and shard.equal and shard.rank_and_world()[1] > 1]
+
+    def draw_seeds(self) -> Seeds:
+        """Return the seeds of each run that draws from the global generators, or None where no run does."""
+        seeds = [run.draw_seeds if run.draws or run in self._given_seeds else None for run in self._runs]
+        return seeds if any(seeds) else None
+
+    def set_draw_seeds(self, seeds: Seeds) -> None:
+        """Have later passes draw as they did in the stream whose `draw_seeds` these are."""
+        for run, each in zip(self._runs, seeds or (), strict=False):
+            if each:
+                run.draw_seeds = list(each)
+                self._given_seeds.add(run)
+
+    def sample_items(self) -> None:
+        """Take the digests of sources that live in memory, before a loop can change their items in place."""
+        for source, _ in self.logical_plan.sources():
+            if _sampled.get(source, (None,))[0] != source.length:
+                _sampled[source] = source.length, source.contents(files=False)
+
+    @functools.cached_property
+    def contents(self) -> list[dict[str, str]]:
+        """The digests of each source that tell a changed or misplaced shard. Taking them reads from every file."""
+        self.sample_items()
+        digests = []
+        for source, _ in self.logical_plan.sources():
+            stored = source.contents(files=True)
+            # The likeness of items that name files holds their folder, which may change.
+            names_files = any(name.startswith(NAMED) for name in stored)
+            outline = {"outline": digest(source.length if names_files else source.likeness())}
+            digests.append(_sampled[source][1] | stored | outline)
+        return digests
+
+    @functools.cached_property
+    def fingerprint(self) -> dict[str, str]:
+        """Of what a state rests on. Functions, paths, ranks and the size of a plain batch are no part of it."""
+        data = [source.likeness() for source, _ in self.logical_plan.sources()]
+        order, sizes = [_order_of(each) for each in self.logical_plan.walk()], []
+        for step in self.logical_plan.all_steps():
+            if isinstance(step, Batch):
+                sizes.append(step.size)
+            elif isinstance(step, Stage) and step.kind == "flat_map" and sizes:  # A place within a batch is stored.
+                order.append(list(sizes))
+        return {"data": digest(data), "order": digest(order)}
+
+    def _build(self, logical_plan: LogicalPlan, path: tuple[int, ...], *, functions_follow: bool) -> Node:
+        source, steps = logical_plan.source, list(logical_plan.steps)
+
+        def shape_before(rest: Sequence[Step]) -> Shape:
+            """A function is given NumPy arrays, unless the loop itself is to get Arrow."""
+            if (self._shape.kind == "arrow" and not self._shape.written) or not (functions_follow or rest):
+                return self._shape
+            written = self._shape.written
+            return Shape("numpy", written or functions_follow or any(map(_is_map, rest)), written)
+
+        node: Node
+        if isinstance(source, Mixture):
+            seed, follow = (source.seed, *path), functions_follow or bool(steps)
+            parts = [
+                self._build(each, (*path, at), functions_follow=follow) for at, each in enumerate(source.logical_plans)
+            ]
+            node = MixNode(parts, source, self.relay.notes.note)
+        else:
+            seed = (*_seed_of(logical_plan), *path)
+            maps, batch = self._planned_batch(source, steps)
+            steps = steps[len(maps) + bool(batch) :]
+            shape = shape_before(steps)
+            request = Request(
+                batch,
+                shape if batch and not maps else None,
+                steps[0].column if steps and isinstance(steps[0], Pack) and not batch else None,
+                scattered=bool(logical_plan.ordering.shuffle),
+            )
+            feed = SourceFeed(source, logical_plan.ordering, source.reader(request), batch)
+            for note in feed.reader.notes:
+                self.relay.notes.note(note)
+            if not source.layout and logical_plan.ordering.shuffle and logical_plan.ordering.shuffle.window:
+                self.relay.notes.note(f"{source!r} is read at random and shuffled in full, so window= has no effect.")
+            windows = self._window_memory(source, logical_plan.ordering, feed.reader)
+            node = StagedNode(feed, seed, windows, traced=self._shape.written)
+            self._runs.append(node)
+            node.stages += [dataclasses.replace(stage, grouped=True) for stage in maps]
+            if batch:
+                node.stages += _batch_stages(
+                    batch, shape, logical_plan.row_types(len(maps)), collated=feed.reader.collates
+                )
+        for at, step in enumerate(steps):
+            if isinstance(step, Pack):
+                node = Packing(node, step)
+            elif isinstance(step, Batch):
+                in_place = self._shape.written and not self.logical_plan.sequential()
+                node = self._staged((GroupingInPlace if in_place else Grouping)(node, step), seed)
+                types = logical_plan.row_types(len(logical_plan.steps) - len(steps) + at)
+                node.stages += _batch_stages(step, shape_before(steps[at + 1 :]), types, collated=False)
+            else:
+                node = self._staged(node, seed)
+                node.stages.append(step)
+        return node
+
+    def _staged(self, node: Node, seed: tuple[int, ...]) -> StagedNode:
+        if not isinstance(node, StagedNode):
+            name = {MixNode: "mix", Packing: "pack"}.get(type(node), "group")
+            self._runs.append(node := StagedNode(NodeFeed(node, name), seed, traced=self._shape.written))
+        return node
+
+    def _planned_batch(self, source: IndexedSource, steps: Sequence[Step]) -> tuple[list[Stage], Batch | None]:
+        """A batch whose records are known beforehand, with the maps before it. Either way gives the same batches."""
+        maps: list[Stage] = []
+        for step in steps:
+            if isinstance(step, Batch):
+                may_lose_rows = self._options.on_error == "skip" and (maps or source.fallible)
+                too_few_to_share = maps and source.length < 4 * step.rows * self._allowance.cpus
+                return ([], None) if may_lose_rows or too_few_to_share else (maps, step)
+            if isinstance(step, Pack) or step.kind != "map" or step.timeout or step.gpus or step.memory:
+                break
+            maps.append(step)
+        return [], None
+
+    def _held_before(self) -> int:
+        """Python and its libraries, with the code yet to be paged in, where the budget is for the whole process."""
+        held = held_already(self._options, self._allowance)
+        return held and held - self._held + _CODE
+
+    def _ask_for(self, more: int) -> str:
+        return ask_for(self.budget + more, self._allowance, self.before)
+
+    def _room(self) -> int:
+        return self.budget - self.before - self._held - sum(run.fixed_memory for run in self._runs)
+
+    def _window_memory(self, source: IndexedSource, ordering: Ordering, reader: SourceReader) -> int:
+        room = self._room() - _SPARE - self._writing
+        if not source.layout:
+            return 0
+        place = (0, 1)  # Under Lightning, a loader is made before its rank can be known.
+        with contextlib.suppress(UsageError):
+            place = ordering.place()
+        ordering = dataclasses.replace(ordering, shard=ordering.shard and Shard(*place, ordering.shard.equal))
+        notes, functions = self.relay.notes, self.logical_plan.runs_functions()
+        return window_memory(source, ordering, self.budget, room, self._ask_for, notes, reader, functions=functions)
+
+    def _share_out(self, *, written: bool) -> int:
+        """Returns the share of the run that writes."""
+        weights = [1 if all(stage.builtin for stage in run.stages) else _USERS_SHARE for run in self._runs]
+        room = self._room()
+        spare = max(2 * room // (sum(weights) + 2), min(_FRAGMENTS, 2 * room // 3)) if written else 0
+        each = max(1, (room - spare) // sum(weights))
+        alone = len(self._runs) == 1 and not written and not self._held
+        self.relay.budget = None if alone else self.budget
+        for run, weight in zip(self._runs, weights, strict=True):
+            memory = self._options.memory if alone else each * weight + run.fixed_memory
+            if isinstance(run.feed, SourceFeed):
+                run.feed.room = min(1.0, each * weight / (self._options.cpus or self._allowance.cpus) / _AMPLE)
+            run.options = self.options_within(memory)
+            run.trace = self.relay.branch(
+                [stage.name for stage in run.stages],
+                counted=run is self._runs[0] and not written,
+                consumed=run is self._runs[-1] and not written,
+                fed=isinstance(run.feed, NodeFeed),
+            )
+        return spare
+
+
+class Listed(NamedTuple):
+    items: Any
+    indices: Sequence[int]  # Of those to do.
+    stages: Sequence[Stage]
+    seed: tuple[int, ...]
+    held: int  # The memory that opening the source has taken.
+    lean: object  # See `lean_if_tight`.
+
+
+def listed(logical_plan: LogicalPlan, options: Options) -> Listed:
+    """For work that treats each item alone."""
+    source, stages = logical_plan.source, tuple(step for step in logical_plan.steps if isinstance(step, Stage))
+    if isinstance(source, Mixture) or len(stages) < len(logical_plan.steps):
+        raise UsageError(
+            "write_each makes an output for each item, so it cannot follow batch, pack or mix. "
+            "Use write, or give hr.items a list of groups."
+        )
+    allowance, (rank, world) = (
+        Allowance.of(dataclasses.replace(options, cpus=None), Trace()),
+        logical_plan.ordering.place(),
+    )
+    lean = lean_if_tight(allowance.memory)  # Already now, since opening may make a cache.
+    before = footprint().private
+    open_sources(logical_plan, options)
+    opened = source.open(allowance.cpus, allowance.memory)
+    release_freed_memory()
+    held = max(opened.held, footprint().private - before)
+    # Every item is written, whatever the shard's mode, and the outputs do not depend on an order.
+    return Listed(source.rows(), range(rank, source.length, world), stages, (*_seed_of(logical_plan), 0), held, lean)
+
+
+def warn_of_skipped(trace: Trace, failures: Sequence[Failure], listing: str) -> None:
+    first = failures[0]
+    trace.warn(
+        f"Skipped {count(len(failures), 'item')} that failed. The first was item {first.item}, in stage "
+        f"{first.stage}: {describe(first.error)}\n{listing} lists them all."
+    )
+
+
+def _seed_of(logical_plan: LogicalPlan) -> tuple[int, ...]:
+    """With the epoch after it, this keys the generators that functions get."""
+    return (logical_plan.ordering.shuffle.seed if logical_plan.ordering.shuffle else 0,)
+
+
+def _is_map(step: Step) -> bool:
+    return isinstance(step, Stage) and step.kind != "filter"
+
+
+def _batch_stages(batch: Batch, shape: Shape, types: RowTypes, *, collated: bool) -> list[Stage]:
+    stages = []
+    if batch.bucket_by is not None and collated:
+        stages.append(Stage("buckets", list, "flat_map", memory=0, executor="inline", builtin=True))
+    elif batch.bucket_by is not None:
+        ours = not callable(batch.bucket_by)
+        buckets = Buckets(batch.size, batch.bucket_by)
+        stages.append(Stage("buckets", buckets, "flat_map", memory=0, executor="inline", builtin=ours))
+    if batch.collate and not collated:
+        stages.append(Stage("collate", batch.collate))
+    elif not collated:
+        stages.append(Stage("batch", Collate(batch.pad, shape, types), memory=0, executor="thread", builtin=True))
+    return stages
+
+
+def _order_of(logical_plan: LogicalPlan) -> list[object]:
+    source, ordering = logical_plan.source, logical_plan.ordering
+    steps: list[object] = []
+    for step in logical_plan.steps:
+        if isinstance(step, Pack):
+            steps.append(["pack", step.length, str(step.column)])
+        elif isinstance(step, Batch) and step.bucket_by is not None:
+            steps.append(
+                ["buckets", step.size, step.drop_last, None if callable(step.bucket_by) else str(step.bucket_by)]
+            )
+        elif isinstance(step, Stage) and step.kind != "map":
+            steps.append(step.kind)
+    if isinstance(source, Mixture):
+        return [steps, [weight / sum(source.weights) for weight in source.weights], source.seed, source.until]
+    blocks = None
+    if layout := source.layout:
+        window = ordering.window(layout)
+        blocks = [layout.counts.tolist(), window, layout.side_by_side(window)] if ordering.shuffle else True
+    return [steps, ordering.shuffle and ordering.shuffle.seed, ordering.fixed_share, blocks]

@@ -1,0 +1,255 @@
+"""Samples the stacks of the interpreter that it runs in, from a thread of its own. For Python 3.7 and later.
+
+It writes lines to a FIFO, each write whole and never blocking. `diagnostics/probe_pipe.py` reads them:
+
+    H pid probe_tid                         this process has a probe
+    T pid tid ident 'name'                  a thread
+    F pid number ('file', line, 'function') a place in the code
+    S pid tid time seconds number...        a stack, innermost first, that stands for the seconds before that time
+    G pid time seconds                      garbage collection since the last such line
+    X pid time                              the interpreter is shutting down
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import faulthandler
+import fcntl
+import gc
+import os
+import sys
+from itertools import repeat, starmap
+from time import clock_gettime, monotonic, sleep, thread_time
+
+TYPE_CHECKING = False  # Importing typing would take longer than all the rest.
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from types import CodeType
+    from typing import Any
+
+    from headrace.system.stacks import Stack
+
+DUMP_SIGNAL = 61  # A real-time signal. Sent to the probe's thread, it has faulthandler write every stack.
+_ATOMIC = 4096  # PIPE_BUF.
+_DEPTH = 96
+_EAGER = 5e-5
+_signal = __import__("_signal")
+
+
+class Probe:
+    def __init__(self, folder: str, stacks_of: Callable[[Iterable[int]], dict[int, Stack]]) -> None:
+        self._inbox = os.path.join(folder, "inbox")
+        self._stacks_of = stacks_of
+        self._threshold = 0  # The program's own, while we hold collection off.
+        self._descriptor = -1
+        self._switch = self._our_switch = sys.getswitchinterval()
+        self._starts: list[float] = []  # Of garbage collections.
+        self._stops: list[float] = []
+        self._timer = _collection_timer(self._starts, self._stops)
+        self._stopped = False
+
+    def install(self) -> None:
+        self._descriptor = _open_out_of_the_way(self._inbox, os.O_RDWR | os.O_NONBLOCK)
+        dump = _open_out_of_the_way(os.path.join(os.path.dirname(self._inbox), "dump"), os.O_WRONLY | os.O_APPEND)
+        faulthandler.register(DUMP_SIGNAL, dump, all_threads=True)
+        gc.callbacks.append(self._timer)
+        os.register_at_fork(before=_excuse_our_thread, after_in_child=self._start)
+        atexit.register(self._stop)
+        self._start()
+
+    def _start(self) -> None:
+        self._pid = os.getpid()
+        self._main = _thread.get_ident()
+        self._lines: list[str] = []
+        del self._starts[:], self._stops[:]
+        self._forget()
+        self._allow_collection()
+        # A thread is born with its maker's mask. Were it to set its own, it could take the program's signal first.
+        mask = _signal.pthread_sigmask(_signal.SIG_SETMASK, set(range(1, 65)) - {32, 33, DUMP_SIGNAL})
+        try:
+            _thread.start_new_thread(self._run, ())  # Unknown to `threading`, so the program does not count it.
+        except RuntimeError:
+            pass
+        finally:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+
+    def _forget(self) -> None:
+        self._places: dict[tuple[int, int | None], tuple[str, CodeType]] = {}
+        self._threads: dict[int, tuple[float, str]] = {}  # Each one's CPU time and stack at the last sample.
+
+    def _stop(self) -> None:
+        self._stopped = True
+        self._lines.append(f"X {self._pid} {monotonic():.4f}\n")
+        self._flush()
+
+    def _run(self) -> None:
+        try:
+            own = os.readlink("/proc/thread-self").rpartition("/")[2]
+            self._lines.append(f"H {self._pid} {own}\n")
+            self._loop()
+        except Exception:  # As when an audit hook refuses. The observer carries on without stacks.
+            pass
+        self._allow_collection()
+        self._set_switch(None)
+        if self._timer in gc.callbacks:
+            gc.callbacks.remove(self._timer)
+
+    def _loop(self) -> None:
+        """Waiting the usual 5 ms for the GIL, we would mostly get it where it is released, and see only those lines.
+
+        So the wait is made short: throughout while one thread runs, since that affects nobody else; for a moment
+        before each sample while one thread does most of the work; and never while several compete.
+        """
+        born = last = flushed = monotonic()
+        pause = helped = crowded = 0.0
+        jitter = self._pid * 0.618034
+        while not self._stopped:
+            jitter = (jitter + 0.618034) % 1  # So that no loop keeps step with us.
+            late = monotonic() - last - pause > 0.05  # A native call held the GIL. Asking often would only burn CPU.
+            if crowded < last < helped and not late:
+                self._set_switch(_EAGER)
+                sleep(0.005 * jitter)
+            self._hold_collection()
+            self._set_switch(None)
+            now, spent = monotonic(), thread_time()
+            others = self._sample(now, now - last)
+            helped, crowded = now + 0.5 if others > 0.02 else helped, now + 0.1 if others > 0.35 else crowded
+            cost, last = thread_time() - spent, now
+            self._set_switch(None if late or now < helped else _EAGER)
+            usual = min(max(min(0.02 + 0.005 * (now - born), 0.06), 100 * cost), 0.25)
+            if pause:
+                pause = usual * (0.5 + jitter)
+            else:  # Every moment gets the same chance and weight, even in a process that lives for less than a pause.
+                pause, last = usual * jitter + 1e-4, now - usual * (1 - jitter)
+            due = now - flushed >= min((now - born) / 4, 0.4)
+            self._allow_collection()  # Before writing, which gives up the GIL.
+            if due:
+                flushed = now
+                if not self._flush():
+                    return
+            sleep(pause)
+
+    def _hold_collection(self) -> None:
+        """A collection here would run finalizers in our thread, which a program with only one does not expect."""
+        if len(_known_threads()) <= 1:
+            self._threshold = gc.get_threshold()[0]
+            gc.set_threshold(0)
+
+    def _allow_collection(self) -> None:
+        if self._threshold and not gc.get_threshold()[0]:
+            gc.set_threshold(self._threshold)
+        self._threshold = 0
+
+    def _set_switch(self, seconds: float | None) -> None:
+        """None restores the program's own switch interval."""
+        if sys.getswitchinterval() != self._our_switch:
+            self._switch = sys.getswitchinterval()
+        sys.setswitchinterval((seconds or self._switch) + 1e-7)  # It is cut to whole microseconds.
+        self._our_switch = sys.getswitchinterval()
+
+    def _sample(self, now: float, seconds: float) -> float:
+        """Returns the CPUs used by all threads but the busiest."""
+        known = _known_threads()
+        clocks = {}
+        for ident in {self._main, *known}:
+            thread = known.get(ident)
+            tid = self._pid if ident == self._main else getattr(thread, "native_id", None)
+            if not tid:
+                continue
+            try:
+                clocks[ident] = tid, clock_gettime(~tid << 3 | 6)  # How Linux names a thread's CPU clock.
+            except OSError:
+                continue
+        unmoved = self._threads
+        stacks = self._stacks_of(ident for ident, (tid, cpu) in clocks.items() if unmoved.get(tid, (0, ""))[0] != cpu)
+        threads, used = {}, [0.0]
+        for ident, (tid, cpu) in clocks.items():
+            before, stack = unmoved.get(tid, (0.0, ""))
+            if ident in stacks:
+                stack = self._numbered(stacks[ident])
+                used.append(cpu - before)
+            if not stack:
+                continue
+            if tid not in unmoved:
+                name = "main" if tid == self._pid else str(getattr(known.get(ident), "name", ""))[:80]
+                self._lines.append(f"T {self._pid} {tid} {ident} {name!a}\n")
+            threads[tid] = cpu, stack
+            self._lines.append(f"S {self._pid} {tid} {now:.4f} {seconds:.4f} {stack}\n")
+        self._threads = threads
+        ended = len(self._stops)
+        if ended:
+            collected = sum(self._stops[:ended]) - sum(self._starts[:ended])
+            del self._starts[:ended], self._stops[:ended]
+            self._lines.append(f"G {self._pid} {now:.4f} {min(max(collected, 0), seconds):.5f}\n")
+        return (sum(used) - max(used)) / max(seconds, 0.005)
+
+    def _numbered(self, stack: Stack) -> str:
+        del stack[_DEPTH * 2 // 3 : -_DEPTH // 3]
+        numbers, places = [], self._places
+        for code, line in stack:
+            place = places.get((id(code), line))
+            if place is None:
+                place = places[id(code), line] = str(len(places)), code  # Held, so that its id stays its own.
+                file = code.co_filename if code.co_filename.startswith("<") else os.path.abspath(code.co_filename)
+                described = file[-300:], line or code.co_firstlineno, code.co_name[:80]
+                self._lines.append(f"F {self._pid} {place[0]} {described!a}\n")
+            numbers.append(place[0])
+        return " ".join(numbers)
+
+    def _flush(self) -> bool:
+        """False once the observer has gone."""
+        lines, self._lines = self._lines, []
+        text = "".join(lines).encode()
+        try:
+            while text:  # With no iterator, whose making might start a collection.
+                end = text.rfind(b"\n", 0, _ATOMIC) + 1 or len(text)
+                os.write(self._descriptor, text[:end])
+                text = text[end:]
+        except OSError as error:
+            self._forget()  # Definitions may have been lost.
+            try:
+                if isinstance(error, BlockingIOError):
+                    return os.path.exists(self._inbox)
+                self._descriptor = _open_out_of_the_way(self._inbox, os.O_RDWR | os.O_NONBLOCK)  # It was closed.
+            except OSError:
+                return False
+        if len(self._places) > 20_000:
+            self._forget()
+        return True
+
+
+def _collection_timer(starts: list[float], stops: list[float]) -> Callable[..., object]:
+    """A callback for `gc` that notes the time in one list or the other, and is made of built-in functions alone.
+
+    One written in Python could lose the GIL, and other threads would run on with collection held off.
+    """
+    bind: Any = type(Probe.install.__get__(0))  # types.MethodType.
+
+    def noting(times: list[float]) -> property:
+        return property(bind(next, map(times.append, starmap(monotonic, repeat(())))))
+
+    # The call, with "start" or "stop" and the figures, becomes getattr(phases, "start", figures).
+    phases = type("Phases", (), {"start": noting(starts), "stop": noting(stops)})()
+    timer: Callable[..., object] = bind(getattr, phases)
+    return timer
+
+
+def _known_threads() -> dict[int, object]:
+    return getattr(sys.modules.get("threading"), "_active", {})
+
+
+def _open_out_of_the_way(path: str, flags: int) -> int:
+    """With a high number, which the program will not be given again if it closes all that it did not open."""
+    low = os.open(path, flags)
+    try:
+        return fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, min(900, os.sysconf("SC_OPEN_MAX") - 8))
+    finally:
+        os.close(low)
+
+
+def _excuse_our_thread() -> None:
+    """From 3.12, Python warns of a fork in a process with threads. Ours is not the program's fault."""
+    if sys.version_info >= (3, 12) and len(os.listdir("/proc/self/task")) == 2:
+        message = rf"This process \(pid={os.getpid()}\) is multi-threaded"
+        __import__("warnings").filterwarnings("ignore", message, DeprecationWarning)

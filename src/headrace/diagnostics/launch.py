@@ -1,0 +1,157 @@
+"""Runs a command as a shell would, passes signals on to it, and watches it until it ends."""
+
+import contextlib
+import errno
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from headrace.diagnostics.history import History
+from headrace.diagnostics.observer import Observer
+from headrace.diagnostics.probe_pipe import Inbox
+from headrace.diagnostics.process_deltas import inline_code, title
+from headrace.errors import HeadraceError
+from headrace.system import procfs
+
+_ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
+_PASSED_ON = _ENDING | {signal.SIGUSR1, signal.SIGUSR2}
+_GRACE = 3.0  # Seconds between asking a command to end and killing it.
+
+
+class CannotStart(HeadraceError):
+    def __init__(self, program: str, error: OSError) -> None:
+        hint = " For a script, put the interpreter first: -- python SCRIPT." if program.endswith(".py") else ""
+        super().__init__(f"{program} cannot be run: {error.strerror}.{hint}")
+        self.exit_code = 127 if error.errno == errno.ENOENT else 126
+
+
+class CommandRun(NamedTuple):
+    title: str
+    history: History
+    status: int  # Negative for the signal that ended it.
+    timed_out: bool
+
+    @property
+    def exit_code(self) -> int:
+        return self.status if self.status >= 0 else 128 - self.status
+
+
+def watch(
+    command: Sequence[str], seconds: float | None = None, meanwhile: Callable[[], object] | None = None
+) -> CommandRun:
+    """Call it from the main thread. After `seconds`, the command and all that it started are ended.
+
+    `meanwhile` is called once the command is under way, for work that would otherwise be waited for at its end.
+    """
+    allowed = procfs.affinity(0)
+    history = History(len(allowed), "CPU affinity", allowed, os.cpu_count() or 1)
+    history.code = inline_code(list(command))
+    with _held_signals() as mask, Inbox() as inbox, contextlib.closing(_Witness()) as witness:
+        strangers, began = procfs.process_ids(), time.monotonic()
+        try:
+            restored = signal.SIGPIPE, signal.SIGXFSZ  # Python ignores them.
+            pid = os.posix_spawnp(command[0], list(command), inbox.environment(), setsigmask=mask, setsigdef=restored)
+        except OSError as error:
+            raise CannotStart(command[0], error) from None
+        observer = Observer(history, inbox, pid, began, strangers)
+        timed_out = _follow(observer, pid, witness, began + (seconds or float("inf")), meanwhile)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    from headrace.system.limits import cpu_limit  # Not before the command has started: psutil is slow to import.
+
+    history.cpus, history.cpus_source = cpu_limit()
+    probed = [process for process in history.processes.values() if process.probed]
+    history.cut_short |= status != 0 or any(process.exiting is None for process in probed[:1])  # As by os._exit.
+    return CommandRun(title(list(command)), history, status, timed_out)
+
+
+def _follow(
+    observer: Observer, pid: int, witness: "_Witness", deadline: float, meanwhile: Callable[[], object] | None
+) -> bool:
+    """True if the time ran out."""
+    while not _has_ended(pid):
+        if (left := deadline - time.monotonic()) <= 0:
+            observer.look(last=True)
+            observer.ask_the_silent()
+            observer.history.cut_short = True
+            _end_all(observer, pid)
+            return True
+        received = signal.sigtimedwait(_PASSED_ON | {signal.SIGCHLD}, min(observer.pause, left))
+        observer.look()
+        if meanwhile and observer.history.seconds > 0.5:
+            meanwhile()
+            meanwhile = None
+        if received and received.si_signo != signal.SIGCHLD:
+            if received.si_signo in _ENDING:
+                observer.history.cut_short = True
+                observer.history.interrupted = observer.history.interrupted or observer.history.seconds
+                observer.ask_the_silent()
+            if not witness.also_got(received.si_signo) and received.si_pid != pid:
+                os.kill(pid, received.si_signo)
+    observer.look(last=True)
+    return False
+
+
+def _has_ended(pid: int) -> bool:
+    """It is left unreaped, so that its totals can still be read."""
+    return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+
+def _end_all(observer: Observer, root: int) -> None:
+    def remaining() -> list[int]:
+        states = ((process, procfs.stat(str(pid))) for pid, process in observer.live.items())
+        return [p.pid for p, now in states if now and now.started == p.stat.started and now.state != "Z"]
+
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        observer.find_newcomers()
+        for pid in {root, *remaining()}:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+        deadline = time.monotonic() + _GRACE
+        while remaining() and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def _held_signals() -> Iterator[set[int]]:
+    """Blocks them, so that they can be waited for. Gives the mask from before."""
+    reaping = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Were it ignored, the exit code would be lost.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON | {signal.SIGCHLD})
+    try:
+        yield set(mask)
+    finally:
+        while signal.sigtimedwait(_PASSED_ON, 0):  # Meant for the command, which has ended.
+            pass
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        signal.signal(signal.SIGCHLD, reaping)
+
+
+class _Witness:
+    """An idle process beside the command. A signal that reached it reached the command too, as Ctrl-C does, and must
+    not be sent a second time."""
+
+    def __init__(self) -> None:
+        self._start()
+
+    def _start(self) -> None:
+        source, self._lifeline = os.pipe()
+        try:
+            actions = [(os.POSIX_SPAWN_DUP2, source, 0)]
+            self._pid = os.posix_spawn("/bin/sh", ["sh", "-c", "read _"], {}, file_actions=actions)
+        except OSError:
+            self._pid = 0
+        os.close(source)
+
+    def also_got(self, number: int) -> bool:
+        time.sleep(0.02)  # A scheduler signals a job's processes one by one.
+        got = procfs.is_pending(self._pid, number) or (self._pid and _has_ended(self._pid))
+        self.close()
+        self._start()
+        return bool(got)
+
+    def close(self) -> None:
+        os.close(self._lifeline)
+        if self._pid:
+            os.kill(self._pid, signal.SIGKILL)
+            os.waitpid(self._pid, 0)

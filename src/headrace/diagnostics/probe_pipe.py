@@ -1,0 +1,80 @@
+"""The folder that brings the probe into a command, and the FIFO through which it answers."""
+
+import ast
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from headrace.diagnostics.history import Frame, Stack
+from headrace.system import stacks
+
+_INJECTED = Path(__file__).with_name("injected")
+_LOOKS_FOR_A_DUMP = 20
+_DUMPED = re.compile(r'(?:Current t|T)hread 0x(\w+)|  File "(.*)", line (\d+) in (.*)')
+
+
+class Inbox:
+    def __init__(self) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="headrace-explain-"))
+        shutil.copyfile(_INJECTED / "sitecustomize.py", self.folder / "sitecustomize.py")
+        shutil.copyfile(_INJECTED / "probe.py", self.folder / "_headrace_probe.py")
+        shutil.copyfile(stacks.__file__, self.folder / "_headrace_stacks.py")
+        (self.folder / "dump").touch()
+        os.mkfifo(self.folder / "inbox")
+        self._descriptor = os.open(self.folder / "inbox", os.O_RDWR | os.O_NONBLOCK)
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(self._descriptor, fcntl.F_SETPIPE_SZ, 1 << 20)
+
+    def __enter__(self) -> "Inbox":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._descriptor)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def environment(self) -> dict[str, str]:
+        paths = filter(None, (str(self.folder), os.environ.get("PYTHONPATH")))
+        return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+
+    def lines(self) -> list[bytes]:
+        """Whatever has arrived, as `injected/probe.py` lists it."""
+        content = b""
+        with contextlib.suppress(BlockingIOError):
+            while len(content) < 1 << 20 or not content.endswith(b"\n"):
+                content += (more := os.read(self._descriptor, 1 << 16))
+                if len(more) < 1 << 16:
+                    break
+        return content.splitlines()
+
+    def take_dump(self) -> Iterator[tuple[int, Stack]]:
+        """The stacks that faulthandler has just been asked for, each with its thread's ident."""
+        file, text = self.folder / "dump", ""
+        for _ in range(_LOOKS_FOR_A_DUMP):  # On a busy machine, its thread may wait long for a CPU.
+            time.sleep(0.025)
+            before, text = text, file.read_text(errors="replace")
+            if text and text == before:
+                break
+        os.truncate(file, 0)
+        dumped: dict[int, list[Frame]] = {}
+        frames: list[Frame] = []
+        for ident, name, line, function in _DUMPED.findall(text):
+            if ident:
+                frames = dumped[int(ident, 16)] = []
+            else:
+                name = name.encode().decode("unicode_escape", errors="replace") if "\\" in name else name
+                frames.append(Frame(name, int(line), function))
+        return ((ident, tuple(frames)) for ident, frames in dumped.items())
+
+
+def parse_frame(text: bytes) -> Frame:
+    return Frame(*ast.literal_eval(text.decode()))
+
+
+def parse_name(text: bytes) -> str:
+    return str(ast.literal_eval(text.decode()))

@@ -1,0 +1,139 @@
+"""Rules about how data is read, written and moved."""
+
+from headrace.diagnostics.interval import Interval, Sums
+from headrace.diagnostics.rules.finding import RuleFinding, percent, without
+from headrace.diagnostics.rules.overheads import fault_time, uses_mapped_file
+from headrace.diagnostics.time_accounting import HELD_UP, RUNNING
+from headrace.storage.local import is_remote
+from headrace.units import format_size
+
+_BULK = 3e8  # Bytes a second. Reading that is slower than this with no wait for storage goes in small pieces.
+
+
+def storage(run: Interval) -> RuleFinding | None:
+    blocked = run.time("storage")
+    if not blocked:
+        return None
+    waiters = [thread for thread, seconds in run.by_thread("storage").items() if seconds > 0.02 * blocked]
+    kernel = sum(run.running[t] * min(run.totals[t].system / (run.totals[t].cpu or 1), 1) for t in waiters)
+    share = min((blocked + min(kernel, 4 * blocked)) / run.effort, 1)
+    calls = run.total("read_calls", waiters) + run.total("write_calls", waiters)
+    moved = run.total("read", waiters) + run.total("written", waiters)
+    waits = [(kind, n) for piece in run.slices for cell in piece.cells.values() for (kind, _), n in cell.waits.items()]
+    syncs = sum(n for kind, n in waits if kind == "sync") > sum(n for kind, n in waits if kind in ("file", "path"))
+    small = moved < 256e3 * calls
+    if small:
+        advice = (
+            "Sync once at the end, not after every write." if syncs else "Read and write a megabyte or more at once."
+        )
+    else:
+        advice = "The storage is the limit. Move fewer bytes, keep several requests under way, or use a faster disk."
+    return RuleFinding(
+        share,
+        share > 0.35 and blocked > 0.12 * run.effort and (run.cpus == 1 or run.busy < 0.8 * run.cpus),
+        run.where("storage"),
+        f"It spent {percent(share)} of the time in {'syncs' if syncs else 'reads and writes'}"
+        f"{run.file_system('storage')[1]}, moving {format_size(moved / run.seconds)} a second in calls of "
+        f"{format_size(moved / max(calls, 1))}.",
+        advice,
+        without(share, 0.95) if small else None,
+    )
+
+
+def mapped_files(run: Interval) -> RuleFinding | None:
+    users = [thread for thread in run.totals if uses_mapped_file(run, thread)]
+    # Pages written through a mapping reach the disk in a later fsync or close.
+    writers = [thread for thread in users if run.totals[thread].dirtied > 2 * run.totals[thread].written + 1e6]
+    blocked = run.time("mmap") + run.time("storage", threads=writers)
+    share = min((blocked + sum(fault_time(run, mapped=True).values())) / run.effort, 1)
+    kind, place = run.file_system("mmap")
+    advice = "Use large reads and writes at offsets (os.pread, os.pwrite) in place of the mapping."
+    if is_remote(kind):
+        advice += " On network storage each page is a round trip, and is read before it is written."
+    return RuleFinding(
+        share,
+        share > 0.35,
+        run.where("mmap") if blocked > 0.2 * share * run.effort else run.where(*RUNNING, threads=users),
+        f"Page faults and msync took {percent(share)} of the time, for a mapped file{place}. "
+        f"{run.total('major_faults'):,.0f} faults had to wait for storage.",
+        advice,
+        without(share, 0.6),  # The bytes must still be moved.
+    )
+
+
+def row_by_row(run: Interval) -> RuleFinding | None:
+    spent, indexing = run.time("rows"), run.by_thread("indexing")
+    spent += sum(s for t, s in indexing.items() if run.totals[t].read + run.totals[t].written < 3 * _BULK * s)
+    share = min(spent / run.effort, 1)
+    moving = run.time("moving") / run.effort  # Workers are often there only because rows are slow.
+    return RuleFinding(
+        share,
+        share > 0.4 or (share > 0.5 * moving and share + moving > 0.6),
+        run.where("rows", "indexing"),
+        f"Indexing, formatting and collating one record at a time took {percent(share)} of the time.",
+        "Fetch whole batches: slices of an array, __getitems__, or hr.records(...).batch(...).loader().",
+        without(share, 0.95),
+    )
+
+
+def tiny_calls(run: Interval) -> RuleFinding | None:
+    spent, threads, buffered = 0.0, [], False
+    for thread in run.workers:
+        cell, own = run.totals[thread], run.time("work", "io", "rows", "indexing", threads=[thread])
+        calls, moved = cell.read_calls + cell.write_calls, cell.read + cell.written
+        in_calls = run.time("io", threads=[thread])
+        waited = run.time("storage", threads=[thread])
+        if cell.cpu <= 0 or own < 0.7 * run.running[thread] or not moved or not calls or waited > 0.3 * own:
+            continue
+        if calls > 10_000 * cell.cpu and moved < 8300 * calls:
+            spent += max(in_calls, own * min(2.5 * cell.system / cell.cpu, 1))
+        elif moved < _BULK * in_calls * cell.cpu / run.running[thread] and calls > 200 * cell.cpu:
+            spent, buffered = spent + in_calls, True
+        else:
+            continue
+        threads.append(thread)
+    if not threads:
+        return None
+    share = min(spent / run.effort, 1)
+    calls = run.total("read_calls", threads) + run.total("write_calls", threads)
+    moved = run.total("read", threads) + run.total("written", threads)
+    how = f"{calls / run.seconds:,.0f} calls a second, of {format_size(moved / calls)} each"
+    return RuleFinding(
+        share,
+        share > 0.4,
+        run.where("io", threads=threads) or run.where(*RUNNING, threads=threads),
+        f"Small reads and writes took {percent(share)} of the time: "
+        f"{f'they moved only {format_size(moved / run.seconds)} a second' if buffered else how}.",
+        "Move a megabyte or more with each call, and handle its records together (np.frombuffer). Pack small files.",
+        without(share, 0.95),
+    )
+
+
+def serialization(run: Interval) -> RuleFinding | None:
+    movers = run.by_thread("moving")
+    share = min(sum(movers.values()) / run.effort, 1)
+    if not run.saturated and (busiest := max(movers.values(), default=0) / run.seconds) > 0.8:
+        share = max(share, min(busiest, 1))  # One thread feeds all the workers, and cannot keep up.
+    threads = [thread for thread, seconds in movers.items() if seconds > 0.02 * run.seconds]
+    sent = run.total("written", threads)
+    piped = f", for {format_size(sent / run.seconds)} a second" if sent > 1e6 else ""
+    small = 0 < sent < 2000 * run.total("write_calls", threads)
+    return RuleFinding(
+        share,
+        share > 0.4,
+        run.where("moving"),
+        f"Pickling, and passing the bytes between processes, took {percent(share)} of the time{piped}.",
+        "Send fewer, larger messages (chunksize=)."
+        if small
+        else "Send arrays through shared memory (hr.channel), or send names and let each worker load its own data.",
+        without(1 - _without_moving(run, movers) / run.seconds),
+    )
+
+
+def _without_moving(run: Interval, movers: Sums[int]) -> float:
+    """The seconds left. Threads that no longer wait for each other's bytes end with the busiest, or fill the CPUs."""
+    own, away = run.by_thread(*RUNNING, *HELD_UP), run.by_thread("sleep", "network")
+    left = {thread: own[thread] - 0.95 * movers[thread] for thread in own}
+    # One that only sleeps, as a monitor does, holds nobody up.
+    longest = max((left[n] + away[n] * (movers[n] > 0.02 * run.seconds) for n in left), default=run.seconds)
+    return min(max(longest, (sum(left.values()) + run.unseen) / run.cpus), run.seconds)

@@ -1,0 +1,154 @@
+"""Rules about what the interpreter and the kernel spend on the program's behalf: starting, and managing memory."""
+
+from headrace.diagnostics.history import History
+from headrace.diagnostics.interval import Interval, sums
+from headrace.diagnostics.rules.finding import RuleFinding, percent, without
+from headrace.diagnostics.time_accounting import RUNNING, ThreadActivity
+from headrace.units import format_seconds, format_size
+
+_COPY_RATE = 1.5e9  # Bytes a second that a read or a write moves through the kernel, at the least.
+_CALL = 1e-6
+_SWITCH = 1e-5
+_DEAREST_FAULT = 4e-4  # Clearing a huge page.
+
+
+def restarts(history: History) -> bool:
+    """Whether processes were started again and again, not just once each."""
+    threads = history.threads
+    at_once = max(sum(n in threads and threads[n].first for n in piece.cells) for piece in history.slices)
+    return sum(piece.births for piece in history.slices) > max(1.5 * at_once, 3)
+
+
+def startup(run: Interval) -> RuleFinding | None:
+    history = run.history
+    # A process that is gone before its probe has answered did little but start.
+    brief = [
+        number
+        for number in run.totals
+        if (thread := history.threads[number]).ended and thread.first and thread.ended - thread.born < 0.09
+    ]
+    spent = run.time("startup", "starting") + run.unseen + run.time("work", threads=brief)
+    if run.births > 8 * run.seconds:  # The time that such processes spend queued or blocked is not seen either.
+        spent += max((1 - run.demand) * run.seconds - run.time("sleep", "network", "storage", "starting"), 0)
+    share = min(spent / run.effort, 1)
+    where = run.where("startup", "starting") or run.where("child", "idle", threads=[run.main])
+    if run.births and restarts(history):
+        return RuleFinding(
+            share,
+            share > 0.45,
+            where,
+            f"At least {run.births:,} processes were started, and starting, importing and ending took "
+            f"{percent(share)} of the time.",
+            "Start the workers once and keep them: one pool for all the work, no maxtasksperchild, "
+            "persistent_workers=True.",
+            _with_workers_kept(run, min(spent, run.effort), brief),
+        )
+    return RuleFinding(
+        share,
+        share > 0.55,
+        where,
+        f"Imports, starting and shutting down took {format_seconds(share * run.seconds)}.",
+        "Import heavy modules only where they are needed (python -X importtime lists them), or do more in each run.",
+        without(share),
+    )
+
+
+def _with_workers_kept(run: Interval, spent: float, brief: list[int]) -> float:
+    """That saves neither what came before the first of them, nor their tasks, nor starting them once."""
+    threads, stacks = run.history.threads, run.history.stacks
+    workers = {number for number, thread in threads.items() if thread.first and number > run.main}
+    before = min(max(min((threads[number].born for number in workers), default=0) - run.start, 0), run.seconds)
+    # A task comes at the end of a short life, after the last look at it. Only the probe's samples show its length.
+    cells = [piece.strays for piece in run.slices]
+    cells += (cell for piece in run.slices for number, cell in piece.cells.items() if number in workers)
+    sampled = sums(pair for cell in cells for pair in cell.stacks.items())
+    tasks = sum(
+        seconds
+        for stack, seconds in sampled.items()
+        if any(map(run.reader.is_users, stacks[stack]))
+        and (reading := run.reader.read(stack)).doing not in ("startup", "moving", "polling")
+        and reading.direct
+        and not (reading.parks or reading.awaits)
+    )
+    counted = run.time("work", "step", "rows", "indexing", threads=workers.difference(brief))
+    saved = spent - min(before, run.time("startup", threads=[run.main])) - max(tasks - counted, 0)
+    saved_share = min(max(saved, 0) / max(run.effort - before, 1e-9), 1)
+    return without((saved_share * (run.seconds - before) - max(saved, 0) / run.births) / run.seconds)
+
+
+def garbage(run: Interval) -> RuleFinding | None:
+    spent = run.total("collecting") + _last_collections(run)
+    share = min(spent / run.effort, 1)
+    return RuleFinding(
+        share,
+        share > 0.33,
+        run.where(*RUNNING),
+        f"Garbage collection took {format_seconds(spent)}, {percent(share)} of the time.",
+        "Call gc.disable() while building many objects and gc.freeze() after, drop calls to gc.collect(), or keep the "
+        "data in arrays.",
+        without(share),
+    )
+
+
+def _last_collections(run: Interval) -> float:
+    """An interpreter that shuts down collects the same objects again, untimed. It is given the share it had before."""
+    history, spent = run.history, 0.0
+    for number in run.totals:
+        thread = history.threads[number]
+        if history.processes[thread.process].exiting and (ending := run.items[ThreadActivity(number, "startup", 0)]):
+            cells = [piece.cells[number] for piece in history.slices if number in piece.cells]
+            collecting, cpu = sum(cell.collecting for cell in cells), sum(cell.cpu for cell in cells)
+            spent += ending * min(collecting / max(cpu - ending, 1e-9), 1)
+    return spent
+
+
+def fault_time(run: Interval, *, mapped: bool) -> dict[int, float]:
+    """Each thread's time in the kernel that page faults explain: those of mapped files, or else all the others."""
+    found = {}
+    for thread, cell in run.totals.items():
+        if cell.cpu > 0 and cell.faults + cell.major_faults and uses_mapped_file(run, thread) == mapped:
+            calls = (cell.read + cell.written) / _COPY_RATE + (cell.read_calls + cell.write_calls) * _CALL
+            plain = run.time("work", "step", "rows", "indexing", threads=[thread]) / (run.running[thread] or 1)
+            calls = max(calls, 0.5 * run.time("io", "moving", threads=[thread]) * cell.cpu / (run.running[thread] or 1))
+            kernel = min(cell.system - calls - cell.turns * _SWITCH, (cell.faults + cell.major_faults) * _DEAREST_FAULT)
+            # As a share of its running time, so that time queued for a CPU is shared out too.
+            found[thread] = min(max(kernel, 0) / cell.cpu, 1 if mapped else plain) * run.running[thread]
+    return found
+
+
+def uses_mapped_file(run: Interval, thread: int) -> bool:
+    cell, process = run.totals[thread], run.colleagues(thread)
+    if cell.mapped is None:
+        return False
+    unasked = max(cell.dirtied - cell.written, 0) + max(cell.fetched - cell.read, 0)
+    return unasked + run.total("shared_change", process) > 0.5 * run.total("private_change", process)
+
+
+def churn(run: Interval) -> RuleFinding | None:
+    spent = fault_time(run, mapped=False)
+    share = min(sum(spent.values()) / run.effort, 1)
+    return RuleFinding(
+        share,
+        share > (0.5 if run.saturated and run.cpus > 1 else 0.38),
+        run.where(*RUNNING, threads=[thread for thread in spent if spent[thread] > 0.1 * max(spent.values())]),
+        f"The kernel spent {percent(share)} of the time handing out fresh memory, in "
+        f"{run.total('faults') / run.seconds:,.0f} page faults a second.",
+        "Allocate once and reuse: preallocate results, pass out=, and work in pieces of a few megabytes.",
+        without(share, 0.75),  # The first touch of each cache line must still be paid for.
+    )
+
+
+def pressure(run: Interval) -> RuleFinding | None:
+    swapped = max(piece.swapped for piece in run.slices)
+    kernel = run.total("system") if swapped and run.total("major_faults") > 50 * run.seconds else 0
+    share = min((run.time("memory") + kernel) / run.effort, 1)
+    peak = format_size(max(piece.memory for piece in run.slices))
+    return RuleFinding(
+        share,
+        share > 0.35,
+        run.where("memory") or run.where(*RUNNING),
+        f"It waited for memory for {percent(share)} of the time, with {peak} resident"
+        + (f" and {format_size(swapped)} swapped out." if swapped else "."),
+        "Hold less at once (fewer workers, smaller pieces), or ask for more memory.",
+        without(share),
+    )

@@ -1,1 +1,0 @@
-"""Copied, with host/stacks.py, to where the command's interpreters find them. They import nothing of Headrace."""

@@ -1,0 +1,81 @@
+"""Tables that are already open: pyarrow's, and Hugging Face data sets as their own indexing shows them."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from headrace.errors import InputError
+from headrace.formats.formatted import with_columns
+from headrace.formats.schemas import chosen
+from headrace.tables.rows import ArrowRows
+
+
+def is_dataset(source: Any, kind: str = "Dataset") -> bool:
+    datasets = sys.modules.get("datasets")
+    return isinstance(source, getattr(datasets, kind, ()))
+
+
+def files_of(source: Any) -> list[Path]:
+    return [Path(each["filename"]) for each in source.cache_files] if is_dataset(source) else []
+
+
+def open_live(source: Any, columns: Sequence[str] | None) -> ArrowRows:
+    table, order, name = source, None, f"The {type(source).__name__}"
+    if is_dataset(source):
+        # Its table knows nothing of shuffle, select or filter, and its files know nothing of renaming.
+        table, columns = source.data.table, columns or _shown(source)
+        order = None if source._indices is None else source._indices.column(0).to_numpy()
+    table = table.select(chosen(table.schema.names, columns, name))
+    batches = [batch for batch in (table.to_batches() if isinstance(table, pa.Table) else [table]) if batch.num_rows]
+    try:
+        for batch in batches:
+            batch.validate()
+    except pa.ArrowException as error:
+        raise InputError(f"{name} is damaged: {error}") from error
+    return ArrowRows(table.schema, batches, lambda _: name, order)
+
+
+def _shown(dataset: Any) -> list[str]:
+    shown = None if dataset.format["output_all_columns"] else dataset.format["columns"]
+    return [name for name in dataset.column_names if shown is None or name in shown]
+
+
+def runs_code(dataset: Any, columns: Sequence[str] | None) -> bool:
+    """Whether its rows come from a transform, or from decoding images or sound."""
+    if dataset.format["type"] == "custom":
+        return True
+    decoded = getattr(dataset.features, "_column_requires_decoding", {})
+    return any(decoded.get(name) for name in columns or _shown(dataset))
+
+
+class Transformed:
+    """A data set that has to be read through its own indexing.
+
+    A transform may depend on the rows that it is given together, as padding does. So it gets one row, or one whole
+    batch, and never as many as happen to suit a task.
+    """
+
+    def __init__(self, dataset: Any, columns: Sequence[str] | None) -> None:
+        if dataset.format["type"] != "custom":
+            columns = columns or _shown(dataset)
+            chosen(dataset.column_names, columns, "The Dataset")
+            dataset = with_columns(dataset, columns)
+        self._dataset, self._columns = dataset, columns
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._chosen(self._dataset[index])
+
+    def _headrace_batch(self, indices: list[int]) -> list[Any]:
+        return [self._chosen(row) for row in self._dataset.__getitems__(indices)]
+
+    def _chosen(self, row: Mapping[str, Any]) -> Any:
+        if self._columns is None:
+            return row
+        chosen(list(row), self._columns, "A row from the Dataset's transform")
+        return {name: row[name] for name in self._columns}

@@ -1,0 +1,198 @@
+"""Cuts a stream into pieces of whole records, and turns them into UTF-8."""
+
+import codecs
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.errors import InputError
+from headrace.formats.text.streams import ByteStream
+from headrace.units import format_size
+
+PIECE_BYTES = 1 << 20
+LONGEST_RECORD = 256_000_000
+WINDOWS = "windows-1252"
+
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"PAR1\x15": "a Parquet file",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"\x1f\x8b": "compressed twice",
+    b"version https://git-lfs": "a Git LFS pointer",
+}
+# Western text has few accented letters in a row, and seldom a pair of them that is valid UTF-8.
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc2-\xc5][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\x81\x8d\x8f\x90\x9d]")
+
+
+class LineError(Exception):
+    """A fault at a line. Whoever knows the file's name makes an `InputError` of it."""
+
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(line, cause)
+        self.line = line
+        self.cause = cause
+
+    def at(self, path: Path) -> InputError:
+        return InputError(f"{path}, line {self.line}: {self.cause}")
+
+
+class Cut(NamedTuple):
+    start: int
+    line: int
+    raw: bytes
+
+
+class Cutter:
+    """`text` is what has been read and not yet taken. In it, ASCII's characters are single bytes in any encoding."""
+
+    def __init__(self, stream: ByteStream, allow: Callable[["Cutter", int], None] = lambda cutter, size: None) -> None:
+        """`allow` is told how large the text is about to grow, and may raise."""
+        self._allow = allow
+        head = stream.read(256)
+        for magic, what in _NOT_TEXT.items():
+            if head.startswith(magic):
+                raise LineError(1, f"this is not text: it is {what}. Unpack, fetch or export the data first.")
+        mark = next((mark for mark in _MARKS if head.startswith(mark)), b"")
+        self.encoding = _MARKS.get(mark) or _unmarked_utf16(head)
+        """None where only the content can tell."""
+        self.text = b""
+        self.line = 1
+        self.ended = False
+        self._stream = stream
+        self._start = len(mark)
+        self._wide = codecs.getincrementaldecoder(self.encoding)() if self.encoding not in (None, "utf-8") else None
+        self._add(head[len(mark) :])
+        self._fill()
+
+    def grow(self) -> None:
+        """Reads on, for a record that has not ended yet."""
+        if len(self.text) > LONGEST_RECORD:
+            raise LineError(
+                self.line,
+                f"the record that starts here is longer than {format_size(LONGEST_RECORD)}. "
+                "Look for a quote that is never closed, or split the record.",
+            )
+        self._allow(self, len(self.text) + max(len(self.text), PIECE_BYTES))
+        self._read(max(len(self.text), PIECE_BYTES))
+
+    def rest_of_line(self) -> int:
+        """Return how many more bytes the line has that `text` ends in. They are dropped, which ends the cutting."""
+        size = 0
+        while size < LONGEST_RECORD and (data := self._stream.read(PIECE_BYTES)):
+            if (end := data.find(b"\n")) >= 0:
+                return size + end
+            size += len(data)
+        return size
+
+    def take(self, size: int) -> Cut:
+        text, self.text = self.text[:size], self.text[size:]
+        cut = Cut(self._start, self.line, text.decode().encode(str(self.encoding)) if self._wide else text)
+        self._start += len(cut.raw)
+        self.line += line_ends(text)
+        return cut
+
+    def pieces(self, boundary: Callable[[bytes, int, bool], int]) -> Iterator[Cut]:
+        """`boundary(text, line, ended)` says where the last whole record ends."""
+        while True:
+            self._fill()
+            if not self.text:
+                return
+            if size := boundary(self.text, self.line, self.ended):
+                yield self.take(size)
+            else:
+                self.grow()
+
+    def _fill(self) -> None:
+        while not self.ended and len(self.text) < PIECE_BYTES:
+            self._read(max(PIECE_BYTES - len(self.text), PIECE_BYTES // 16))
+
+    def _read(self, size: int) -> None:
+        data = self._stream.read(size)
+        self.ended = len(data) < size
+        self._add(data)
+
+    def _add(self, data: bytes) -> None:
+        try:
+            self.text += self._wide.decode(data, self.ended).encode() if self._wide else data
+        except UnicodeDecodeError as error:
+            before = self.text + error.object[: error.start].decode(str(self.encoding)).encode()
+            cause = f"this is not valid {self.encoding}, so the file is cut or damaged. Save it again."
+            raise LineError(self.line + line_ends(before), cause) from error
+
+
+def _unmarked_utf16(head: bytes) -> str | None:
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if abs(even - odd) <= len(head) // 8:
+        return None
+    return "utf-16-le" if odd > even else "utf-16-be"
+
+
+def to_utf8(raw: bytes, encoding: str | None) -> bytes:
+    return raw if encoding in (None, "utf-8") else raw.decode(str(encoding)).encode()
+
+
+def encoding_of(cut: Cut, declared: str | None) -> str | None:
+    """None for ASCII, which says nothing of the rest of the file."""
+    raw = cut.raw
+    if declared not in (None, "utf-8"):
+        return declared
+    if b"\0" in raw and (zeros := raw.find(bytes(16))) >= 0:
+        cause = "a run of zero bytes stands here, so the file is damaged or is not text. Copy it again."
+        raise LineError(cut.line + line_ends(raw[:zeros]), cause)
+    if raw.isascii():
+        return declared
+    try:
+        raw.decode()
+    except UnicodeDecodeError as error:
+        if declared or _NOT_WESTERN.search(raw):
+            cause = f"byte 0x{raw[error.start]:02X} is not UTF-8, nor is the file Windows-1252. Save it as UTF-8."
+            raise LineError(cut.line + line_ends(raw[: error.start]), cause) from error
+        return WINDOWS
+    return "utf-8"
+
+
+def line_ends(text: bytes) -> int:
+    codes = np.frombuffer(text, np.uint8)
+    ends = codes == ord("\n")
+    if b"\r" in text:
+        returns = codes == ord("\r")
+        ends[1:] &= ~returns[:-1]
+        ends |= returns
+    return int(np.count_nonzero(ends))
+
+
+def last_line_end(text: bytes, stop: int) -> int:
+    """Just after the last line end before `stop`, or 0. A CR at the very end may be half of a CRLF."""
+    return text.rfind(b"\n", 0, stop) + 1 or text.rfind(b"\r", 0, min(stop, len(text) - 1)) + 1
+
+
+def arrow_input(text: bytes) -> pa.BufferReader:
+    """A copy between two line ends.
+
+    Arrow drops a BOM at the very start. And its own threads free the input, which for Python's memory needs the GIL
+    and can abort an interpreter that is exiting.
+    """
+    buffer = pa.allocate_buffer(len(text) + 2)
+    view = memoryview(buffer).cast("B")
+    view[0] = view[-1] = ord("\n")
+    view[1:-1] = text
+    return pa.BufferReader(buffer)
+
+
+def excerpt(text: bytes | str) -> str:
+    """For a message."""
+    shown = text[:240].decode(errors="replace") if isinstance(text, bytes) else text
+    return repr(shown if len(shown) <= 60 else shown[:57] + "...")

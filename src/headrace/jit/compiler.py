@@ -1,0 +1,92 @@
+"""Compiles kernels with Numba, free of the GIL, and keeps the machine code on disk."""
+
+import functools
+import hashlib
+import inspect
+import pickle
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba import extending, types
+from numba.core import compiler, serialize
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+
+from headrace.storage.disk_cache import cache_folder, read_entry, write_entry
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Kernels work in buffers that they are given. With no allocation there are no reference counts in the loops.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_INLINED = {**_OPTIONS, "forceinline": True}
+_compiling = threading.Lock()
+
+
+def inline(function: F) -> F:
+    """A helper that kernels call. It becomes part of its caller."""
+    return cast(F, numba.njit(no_cpython_wrapper=True, **_INLINED)(function))
+
+
+def by_type(choose: Callable[..., Any]) -> Callable[..., Any]:
+    """A helper whose body depends on its arguments' types: `choose` gets the types and returns the body."""
+
+    def helper(*arguments: Any) -> Any:
+        raise TypeError(f"{choose.__name__} can only be called from a kernel")
+
+    extending.overload(helper, jit_options=_INLINED, strict=False)(choose)
+    return helper
+
+
+class Kernel:
+    """A function that is compiled once for each set of argument types."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    def prepare(self, *examples: Any) -> Callable[..., Any]:
+        """The machine code for arguments of these types. It checks neither types nor bounds when it is called.
+
+        The rows of a 2-D array may lie any distance apart, but each row must be contiguous.
+        """
+        signature = tuple(map(_type_of, examples))
+        with _compiling:
+            if signature not in self._compiled:
+                self._compiled[signature] = self._load_or_compile(signature)
+        return cast(Callable[..., Any], self._compiled[signature].entry_point)
+
+    def _load_or_compile(self, signature: tuple[Any, ...]) -> Any:
+        # Numba's own cache misses changes to helpers in other files, and numbers its files through a shared index,
+        # which the jobs of an array would race for. Here each entry is one file, named by all that it depends on.
+        folder = cache_folder()
+        context = cpu_target.target_context
+        key = (_source_digest(Path(inspect.getfile(self._function)).parent), str(signature), numba.__version__)
+        name = hashlib.sha256(repr((key, sys.version, context.codegen().magic_tuple())).encode()).hexdigest()[:32]
+        path = folder / f"{self._function.__name__}-{name}.kernel" if folder else None
+        if path and (stored := read_entry(path)):
+            with global_compiler_lock:
+                return compiler.CompileResult._rebuild(context, *pickle.loads(stored))
+        dispatcher = numba.njit(nogil=True, **_OPTIONS)(self._function)
+        dispatcher.compile(signature)
+        result = dispatcher.overloads[signature]
+        if path:
+            with global_compiler_lock:
+                write_entry(path, serialize.dumps(result._reduce()), "A kernel")
+        return result
+
+
+def _type_of(example: Any) -> Any:
+    kind = numba.typeof(example)
+    return kind.copy(layout="A", readonly=False) if isinstance(kind, types.Array) and kind.ndim == 2 else kind
+
+
+@functools.cache
+def _source_digest(folder: Path) -> str:
+    """Of all that a kernel in that folder may call. One in a subfolder of `kernels` may use the helpers above it."""
+    above = sorted(folder.parent.glob("*.py")) if folder.parent.name == "kernels" else []
+    files = [*above, *sorted(folder.glob("*.py")), Path(__file__), Path(__file__).with_name("simd.py")]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

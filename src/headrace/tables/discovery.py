@@ -1,0 +1,196 @@
+"""Finds the files that a source names, and what kind they are."""
+
+import glob
+import itertools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from headrace.errors import InputError, UsageError
+from headrace.formats.text.opening import text_kind
+from headrace.storage.documents import PATH, Damaged, Misfit, checked, read_json
+from headrace.storage.objects import listing as objects
+from headrace.storage.objects.paths import ObjectPath, locate
+from headrace.storage.objects.store import concurrently
+from headrace.storage.objects.urls import is_url
+from headrace.tables.sidecar import read_sidecar
+
+Kind = Literal["parquet", "arrow", "arrayrecord", "npy", "jsonl", "csv"]
+CACHE_PREFIX = "headrace-cache-"  # A copy that `cache=` made is never taken for more data.
+
+_SUFFIXES: dict[str, Kind] = {
+    **dict.fromkeys((".parquet", ".pq", ".parq"), "parquet"),
+    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc", ".arrow_file", ".stream"), "arrow"),
+    **dict.fromkeys((".array_record", ".arrayrecord", ".ar"), "arrayrecord"),
+    ".npy": "npy",
+}
+_STARTS: dict[bytes, Kind] = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff" * 4: "arrow", b"\x93NUMPY": "npy"}
+_KINDS = "Parquet, Arrow, ArrayRecord, JSON Lines, CSV, TSV or .npy"
+
+
+class Found(NamedTuple):
+    kind: Kind
+    paths: tuple[Path, ...]
+    columns: Sequence[str] | None  # Those that a saved data set was set to show.
+    notes: tuple[str, ...]
+
+    @property
+    def is_remote(self) -> bool:
+        return any(isinstance(path, ObjectPath) for path in self.paths[:1])
+
+
+def find(sources: Sequence[str | os.PathLike[str]], storage_options: Mapping[str, Any] | None = None) -> Found:
+    paths, columns, notes = list[Path](), None, list[str]()
+    places = [locate(each, storage_options) if is_url(each) else os.path.expanduser(each) for each in sources]
+    if (remote := {isinstance(place, ObjectPath) for place in places}) == {True, False}:
+        raise UsageError("The list holds both URLs and local paths. Give one kind, or combine two sources with mix.")
+    for matches in concurrently(_matches, places) if True in remote else map(_matches, places):
+        for path in matches:
+            if not path.is_dir():
+                paths.append(path)
+            elif saved := _saved_dataset(path):
+                paths += saved[0]
+                columns = saved[1]
+            else:
+                paths += _folder(path, notes)
+    if not paths:  # A saved data set with no rows has no files.
+        return Found("arrow", (), None, ())
+    kinds = {kind_of(path): path for path in reversed(objects.telling(paths, _named_kind) if True in remote else paths)}
+    if len(kinds) > 1:
+        first, second, *_ = kinds.values()
+        raise InputError(
+            f"{second} and {first} are different kinds of file. Choose one kind, with a pattern or a list."
+        )
+    return Found(next(iter(kinds)), tuple(paths), columns, tuple(notes))
+
+
+def kind_of(path: Path) -> Kind:
+    """From its first bytes, or else its name."""
+    try:
+        if not path.is_file() and path.exists():
+            raise InputError(f"{path} is not an ordinary file, and records are read in place. Save it to a file first.")
+        with path.open("rb") as file:
+            head = file.read(64)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if kind := text_kind(path):
+        return kind
+    for start, known in _STARTS.items():
+        if head.startswith(start):
+            return known
+    from headrace.formats.arrayrecord.reader import is_array_record
+
+    if is_array_record(head):
+        return "arrayrecord"
+    if named := _named_kind(path):
+        return named
+    raise InputError(f"{path} is not {_KINDS}. Text files are known by their names, such as x.jsonl or x.csv.gz.")
+
+
+def looks_like_records(path: Path) -> bool:
+    """Rather than a recording, whose folder may well hold JSON and `.npy` files too."""
+    if path.is_dir():
+        names = (Path(name) for _, _, names in _walk(path, None) for name in names)
+        suffixes = {name.suffix.lower(): _named_kind(name) for name in itertools.islice(names, 10_000)}
+        recorded = path.suffix == ".zarr" or not suffixes.keys().isdisjoint((".bin", ".dat", ".raw", ".cbin", ".meta"))
+        return (path / "dataset_dict.json").exists() or (not recorded and any(suffixes.values()))
+    if not path.exists():
+        return glob.has_magic(str(path)) or _named_kind(path) is not None
+    try:
+        return bool(kind_of(path)) and not path.name.endswith((".bin.json", ".dat.json", "binary.json"))
+    except InputError:
+        return False
+
+
+def _named_kind(path: Path) -> Kind | None:
+    suffix = path.suffix.lower().partition("-")[0]  # As in train.array_record-00003-of-00016.
+    return text_kind(path) or _SUFFIXES.get(suffix)
+
+
+def _matches(place: str | Path) -> list[Path]:
+    name, found = str(place), list[Path]()
+    if isinstance(place, ObjectPath):
+        if (exact := objects.named(place)) is not None:
+            return [exact]
+        found += objects.matching(place)
+    elif name and os.path.lexists(name):
+        return [Path(name).absolute()]
+    elif not glob.has_magic(name):
+        raise InputError(f"{name or 'An empty path'} does not exist.")
+    else:
+        found += (Path(each).absolute() for each in glob.glob(name, recursive=True))
+    found = [path for path in sorted(found) if not path.name.startswith(("_", CACHE_PREFIX)) and not _unfinished(path)]
+    if "**" in name:
+        found = [path for path in found if not path.is_dir()]
+    if not found:
+        raise InputError(
+            f"No file matches {name}" + ("." if os.path.isabs(name) or is_url(name) else f" in {Path.cwd()}.")
+        )
+    return found
+
+
+def _unfinished(path: Path) -> bool:
+    return any(each.suffix == ".partial" for each in path.parents) or (path.suffix == ".partial" and path.is_dir())
+
+
+def _saved_dataset(folder: Path) -> tuple[list[Path], list[str] | None] | None:
+    """What `save_to_disk` wrote. Other Arrow files there are caches of later work, and no part of it."""
+    if splits := read_json(folder / "dataset_dict.json", {"splits": [str]}):
+        names = ", ".join(str(folder / split) for split in splits["splits"])
+        raise InputError(f"{folder} holds several splits. Name one: {names}.")
+    state = read_json(folder / "state.json")
+    if not (isinstance(state, dict) and "_data_files" in state):
+        if (folder / "state.json").exists() and (folder / "dataset_info.json").exists():
+            raise InputError(
+                f"{folder / 'state.json'} is damaged, so the data set's files are not known. Save it again."
+            )
+        return None
+    try:
+        checked(state, {"_data_files": [{"filename": PATH}], "_format_columns?": ([str], None)})
+    except Misfit as misfit:
+        raise Damaged(folder / "state.json", misfit, "Save the data set again.") from None
+    files = [folder / each["filename"] for each in state["_data_files"]]
+    return files, None if state.get("_output_all_columns") else state.get("_format_columns") or None
+
+
+def _folder(folder: Path, notes: list[str]) -> list[Path]:
+    found, others = list[Path](), list[Path]()
+    for parent, folders, names in _walk(folder, _unreadable):
+        for name in (name.removesuffix(".partial") for name in folders if name.endswith(".partial")):
+            if name not in names and _named_kind(parent / name) and (parent / f"{name}.partial" / "sealed").exists():
+                raise InputError(f"{parent / name} is still being moved into place. Wait, or run its job again.")
+        folders[:] = [name for name in folders if not name.startswith((".", "_")) and not name.endswith(".partial")]
+        if saved := _saved_dataset(parent) if "state.json" in names else None:
+            found += saved[0]
+            folders.clear()
+            continue
+        for path in (parent / name for name in names if not name.startswith((".", "_", CACHE_PREFIX))):
+            (found if _named_kind(path) else others).append(path)
+    data = sorted([path for path in found if path.suffix.lower() != ".json"] or found)  # Beside data, it describes it.
+    if not data:
+        raise InputError(f"{folder} holds no file whose name says that it is {_KINDS}. Name the files with a pattern.")
+    for path in data:
+        if "00000" in path.name and (written := read_sidecar(path)):
+            if gone := [name for name in written[1] if not path.with_name(Path(name).name).exists()]:
+                raise InputError(
+                    f"{path.with_name(Path(gone[0]).name)} was written with {path.name}, and is missing. "
+                    "Restore it, or read the files that are left with a pattern."
+                )
+    if left := sorted({*found, *others} - set(data)):
+        notes.append(f"In {folder}, {len(left):,} of the files were not taken for data, such as {left[0].name}.")
+    if any("=" in part for part in data[0].relative_to(folder).parent.parts):
+        notes.append(f"The folders in {folder} are named like partitions. Their names do not become columns.")
+    return data
+
+
+def _walk(folder: Path, on_error: Callable[[OSError], None] | None) -> Iterator[tuple[Path, list[str], list[str]]]:
+    if isinstance(folder, ObjectPath):
+        yield from objects.walk(folder)
+    else:
+        for parent, folders, names in os.walk(folder, onerror=on_error, followlinks=on_error is not None):
+            yield Path(parent), folders, names
+
+
+def _unreadable(error: OSError) -> None:
+    raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
