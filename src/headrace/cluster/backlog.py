@@ -48,8 +48,8 @@ class Backlog:
 def next_group(*, held: int, cpus: int, memory_estimate: int, rate: float, fair: float) -> int:
     """How many positions to send to a worker that holds `held`, or none where its window is full.
 
-    `memory_estimate` is what its engine would keep in flight, `rate` what it does in a second, and `fair` its share of all
-    that is not done. Near the end that share is the limit, so that all end together.
+    `memory_estimate` is what its engine would keep in flight, `rate` what it does in a second, and `fair` its share
+    of all that is not done. Near the end that share is the limit, so that all end together.
     """
     window = max(cpus + 1, min(max(2 * memory_estimate, int(_GROUPS * _GROUP_SECONDS * rate)), int(fair / 2)))
     size = max(1, window // _GROUPS)

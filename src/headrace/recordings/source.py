@@ -12,7 +12,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.checkpoint.fingerprints.digests import array_identity, file_identity
+from headrace.checkpoint.fingerprints.digests import file_identity
+from headrace.engine.checksums import array_identity
 from headrace.errors import InputError
 from headrace.recordings import chunk_cache
 from headrace.recordings.metadata import Metadata, joined

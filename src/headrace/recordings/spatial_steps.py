@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from headrace.checkpoint.fingerprints.digests import array_identity
+from headrace.engine.checksums import array_identity
 from headrace.engine.options import one_of, positive_number, whole_number
 from headrace.errors import UsageError, warn
 from headrace.recordings import geometry, scaling, steps

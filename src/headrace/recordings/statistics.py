@@ -66,8 +66,8 @@ class Whitening:
         count, mean, scatter = measured
         if not np.isfinite(mean).all():
             raise InputError(
-                f"whiten cannot be fitted: channel {self._metadata.channel_ids[np.isfinite(mean).argmin()]} holds NaN or "
-                "infinity. Leave it out with select(), or replace it with interpolate_bad_channels()."
+                f"whiten cannot be fitted: channel {self._metadata.channel_ids[np.isfinite(mean).argmin()]} holds NaN "
+                "or infinity. Leave it out with select(), or replace it with interpolate_bad_channels()."
             )
         change, share = mean - self._mean, count / (self._count + count)
         self._scatter += scatter + np.outer(change, change) * (self._count * share)

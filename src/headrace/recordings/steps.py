@@ -128,7 +128,8 @@ def phase_shift(metadata: Metadata, shifts: ArrayLike | None) -> Step:
         delays = np.empty(0)
     if delays.shape != (metadata.channels,) or not (np.abs(delays) <= _LONGEST_SHIFT).all():
         raise UsageError(
-            f"shifts must be one number for each of the {metadata.channels} channels, of at most {_LONGEST_SHIFT} samples."
+            f"shifts must be one number for each of the {metadata.channels} channels, "
+            f"of at most {_LONGEST_SHIFT} samples."
         )
     warn_of_digital_channels(metadata)
     left = None if metadata.sample_shifts is None else metadata.sample_shifts - delays
@@ -311,8 +312,8 @@ def _frequency(metadata: Metadata, step: str, frequency: float) -> float:
     if frequency >= metadata.rate / 2 * (1 - 2 * _LOWEST_FREQUENCY):
         raise UsageError(
             f"{step} at {frequency:g} Hz is not below the Nyquist frequency: {metadata.rate / 2:g} Hz, half of this "
-            f"recording's rate of {metadata.rate:g} Hz. Choose a lower cut-off, or check that the rate and the stream are "
-            "the ones you mean."
+            f"recording's rate of {metadata.rate:g} Hz. Choose a lower cut-off, or check that the rate and the stream "
+            "are the ones you mean."
         )
     if frequency < _LOWEST_FREQUENCY * metadata.rate:
         raise UsageError(

@@ -18,7 +18,6 @@ import os
 import re
 import sys
 import types
-import zlib
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -30,6 +29,7 @@ from headrace.checkpoint.fingerprints.named_files import Mentions, open_for_read
 from headrace.checkpoint.fingerprints.read_log import UNSTABLE, file_digest
 from headrace.checkpoint.fingerprints.source_text import bytecode_of, source_of
 from headrace.engine import reads
+from headrace.engine.checksums import array_identity
 from headrace.engine.code import (
     closure_of,
     globals_used,
@@ -77,17 +77,6 @@ def file_identity(path: Path) -> list[Any]:
             offset = max(0, status.st_size - _SAMPLE_BYTES) * index // (_SAMPLES - 1)
             content.update(sample[: file.read_into(sample, offset)])
     return [status.st_size, status.st_mtime_ns, content.hexdigest()]
-
-
-def array_identity(array: np.ndarray[Any, Any]) -> list[Any]:
-    """Return a checksum of a whole array, taken in slabs so that no copy of the whole is made."""
-    rows, checksum = np.atleast_1d(array), 0
-    step = max(1, (1 << 20) // max(1, rows[:1].nbytes))
-    for start in range(0, len(rows), step):
-        checksum = zlib.crc32(
-            np.ascontiguousarray(rows[start : start + step]).reshape(-1).view(np.uint8).data, checksum
-        )
-    return [array.shape, array.dtype.str, checksum]
 
 
 def note_on_missing_source(name: str) -> str:

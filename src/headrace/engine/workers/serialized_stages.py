@@ -108,7 +108,7 @@ def _checksums_of(pickled: bytes, buffers: Sequence[Buffer]) -> list[int]:
     def of(buffer: Buffer) -> int:
         if isinstance(buffer, memoryview):
             return zlib.crc32(buffer)
-        from headrace.checkpoint.fingerprints.digests import array_identity  # It imports NumPy.
+        from headrace.engine.checksums import array_identity  # It imports NumPy.
 
         return int(array_identity(buffer)[-1])
 

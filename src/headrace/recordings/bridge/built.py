@@ -71,6 +71,6 @@ def bare_metadata(rate: float, samples: int, dtype: np.dtype[Any], channels: int
 
 
 def with_sync_of(metadata: Metadata, other: Metadata) -> Metadata:
-    """Return `metadata` with what SpikeInterface has no place for: the sync channels and the clock of the same samples."""
+    """Return `metadata` with what SpikeInterface has no place for: the same samples' sync channels and clock."""
     names = ("sync_ids", "sync_dtype", "sync_scales", "start_time", "stretches", "periods", "recorded_rate")
     return replace(metadata, **{name: getattr(other, name) for name in names})

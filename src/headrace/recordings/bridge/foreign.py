@@ -17,7 +17,8 @@ import spikeinterface
 from numpy.typing import NDArray
 from spikeinterface.core import BaseRecording
 
-from headrace.checkpoint.fingerprints.digests import array_identity, file_identity
+from headrace.checkpoint.fingerprints.digests import file_identity
+from headrace.engine.checksums import array_identity
 from headrace.errors import InputError
 from headrace.recordings.bridge.objects import raw_files
 from headrace.recordings.bridge.sync import events_unless_in_sync
