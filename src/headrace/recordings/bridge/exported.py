@@ -103,11 +103,18 @@ class Exported:
     def __reduce__(self) -> tuple[Any, ...]:
         with self._lock:
             self.chain.fit(Options())  # Once, and not in each worker.
-        return _unpickle, (cloudpickle.dumps(self.chain), self.folder)
+        return _load, (cloudpickle.dumps(self.chain), self.folder)
 
 
-def _unpickle(pickled: bytes, folder: Path | None = None) -> Exported:
+def _load(pickled: bytes, folder: Path | None) -> Exported:
     return Exported(pickle.loads(pickled), folder)
+
+
+def _unpickle(pickled: bytes) -> Exported:
+    """Open a pickle of version 0.1, which names this function."""
+    from headrace.api.released_pickles import load_recording
+
+    return Exported(load_recording(pickled)._chain())
 
 
 class HeadraceSegment(BaseRecordingSegment):  # type: ignore[misc]
