@@ -33,7 +33,7 @@ def test_jobs_at_the_same_time_have_different_cores_and_so_do_their_older_thread
             self.helper.start()
 
         def __call__(self, _):
-            with span(tmp_path / "spans", affinity=sorted(os.sched_getaffinity(0))):
+            with span(tmp_path / "spans", cores=sorted(os.sched_getaffinity(0))):
                 assert os.sched_getaffinity(self.helper.native_id) == os.sched_getaffinity(0)
                 time.sleep(0.02)
             return self.sized_at_load

@@ -37,7 +37,7 @@ def store(path, x, version=3, chunk=(12_000, CHANNELS), attributes=(), **options
     attributes = {"sampling_frequency": RATE, "num_segments": 1, **dict(attributes)}
     root = zarr.open_group(path, mode="w", zarr_format=version, attributes=attributes)
     blosc = numcodecs.Blosc("lz4", 1, 2) if version == 2 else zarr.codecs.BloscCodec(cname="lz4", shuffle="bitshuffle")
-    root.create_array("traces_seg0", data=x, chunk_cache=chunk, **{"compressors": blosc, **options})
+    root.create_array("traces_seg0", data=x, chunks=chunk, **{"compressors": blosc, **options})
     root.create_array("channel_ids", data=np.arange(x.shape[1]) + 10)
     root.create_group("properties").create_array("gain_to_uV", data=np.full(x.shape[1], 0.195))
     return path
