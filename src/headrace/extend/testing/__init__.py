@@ -1,0 +1,7 @@
+"""Conformance suites: one for each protocol in `headrace.extend`, which every built-in passes.
+
+Each suite is a function that takes an implementation, and raises `AssertionError` at the first promise that it breaks.
+Call it from a test of your own. The suites need no test framework.
+"""
+
+__all__: list[str] = []
