@@ -174,7 +174,8 @@ def test_what_cannot_run_there_is_named(made, client, tmp_path):
 
 def test_a_module_that_a_worker_has_otherwise_is_refused_or_sent_whole(client, tmp_path, monkeypatch):
     def edit(formula):
-        source = f"GAIN, SEEN = 2, []\ndef f(x):\n    SEEN.append(x)\n    return str({formula})\n"
+        source = "GAIN, SEEN, WEIGHTS = 2, [], [{'bias': 0} for _ in range(300)]\n"
+        source += f"def f(x):\n    SEEN.append(x)\n    return str({formula} + WEIGHTS[250]['bias'])\n"
         (tmp_path / "beside.py").write_text(source)
         importlib.invalidate_caches()
         monkeypatch.delitem(sys.modules, "beside", raising=False)
@@ -188,7 +189,10 @@ def test_a_module_that_a_worker_has_otherwise_is_refused_or_sent_whole(client, t
     monkeypatch.syspath_prepend(tmp_path)
     module = edit("x * GAIN")
     assert write(module, "a") == write(module, "b") == ["20", "40"]
-    module.GAIN = 3
+    module.WEIGHTS[250]["bias"] = 1
+    with pytest.raises(hr.UsageError, match=r"beside\.WEIGHTS is a list .* on the driver"):
+        write(module, "c")
+    module.WEIGHTS[250]["bias"], module.GAIN = 0, 3
     with pytest.raises(hr.UsageError, match=r"beside\.GAIN is 3 on the driver and 2 on a worker"):
         write(module, "c")
     with pytest.raises(hr.UsageError, match=r"other code for beside\.f\(\)"):

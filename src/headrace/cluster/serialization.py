@@ -5,6 +5,7 @@ and it never sees what the script has assigned to them.
 """
 
 import contextlib
+import hashlib
 import importlib
 import io
 import os
@@ -13,13 +14,16 @@ import sys
 import threading
 import types
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cloudpickle
 
+from headrace.checkpoint.fingerprints.digests import CodeIdentity
 from headrace.engine.cluster_protocol import Again
-from headrace.engine.code import is_library, settings_used
+from headrace.engine.code import instructions, is_library
+from headrace.engine.state.snapshot import Binding, snapshot_of
+from headrace.engine.state.values import CODE
 from headrace.engine.workers.base import describe
 from headrace.engine.workers.thread_context import ThreadContext
 from headrace.errors import HeadraceError, UsageError
@@ -45,8 +49,7 @@ def pack(again: Again) -> bytes:
     pickler = _Noting(file := io.BytesIO())
     try:
         pickler.dump(again)
-        code = list(pickler.code)
-        pickler.dump((code, settings_used(*code, with_code=True), ThreadContext.capture().portable()))
+        pickler.dump((_expectations(list(pickler.code)), ThreadContext.capture().portable()))
     except Exception as error:
         raise UsageError(
             f"The job cannot be sent to the cluster: {describe(error)}. Open files, connections and locks cannot "
@@ -60,7 +63,7 @@ def unpack(parcel: bytes) -> Again:
     unpickler = pickle.Unpickler(io.BytesIO(parcel))
     try:
         again: Again = unpickler.load()
-        code, settings, ambient = unpickler.load()
+        expected, ambient = unpickler.load()
         ambient.apply()
     except HeadraceError:
         raise
@@ -69,7 +72,7 @@ def unpack(parcel: bytes) -> Again:
             f"The job cannot be rebuilt on a worker: {describe(error)}. Install there what it imports, or keep your "
             "modules on storage that the workers share."
         ) from error
-    _refuse_differences(settings, settings_used(*code, with_code=True))
+    _refuse_differences(expected)
     return again
 
 
@@ -90,15 +93,44 @@ def importing_from(folders: Sequence[str]) -> Iterator[None]:
             sys.path[:] = [each for each in sys.path if each not in needed or _lent[each]]
 
 
-def _refuse_differences(drivers: Mapping[str, str], ours: Mapping[str, str]) -> None:
-    for name, text in ours.items():
-        _as_first_seen.setdefault(name, text)
-    for name, text in drivers.items():
-        if text == (here := ours.get(name)) or (not name.endswith("()") and text == _as_first_seen.get(name)):
-            continue
-        what = f"{name} is {text[:60]} on the driver and {(here or 'unset')[:60]} on a worker"
-        raise UsageError(
-            f"{f'A worker has other code for {name}' if name.endswith('()') else what}, so results would differ. If "
-            "you have edited that module, reload it and call client.restart(). Otherwise pass the value as an "
-            "argument, or send the module itself, with cloudpickle.register_pickle_by_value(module)."
-        )
+def _expectations(code: Sequence[Any]) -> list[Binding]:
+    """Return each place in the user's modules that the code can reach, with a description of what it holds here."""
+    sent_whole = tuple(f"{name}." for name in cloudpickle.list_registry_pickle_by_value())
+    slots = (slot for slot in snapshot_of(code).slots if not _name_of(slot).startswith(sent_whole))
+    return [slot._replace(value=_described(slot.value)) for slot in slots]
+
+
+def _name_of(slot: Binding) -> str:
+    owner, key, _ = slot
+    if isinstance(owner, types.ModuleType):
+        return f"{owner.__name__}.{key}"
+    member = "()" if key == "__code__" else f".{owner.__code__.co_freevars[key] if isinstance(key, int) else key}"
+    return f"{owner.__module__}.{owner.__qualname__}{member}"
+
+
+def _described(value: Any) -> str:
+    """Return a text that is the same for equal values in any process."""
+    if isinstance(value, types.CodeType):
+        steps = [(step.opname, _described(step.argval)) for step in instructions(value)]
+        return hashlib.sha256(repr(steps).encode()).hexdigest()
+    if isinstance(value, CODE):  # What is in it has places of its own.
+        return str(getattr(value, "__qualname__", value.__name__))
+    if type(value) in (type(None), bool, int, float, str):
+        return repr(value)
+    return f"a {type(value).__name__} with the digest {CodeIdentity(value).digest}"
+
+
+def _refuse_differences(expected: Sequence[Binding]) -> None:
+    for slot in expected:
+        owner, key, text = slot
+        name = _name_of(slot)
+        value = owner.__closure__[key].cell_contents if isinstance(key, int) else getattr(owner, key, None)
+        if text == (here := _described(value)):
+            _as_first_seen.setdefault(name, here)
+        elif name.endswith("()") or text != _as_first_seen.get(name):
+            what = f"{name} is {text[:60]} on the driver and {here[:60]} on a worker"
+            raise UsageError(
+                f"{f'A worker has other code for {name}' if name.endswith('()') else what}, so results would differ. "
+                "If you have edited that module, reload it and call client.restart(). Otherwise pass the value as an "
+                "argument, or send the module itself, with cloudpickle.register_pickle_by_value(module)."
+            )

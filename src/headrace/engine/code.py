@@ -3,7 +3,6 @@
 import contextlib
 import dis
 import functools
-import hashlib
 import importlib
 import importlib.util
 import itertools
@@ -12,10 +11,8 @@ import sys
 import sysconfig
 import types
 from collections.abc import Iterator
-from pathlib import PurePath
 from typing import Any
 
-_SCALARS = (type(None), bool, int, float, complex, str, bytes, PurePath)
 _LOAD_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _SITE, _DEBIAN_SITE = f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}"
 
@@ -136,77 +133,3 @@ def is_standard(file: str) -> bool:
 def _library_roots() -> tuple[str, ...]:
     paths, ours = sysconfig.get_paths(), os.path.dirname(os.path.dirname(__file__))
     return (*(root + os.sep for root in (paths["stdlib"], paths["purelib"], paths["platlib"], ours)), "<frozen")
-
-
-def settings_used(*functions: Any, with_code: bool = False) -> dict[str, str]:
-    """The plain values in the user's importable modules that the functions read.
-
-    A worker process imports those modules afresh, so it does not see what was assigned to them since.
-    `with_code` adds the bytecode of each function that they call there, under a name that ends in "()".
-    """
-    settings, seen, queue = {}, set[int](), list(functions)
-    classes, attributes = list[type](), set[str]()
-    for each in queue:
-        if id(each) in seen or len(seen) > 2000 + len(functions):
-            continue
-        seen.add(id(each))
-        if isinstance(each, functools.partial):
-            queue += [each.func, *each.args, *each.keywords.values()]
-        elif isinstance(each, types.MethodType):
-            queue += [each.__func__, each.__self__]
-        elif isinstance(each, type):
-            if not is_library_module(sys.modules.get(each.__module__)):
-                queue += [*each.__bases__, *filter(callable, map(_unwrapped, vars(each).values()))]
-                classes += [] if _travels_by_value(each) else [each]
-        elif not isinstance(each, types.FunctionType):
-            queue.append(type(each))
-        elif not is_library(each.__code__.co_filename):
-            queue += closure_of(each).values()
-            by_value = _travels_by_value(each)
-            attributes.update(step.argval for step in instructions(each.__code__) if step.opname in _LOAD_ATTRIBUTE)
-            if with_code and not by_value:
-                settings[f"{each.__module__}.{each.__qualname__}()"] = _bytecode(each)
-            for module, name, value in globals_used(each, imports=False):
-                queue.append(value)
-                if (module or not by_value) and (text := _plain(value)):
-                    settings[name if module else f"{each.__module__}.{name}"] = text
-    for kind in classes:
-        for name in attributes.intersection(vars(kind)):
-            if not name.startswith("__") and (text := _plain(vars(kind)[name])):
-                settings[f"{kind.__module__}.{kind.__qualname__}.{name}"] = text
-    return settings
-
-
-def _travels_by_value(code: type | types.FunctionType) -> bool:
-    """Its globals or its attributes then travel with it."""
-    return code.__module__ == "__main__" or "<" in code.__qualname__
-
-
-def _unwrapped(member: Any) -> Any:
-    if isinstance(member, (staticmethod, classmethod)):
-        return member.__func__
-    return member.fget if isinstance(member, property) else member
-
-
-def _bytecode(function: types.FunctionType) -> str:
-    steps = [(step.opname, _plain(step.argval)) for step in instructions(function.__code__)]
-    defaults = _plain(function.__defaults__), _plain(function.__kwdefaults__)
-    return hashlib.sha256(repr((steps, defaults)).encode()).hexdigest()
-
-
-def _plain(value: Any, depth: int = 3) -> str | None:
-    """Its text, if it is a number, a string, an array, or a small collection or record of them."""
-    if isinstance(value, _SCALARS):
-        return repr(value[:200] if isinstance(value, (str, bytes)) else value)
-    kind, np = type(value), sys.modules.get("numpy")
-    if np and issubclass(kind, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
-        return f"{value.shape} {value.flat[:: max(1, value.size // 100)].tolist()}"
-    if isinstance(value, (set, frozenset)):
-        return f"{{{', '.join(sorted(_plain(part, 0) or '...' for part in value)[:100])}}}"
-    is_record = hasattr(kind, "__dataclass_fields__") or kind.__name__ in ("Namespace", "SimpleNamespace")
-    if is_record or not (isinstance(value, (dict, list, tuple)) or is_library_module(sys.modules.get(kind.__module__))):
-        value = getattr(value, "__dict__", None)
-    if not depth or not isinstance(value, (dict, list, tuple)):
-        return None
-    parts = itertools.islice(value.items() if isinstance(value, dict) else value, 100)
-    return f"[{', '.join(_plain(part, depth - 1) or '...' for part in parts)}]"
