@@ -80,9 +80,8 @@ class _RandomScript:
         )
 
     def _add_function(self, name, kind, draw):
-        chosen = draw.sample(list(STATELESS), draw.choice([0, 1, 1, 2])) + draw.sample(
-            list(STATEFUL), draw.random() < 0.4
-        )
+        chosen = draw.sample(list(STATELESS), draw.choice([0, 1, 1, 2]))
+        chosen += draw.sample(list(STATEFUL), draw.random() < 0.4)
         parts = [(each, f"{name}_{number}", draw.randrange(self._length)) for number, each in enumerate(chosen)]
         (load,) = draw.choices(list(LOADS), [15, 60, 23, 2])
         result = draw.choice(list(RESULTS))

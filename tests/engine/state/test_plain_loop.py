@@ -1,6 +1,7 @@
 """The default gives what a plain loop gives. The campaign of loops tries many more kinds of state."""
 
 import collections
+import functools
 import itertools
 import os
 import random
@@ -97,6 +98,27 @@ def test_side_effects_of_save_reach_the_script(tmp_path):
     assert sizes == {1: 3, 2: 1}
 
 
+@functools.cache
+def settings():
+    return {"scale": 1}
+
+
+@functools.cache
+def history():
+    return []
+
+
+def test_what_a_cached_function_has_made_is_state_too(tmp_path):
+    def written(name, function):
+        pipeline = hr.items(range(6)).map(function)
+        report = pipeline.write_each(tmp_path / name / "{index}", lambda x, path: path.write_text(str(x)))
+        return [int((tmp_path / name / str(x)).read_text()) for x in range(6)], report.stages[1].executor
+
+    settings()["scale"] = 2
+    assert written("scaled", lambda x: x * settings()["scale"]) == ([0, 2, 4, 6, 8, 10], "process")
+    assert written("counted", lambda x: history().append(x) or len(history())) == ([1, 2, 3, 4, 5, 6], "inline")
+
+
 def test_results_alias_neither_each_other_nor_the_source():
     source, buffer = [{"x": np.full(2, x)} for x in range(30)], np.zeros(2)
 
@@ -111,11 +133,37 @@ def test_results_alias_neither_each_other_nor_the_source():
     assert [piece[0] for piece in list(pieces)] == list(range(5))
 
 
-def test_a_function_that_calls_hash_stays_where_hashes_agree(tmp_path, monkeypatch):
+LETTERS = set("abcdefghij")
+
+
+def unique_letters(text):
+    letters = set(text) - {"a"}
+    return [letter for letter in letters]  # noqa: C416
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda text: hash(text),
+        lambda text: " ".join(set(text)),
+        lambda text: list(LETTERS).index(text[0]),
+        lambda text: [*{letter.upper() for letter in text}],
+        lambda text: dict(zip(text, LETTERS)),  # noqa: B905
+        unique_letters,
+    ],
+)
+def test_a_function_that_goes_by_hashes_stays_where_they_agree(tmp_path, monkeypatch, function):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-    pipeline = hr.items(["a", "b"]).map(lambda text: hash(text))
-    pipeline.write_each(tmp_path / "{index}", lambda x, path: path.write_text(str(x)), progress=False)
-    assert [int((tmp_path / name).read_text()) for name in "01"] == [hash("a"), hash("b")]
+    pipeline = hr.items([text := "abcdefghijklm"]).map(function)
+    report = pipeline.write_each(tmp_path / "{index}", lambda x, path: path.write_text(str(x)), progress=False)
+    assert (tmp_path / "0").read_text() == str(function(text))
+    assert "order of a set" in " ".join(str(report).split())
+
+
+def test_a_function_that_only_looks_things_up_in_sets_may_go_to_a_process(tmp_path):
+    pipeline = hr.items(["abz"]).map(lambda text: [len(set(text)), *sorted(LETTERS)[:1], *(x in LETTERS for x in text)])
+    report = pipeline.write_each(tmp_path / "{index}", lambda x, path: path.write_text(str(x)), progress=False)
+    assert ((tmp_path / "0").read_text(), report.stages[1].executor) == ("[3, 'a', True, True, False]", "process")
 
 
 def test_a_named_executor_is_obeyed_or_refused_and_filter_takes_one():

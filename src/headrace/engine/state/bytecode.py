@@ -1,14 +1,18 @@
 """Lists the names that a piece of code uses, from its bytecode."""
 
+import dis
 import functools
 import itertools
 import types
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from headrace.engine.code import instructions
 
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
+_KEEP_ORDER = frozenset({"array", "enumerate", "extend", "fromkeys", "iter", "join", "list", "map", "tuple", "zip"})
+_MAKE_SETS = frozenset({"difference", "frozenset", "intersection", "set", "symmetric_difference", "union"})
 
 
 class Names(NamedTuple):
@@ -18,6 +22,7 @@ class Names(NamedTuple):
     imports: tuple[tuple[str, int, tuple[str, ...]], ...]  # Each statement's module, level and names.
     rebound: frozenset[str]  # The globals and closure variables that it assigns.
     modified: frozenset[tuple[str, ...]]  # The dotted names whose attribute it assigns. () is any other expression.
+    iterated: frozenset[str]  # The names whose order it goes by. A set that it makes itself is called "set".
 
 
 @functools.lru_cache(maxsize=4096)
@@ -60,4 +65,24 @@ def names_in(code: types.CodeType) -> Names:
         tuple(imports),
         frozenset(rebound),
         frozenset(modified),
+        frozenset(_iterated(steps)),
     )
+
+
+def _iterated(steps: Iterable[dis.Instruction]) -> Iterator[str]:
+    """Yield the name of each value that is looped over, or is the last argument of a call that keeps its order."""
+    named_at: dict[object, str] = {}  # By where an expression starts in the source, which is also where its call does.
+    sets, value = {"set"}, None
+    for step in steps:
+        operation, start = step.opname, step.positions and step.positions[::2]
+        callee = named_at.get(start) if operation in ("CALL", "CALL_KW") else None
+        if value and (operation in ("GET_ITER", "UNPACK_SEQUENCE", "LIST_EXTEND") or callee in _KEEP_ORDER):
+            yield "set" if value in sets else value
+        if operation in (*_ATTRIBUTE, *_GLOBAL, "LOAD_DEREF") or "LOAD_FAST" in operation:
+            value = named_at[start] = step.argval[-1] if isinstance(step.argval, tuple) else step.argval
+        elif operation in ("STORE_FAST", "STORE_DEREF") and value in sets:
+            sets.add(step.argval)
+        elif operation == "LOAD_CONST" and getattr(step.argval, "co_name", None) == "<setcomp>":
+            named_at[start] = "set"
+        elif operation not in ("PRECALL", "BINARY_OP", "SET_UPDATE"):
+            value = "set" if callee in _MAKE_SETS or operation == "BUILD_SET" else None

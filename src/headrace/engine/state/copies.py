@@ -48,6 +48,8 @@ class FunctionTemplate:
         if id(value) in snapshot.modules:
             members = {slot.key: slot.value for slot in snapshot.slots if slot.owner is value}
             return _empty_module, (self._share(value),), members, None, None, _update
+        if id(value) in snapshot.cached:
+            return with_result(value, snapshot)
         if type(value) is CACHED and id(value) in snapshot.mutable:
             return _cached, (self._share(value),), value.__wrapped__, None, None, _fill_cached
         if isinstance(value, (*CODE, CACHED)) or is_constant_type(type(value)) or is_shared(value):
@@ -125,7 +127,19 @@ def _fill_cached(cached: Any, inner: Any) -> None:
     cached.__wrapped__ = inner
 
 
-_BUILDERS = (_original, _empty_module, _update, _empty_function, _fill_function, _cached, _fill_cached)
+def with_result(cached: Any, snapshot: Snapshot) -> tuple[Any, ...]:
+    """Reduce a cached function of no arguments to one that gives a copy of its result, as the script left that."""
+    return _constant, (cached.__module__, cached.__name__, snapshot.cached[id(cached)])
+
+
+def _constant(module: str, name: str, result: Any) -> Callable[[], Any]:
+    cached = functools.cache(lambda: result)
+    vars(cached).update(__module__=module, __name__=name, __qualname__=name)
+    cached()
+    return cached
+
+
+_BUILDERS = (_original, _empty_module, _update, _empty_function, _fill_function, _cached, _fill_cached, _constant)
 
 
 def fill(slots: Iterable[Binding]) -> None:

@@ -130,8 +130,6 @@ class Guard:
             if variable := _difference(drift, self._seen):
                 self._seen = drift
                 self._changed(variable)
-            elif not self.jobs and self._watch.latest.cached:
-                self._hold("its first item has filled a cache")
             elif self.held:
                 self._quiet += 1
                 self._release_if_settled()
@@ -177,6 +175,8 @@ class Guard:
             return "it draws from a global random generator, which threads would share"
         if found.rebinds:
             return f"threads would share {found.rebinds}, which it assigns to"
+        if found.walks_a_set and found.may_change:
+            return "it goes by the order of a set, which a copy may not keep. Use sorted"
         if self._copied == self.generation or not found.may_change:
             return None
         try:
@@ -196,7 +196,10 @@ class Guard:
     def why_not_processes(self) -> str | None:
         fixed = os.environ.get("PYTHONHASHSEED", "").isdecimal()
         if self._own.latest.hashes and not (fixed or self._chosen or self.stays_away):
-            return "it calls hash(), which differs from process to process. Use zlib.crc32, or set PYTHONHASHSEED"
+            return (
+                "it goes by hash() or by the order of a set, which differ from process to process. Use zlib.crc32 or "
+                "sorted, or set PYTHONHASHSEED"
+            )
         return None
 
     @property

@@ -71,12 +71,13 @@ class Snapshot:
     slots: list[Binding] = field(default_factory=list)
     functions: dict[int, dict[str, Any]] = field(default_factory=dict)  # The globals that each uses, by its id.
     modules: set[int] = field(default_factory=set)  # The ids of the user's modules that it reaches.
-    cached: set[str] = field(default_factory=set)  # Variables that stand for what a cached function has made.
+    cached: dict[int, Any] = field(default_factory=dict)  # What a cached function of no arguments has made, by its id.
     opaque: str | None = None  # The first variable that cannot be pickled, with the type to blame.
     rebinds: str | None = None  # A variable that its code assigns to, which no copy could keep private.
     fills: str | None = None  # A container whose changing methods its code names.
     draws: bool = False  # Whether its code names a global random generator.
-    hashes: bool = False  # Whether its code calls `hash`, which differs from process to process.
+    hashes: bool = False  # Whether it goes by `hash` or by a set's order, which differ from process to process.
+    walks_a_set: bool = False  # Whether it goes by the order of a set that it has captured, which a copy may lose.
     held: list[Any] = field(default_factory=list)  # So that no id above is used again.
 
     @property
@@ -101,7 +102,6 @@ class Watch:
         self.latest = self._look()
         self.seconds = time.thread_time() - started
         now, then = self.latest.digests, self._baseline
-        then.update({name: now[name] for name in self.latest.cached - then.keys()})
         self.drift = {name: now.get(name) for name in {**now, **then} if now.get(name) != then.get(name)}
         return self.drift
 
@@ -214,6 +214,10 @@ class _Walk:
         self._functions: list[Any] = []
         self._namespaces: list[Any] = []  # The user's classes and modules.
         self._attributes: set[str] = set()
+        self._sets, self._iterated = (
+            set[str](),
+            set[str](),
+        )  # Names of sets, and of what the code loops over.
         self._taken: set[tuple[int, str]] = set()
         self._digested: dict[int, int] = {}
 
@@ -224,6 +228,8 @@ class _Walk:
                 self._add_function(self._functions.pop())
         for key in self._long.keys() - self._digested.keys():
             del self._long[key]
+        self.found.walks_a_set = not self._sets.isdisjoint(self._iterated)
+        self.found.hashes |= self.found.walks_a_set or "set" in self._iterated
         return self.found
 
     def meet(self, code: Any) -> None:
@@ -245,6 +251,8 @@ class _Walk:
     def _add(self, name: str, value: Any, depth: int = 3) -> None:
         """Add a variable. The parts of a partial, a method or a plain object are variables of their own."""
         found, kind = self.found, type(value)
+        if kind in (set, frozenset) and not isinstance(next(iter(value), 0), int):
+            self._sets.add(name.rpartition(".")[2])
         if kind is functools.partial:
             self._add(name, value.func, depth)
             for key, part in (*((name, each) for each in value.args), *value.keywords.items()):
@@ -338,15 +346,14 @@ class _Walk:
         self._read_code(function, names, cells | used | self._imported(function, names))
 
     def _add_cached(self, function: Any) -> None:
-        """Whatever it has cached is shared by all who call it. Where that is one object, it is watched too."""
+        """Whatever it has cached is shared by all who call it. Where that is one object, it is a variable."""
         found, inner = self.found, function.__wrapped__
         found.mutable.setdefault(id(function), name := f"{function.__name__}()")
         self._add(function.__name__, inner)
         if function.cache_info().currsize == 1 and getattr(getattr(inner, "__code__", None), "co_argcount", 1) == 0:
-            known, opaque = set(found.digests), found.opaque
-            self._add(name, function())
-            found.cached |= found.digests.keys() - known
-            found.opaque = opaque  # Each worker makes its own.
+            if not snapshot_of(made := function()).opaque:  # Otherwise each worker makes its own.
+                self._add(name, made)
+                found.cached[id(function)] = made
 
     def _imported(self, function: types.FunctionType, names: Names) -> dict[str, Any]:
         """Return what the function's own import statements give, from the modules that are loaded already."""
@@ -364,6 +371,7 @@ class _Walk:
     def _read_code(self, function: types.FunctionType, names: Names, scope: dict[str, Any]) -> None:
         found = self.found
         found.hashes |= "hash" in names.globals and "hash" not in scope and function.__name__ != "__hash__"
+        self._iterated |= names.iterated
         found.draws |= draws.names_a_draw(names.attributes)
         found.rebinds = found.rebinds or min(names.rebound, default=None)
         if "setattr" in names.globals:

@@ -54,7 +54,7 @@ class UnorderedFunction:
         self._changes: Digests = {}
         self._template: FunctionTemplate | None = None
         self._takes_turns, self._is_tried, self._compared = True, False, 0
-        if (found := self._watch.latest).may_change and not found.opaque:
+        if (found := self._watch.latest).may_change and not (found.opaque or found.walks_a_set):
             with contextlib.suppress(MessageError):
                 self._template = FunctionTemplate(self._function, found)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import pickle
 import threading
@@ -10,8 +11,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from headrace.engine.plan import Stage
-from headrace.engine.state.copies import fill
-from headrace.engine.state.snapshot import Binding, snapshot_of
+from headrace.engine.state.copies import fill, with_result
+from headrace.engine.state.snapshot import Binding, Snapshot, snapshot_of
 from headrace.engine.state.values import CODE, is_shared
 from headrace.engine.workers.base import Unplaceable, describe
 from headrace.engine.workers.mapped import MappedArrays
@@ -73,14 +74,19 @@ class SerializedStages:
     def _encoded(self, index: int) -> tuple[bytes, Sequence[Buffer], int]:
         stage = self.stages[index]
         try:
-            slots = [] if stage.builtin else snapshot_of(_users_part(stage.function)).slots
+            found = Snapshot() if stage.builtin else snapshot_of(_users_part(stage.function))
+            slots = found.slots
             if stage.executor == "process" or stage.gpus or stage.timeout:
                 slots = [*filter(_can_travel, slots)]  # It must go, so each worker keeps those that its import makes.
-            pieces, buffers, _, size = encode((stage, slots), True, MappedArrays())
+            pieces, buffers, _, size = encode((stage, slots), True, functools.partial(_reduced, found, MappedArrays()))
         except MessageError as error:
             why = f"its function cannot be pickled ({describe(error.__cause__ or error)})"
             raise Unplaceable(index, why) from error
         return b"".join(pieces), buffers, size
+
+
+def _reduced(found: Snapshot, arrays: MappedArrays, value: Any) -> Any:
+    return with_result(value, found) if id(value) in found.cached else arrays(value)
 
 
 def _users_part(function: Any) -> Any:
