@@ -40,6 +40,7 @@ from headrace.engine.budget import ask_for, held_already, too_small
 from headrace.engine.options import Allowance, Options
 from headrace.engine.plan import Failure, Stage
 from headrace.engine.relay import Relay
+from headrace.engine.state.snapshot import share_state
 from headrace.engine.trace import Trace
 from headrace.engine.workers.base import describe
 from headrace.errors import UsageError
@@ -245,7 +246,8 @@ class Stream:
             if isinstance(step, Batch):
                 may_lose_rows = self._options.on_error == "skip" and (maps or source.fallible)
                 too_few_to_share = maps and source.length < 4 * step.rows * self._allowance.cpus
-                return ([], None) if may_lose_rows or too_few_to_share else (maps, step)
+                row_by_row = may_lose_rows or too_few_to_share or share_state([stage.function for stage in maps])
+                return ([], None) if row_by_row else (maps, step)
             if isinstance(step, Pack) or step.kind != "map" or step.timeout or step.gpus or step.memory:
                 break
             maps.append(step)

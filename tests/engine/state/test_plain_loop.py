@@ -74,6 +74,7 @@ def test_two_stages_that_share_state_see_each_item_in_turn():
     last = {}
     pipeline = hr.items(range(60)).map(lambda x: last.update(x=x) or x).map(lambda x: wait(last["x"]))
     assert run(pipeline)[0] == list(range(60))
+    assert np.concatenate(run(pipeline.batch(4), cpus=2)[0]).tolist() == list(range(60))
 
 
 def test_a_class_stage_with_state_has_one_instance():

@@ -207,9 +207,7 @@ class Guard:
         return self._template.size if self._template else 0
 
     def shares_state_with(self, other: "Guard") -> bool:
-        ours, theirs = self._own.latest, other._own.latest
-        rebound = (ours.rebinds or theirs.rebinds) and not ours.bindings.isdisjoint(theirs.bindings)
-        return bool(rebound) or not ours.mutable.keys().isdisjoint(theirs.mutable)
+        return self._own.latest.overlaps(other._own.latest)
 
     def for_thread(self) -> Callable[..., Any]:
         """Return a function for one thread. Any thread may call this."""

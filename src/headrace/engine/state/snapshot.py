@@ -13,7 +13,7 @@ import pickle
 import sys
 import time
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -84,6 +84,11 @@ class Snapshot:
     def may_change(self) -> bool:
         return bool(self.mutable or self.rebinds or self.opaque)
 
+    def overlaps(self, other: "Snapshot") -> bool:
+        """Return whether one of the two functions could change what the other reads."""
+        rebound = (self.rebinds or other.rebinds) and not self.bindings.isdisjoint(other.bindings)
+        return bool(rebound) or not self.mutable.keys().isdisjoint(other.mutable)
+
 
 class Watch:
     """Tells how a function's variables differ from a baseline."""
@@ -114,6 +119,12 @@ class Watch:
 
 def snapshot_of(function: Any) -> Snapshot:
     return _Walk({}).of(function)
+
+
+def share_state(functions: Sequence[Any]) -> bool:
+    """Return whether any of the functions could change what another reads."""
+    snapshots = map(snapshot_of, functions) if len(functions) > 1 else ()
+    return any(one.overlaps(other) for one, other in itertools.combinations(snapshots, 2))
 
 
 def shown(variable: str) -> str:
