@@ -9,12 +9,15 @@ from dataclasses import dataclass
 import pytest
 
 import headrace as hr
-from headrace.checkpoint import leases, writing
+from headrace.checkpoint import leases
 from headrace.checkpoint.inputs import InputFiles
 from headrace.checkpoint.journal import JobSpec, Journal
 from headrace.checkpoint.output import Output
-from headrace.checkpoint.sink import Stored
+from headrace.checkpoint.progress import read_progress, record_tasks
+from headrace.checkpoint.sink import Sink, Stored
 from headrace.checkpoint.staging import Staging
+from headrace.checkpoint.write_job import WriteJob
+from headrace.checkpoint.writing import Outputs
 from headrace.engine.options import Options
 from headrace.engine.plan import EndOfSource, Stage, Task, Work
 from headrace.engine.reports.report import ReportRecorder
@@ -24,22 +27,14 @@ from headrace.system.process import pid_space, start_mark
 FINGERPRINT = {"input": "a"}
 
 
-class Lines:
+class Lines(Sink):
     """A format with no fixed offsets: fragments, which `commit` joins."""
 
-    size = (0, 0)
-
     def __init__(self, path):
-        self.path, self.names, self.written = path, [path.name], []
+        self.path, self.written = path, []
 
     def stored(self):
         return Stored(FINGERPRINT, {})
-
-    def holds(self, folder, keys):
-        return True
-
-    def open(self, folder, *, durable):
-        self.folder = folder
 
     def write(self, key, value):
         self.written.append(key)
@@ -49,12 +44,6 @@ class Lines:
     def commit(self, stored):
         fragments = sorted(self.folder.glob("fragment *"))
         (self.folder / self.path.name).write_text("".join(path.read_text() for path in fragments))
-
-    def flush(self):
-        pass
-
-    def close(self):
-        pass
 
 
 @dataclass
@@ -80,7 +69,7 @@ def write(paths, fan_out, **options):
     outputs = [Output(Lines(path), JobSpec(FINGERPRINT, None), options, trace) for path in paths]
     for output in outputs:
         output.check(InputFiles())
-    writing.write(Work(EndlessPlan(), stages), outputs, options, trace)
+    WriteJob(Outputs(outputs, Work(EndlessPlan(), stages), options, trace), options, trace).run()
     return outputs
 
 
@@ -127,12 +116,12 @@ def test_attempts_on_several_machines_merge_and_a_torn_line_is_only_redone(tmp_p
     attempts = [Journal(tmp_path) for _ in range(3)]
     for journal, key in zip(attempts, "abc", strict=True):
         journal.open(FINGERPRINT if key != "c" else {"input": "other"}, durable=True)
-        journal.record({key: {"clipped": 1}})
-        journal.record({key * 2: {}})
+        record_tasks(journal, {key: {"clipped": 1}})
+        record_tasks(journal, {key * 2: {}})
         journal.close()
     log = tmp_path / f"done-{attempts[1].attempt}.jsonl"
     log.write_bytes(log.read_bytes().rstrip()[:-1] + bytes(50))
-    assert Journal(tmp_path).progress(FINGERPRINT).done == {"a": {"clipped": 1}, "aa": {}, "b": {"clipped": 1}}
+    assert read_progress(Journal(tmp_path), FINGERPRINT).done == {"a": {"clipped": 1}, "aa": {}, "b": {"clipped": 1}}
 
 
 def test_only_overlapping_parts_exclude_each_other(tmp_path):
@@ -179,5 +168,5 @@ def test_a_task_is_journalled_only_after_its_bytes_are_synced(tmp_path):
     )
     work = Work(EndlessPlan(), [Stage("read", read_until_twenty), Stage("split", three_pieces, "flat_map")])
     with pytest.raises(hr.OutputError, match="Input/output error"):
-        writing.write(work, [output], Options(), trace)
+        WriteJob(Outputs([output], work, Options(), trace), Options(), trace).run()
     assert (recorder.report().done > 0, output.done, os.listdir(tmp_path)) == (True, {}, [])

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from headrace.checkpoint.status import unfinished_work
+from headrace.checkpoint.progress import unfinished_work
 from tests.recordings.made import noise, spikeglx
 from tests.support import HEADRACE, headrace, python, started, tree_bytes, wait_until
 

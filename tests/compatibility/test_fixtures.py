@@ -13,8 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
-from headrace.checkpoint.status import unfinished_work
+from headrace.checkpoint.progress import unfinished_work
 from headrace.cli.recipe import read_recipe
+from headrace.filesets.status import standings
 from tests.compatibility import jobs
 from tests.compatibility.jobs import OPTIONS
 from tests.compatibility.make import FIXTURES, reports, unpacked
@@ -44,6 +45,24 @@ def test_records_and_items_are_known_to_their_jobs(stored):
     (stored / "each" / "2.txt").unlink()
     report = jobs.items().write_each(stored / "each" / "{index}.txt", jobs.save, **OPTIONS)
     assert (report.done, report.reused, (stored / "each" / "2.txt").read_text()) == (1, 3, "2")
+
+
+def test_the_journal_of_items_is_migrated_and_its_old_and_new_logs_are_read_together(stored):
+    def write(save=jobs.save):
+        report = jobs.items().write_each(stored / "each" / "{index}.txt", save, **OPTIONS)
+        (standing,) = standings(str(stored / "each"))
+        return report.done, report.reused, standing.done, standing.items
+
+    def formats():
+        documents = (stored / "each").glob(".headrace/*/*.json*")
+        return {json.loads(path.read_bytes().splitlines()[0])["format"] for path in documents}
+
+    (stored / "each" / "2.txt").unlink()
+    assert (write(), write()) == ((1, 3, 4, 4), (0, 4, 4, 4))
+    assert {"headrace-items-log", "headrace-journal-log"} <= formats()
+    other = lambda value, path: path.write_text(f"{value}!")  # noqa: E731
+    assert (write(other), write(other)) == ((4, 0, 4, 4), (0, 4, 4, 4))
+    assert formats() == {"headrace-journal", "headrace-journal-log"}
 
 
 def test_an_unfinished_recording_resumes_with_the_statistics_that_it_began_with(stored):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from headrace.filesets.journal import Ledger, done_line
+from headrace.filesets.history import ItemHistory, close_log, done_line, journal_of, open_log
 from tests.filesets.stages import made, outputs, read, save
 
 QUIET = {"cpus": 1, "durable": False}
@@ -154,15 +154,15 @@ def test_outputs_of_items_that_the_job_no_longer_has_are_named():
 
 
 def test_the_journal_of_many_finished_items_is_read_in_under_100_bytes_for_each():
-    ledger, count = Ledger.of(".", "{stem}"), 10_000
-    ledger.folder.mkdir(parents=True)
-    ledger.join("code", 0, durable=False)
+    journal, count = journal_of(".", "{stem}"), 10_000
+    journal.folder.mkdir(parents=True)
+    open_log(journal, "code", 0, durable=False)
     for n in range(count):
-        ledger.append([{"key": f"{n}", "begun": [f"{n}"]}, done_line(f"{n}", {f"{n}": n}, ["x"], n, "in", {}, 0)])
-    ledger.close()
+        journal.append([{"key": f"{n}", "begun": [f"{n}"]}, done_line(f"{n}", {f"{n}": n}, ["x"], n, "in", {}, 0)])
+    close_log(journal)
     tracemalloc.start()
     try:
-        history = ledger.history()
+        history = ItemHistory.read(journal.folder)
         assert history.get("1234").outputs == {"1234": 1234}
         assert tracemalloc.get_traced_memory()[1] < 100 * count
     finally:

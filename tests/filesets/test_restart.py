@@ -11,7 +11,7 @@ import time
 import pytest
 
 import headrace as hr
-from headrace.filesets import journal
+from headrace.checkpoint import journal
 from headrace.storage.documents import encoded
 from tests.filesets.stages import log, logged, made, outputs, read, save, wait_for
 from tests.support import headrace, started

@@ -106,7 +106,7 @@ def test_no_rows_make_a_valid_file_and_skipped_rows_are_reported(tmp_path):
 
 JOB = """
 import itertools, os, pathlib, sys, time, headrace as hr
-from headrace.checkpoint.status import unfinished_work
+from headrace.checkpoint.progress import unfinished_work
 calls = itertools.count()
 
 def step(row):

@@ -7,11 +7,11 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
-from headrace.checkpoint.destination import OVERWRITE, differences
+from headrace.checkpoint.existing import OVERWRITE, differences
 from headrace.checkpoint.fingerprints.digests import note_on_unidentified
-from headrace.checkpoint.fingerprints.read_log import UNSTABLE, ReadLog, UnseenReads, changed_since
+from headrace.checkpoint.fingerprints.read_log import UNSTABLE, ReadLog, UnseenReads, changed_since, merged_reads
 from headrace.checkpoint.inputs import InputFiles, tree_of
-from headrace.checkpoint.journal import JobSpec, merged_reads
+from headrace.checkpoint.journal import JobSpec
 from headrace.checkpoint.sink import Fingerprint
 from headrace.engine.parts import Part, numbers_in
 from headrace.engine.plan import Stage

@@ -1,208 +1,212 @@
-"""Records which tasks of an unfinished output are safely written. It is keyed by task, never by worker.
+"""The journal of a write: a folder that says which job it is, and what each attempt at the job has done.
 
-job.json            the fingerprint and the number of tasks
-done-ATTEMPT.jsonl  one for each attempt, so that no two machines append to one file: a header, then tasks
-owner-ATTEMPT.json  see `ownership`
-fitted-NAME.json    what a fitting pass found
+job.json             the job's fingerprint and its number of tasks
+done-ATTEMPT.jsonl   a header, and then lines about tasks, which `progress.py` reads
+items-ATTEMPT.jsonl  the same for `write_each`, whose lines are about items
+owner-ATTEMPT.json   a run's lease: see `leases.py`
+fitted-NAME.json     what a fitting pass found
+
+Each attempt has a log of its own, so that no two machines append to one file. Lines are keyed by task, never by worker.
 """
 
 import contextlib
 import os
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from headrace.checkpoint.fingerprints.digests import CodeIdentity
-from headrace.checkpoint.fingerprints.read_log import ReadLog
 from headrace.checkpoint.object_staging import ObjectLog
-from headrace.checkpoint.sink import Counts, Fingerprint
+from headrace.checkpoint.sink import Fingerprint
 from headrace.engine.parts import MOST_PARTS
 from headrace.storage import revalidation
-from headrace.storage.documents import COUNT, INTEGER, NUMBER, Format, Misfit, decoded, encoded, whole
-from headrace.storage.local import File, modified_at, replace_file
-from headrace.storage.objects.store import concurrently
+from headrace.storage.documents import COUNT, INTEGER, NUMBER, Format, encoded, whole
+from headrace.storage.local import File, modified_at, replace_file, sync_path
 from headrace.storage.objects.urls import is_object
 from headrace.system.process import boot_id
 
-JOB = Format("headrace-journal", 1, {"fingerprint": {str: str}, "tasks": (COUNT, None), "replaces": {str: [INTEGER]}})
+_PARTS = (whole(1, MOST_PARTS), None)
+JOB = Format(
+    "headrace-journal",
+    1,
+    {
+        "fingerprint": {str: str},
+        "tasks": (COUNT, None),
+        "replaces": {str: [INTEGER]},
+        "template?": str,
+        "parts?": _PARTS,
+    },
+)
 LOG = Format(
     "headrace-journal-log",
     1,
-    {"fingerprint": dict, "durable": bool, "boot": object, "began": NUMBER, "parts": (whole(1, MOST_PARTS), None)},
+    {"fingerprint": dict, "durable": bool, "boot": object, "began": NUMBER, "parts": _PARTS, "order?": COUNT},
 )
 FITTED = Format("headrace-fitted", 1, {"value": object})
-_LINE = {
-    "tasks": {str: {str: COUNT}},
-    "numbers": [COUNT],
-    "reads?": {str: str},
-    "stateful?": str,
-    "undone?": {"tasks": [str], "numbers": [COUNT], "attempts": [str]},  # What those attempts recorded is void.
-}
-_RESERVE = 1 << 15
+# Version 0.1 gave `write_each` documents of its own. They are migrated as they are read, and never written.
+_RELEASED_JOB = Format("headrace-items", 1, {"template": str, "code": str, "items": COUNT, "parts": _PARTS})
+_RELEASED_LOG = Format("headrace-items-log", 1, {"order": COUNT, "code": str, "durable": bool, "boot": object})
 
 
 class JobSpec(NamedTuple):
+    """What a job is. `code` and `former` are not stored."""
+
     fingerprint: Fingerprint
     tasks: int | None
     replaces: Mapping[str, list[int]] = {}  # What was in the output's place when the job began. See `Staging.present`.
-    # The rest is not stored.
+    template: str | None = None  # Of `write_each`'s names, below its root.
+    parts: int | None = None  # Into how many the latest `write_each` divided its items.
     code: Sequence[CodeIdentity] = ()  # Of each of the user's functions that has no version. Their reads are recorded.
     former: Fingerprint | None = None  # What an earlier Headrace gave the same job, where that differs.
 
 
-class Progress(NamedTuple):
-    done: dict[str, Counts]
-    numbers: set[int]  # Of those tasks, in the output's order, where its plan has a known length.
-    unsynced: bool  # Whether any of it was written with `durable=False`.
-    lost: int  # Tasks that were written so, by a machine that has restarted since or is not this one.
-    parts: int | None  # Into how many the latest attempt that had a part divided the output.
-    reads: dict[str, str]  # What the user's code has read, in all attempts.
-    stateful: str  # Words on a stage that has carried state from item to item.
-    unwatched: bool  # Whether some tasks are from a Headrace that recorded neither of those.
+class Attempt(NamedTuple):
+    """What the header of one log says."""
+
+    path: Path
+    fingerprint: Fingerprint
+    durable: bool
+    trusted: bool  # False where its work was never synced, by a machine that has restarted since or is not this one.
+    began: float
+    parts: int | None
+    watched: bool  # False where it is from a Headrace that recorded neither reads nor state.
+    order: int  # Logs of items are read from the lowest to the highest.
+
+
+class LogKind(NamedTuple):
+    prefix: str
+    reserved_bytes: int  # Blanks keep room ahead, so that what was finished before a disk filled up is still recorded.
+
+
+TASK_LOGS, ITEM_LOGS = LogKind("done-", 1 << 15), LogKind("items-", 0)
 
 
 class Journal:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.attempt = folder, os.urandom(8).hex()
+    """One attempt's handle on a journal. It reads every attempt's log, and appends to its own from any thread."""
+
+    def __init__(self, folder: Path, kind: LogKind = TASK_LOGS) -> None:
+        self.folder, self.attempt, self._kind = folder, os.urandom(8).hex(), kind
         self._log: _FileLog | ObjectLog | None = None
+        self._header, self._durable = b"", False
+        self._folders: Sequence[Path] = ()
+        self._appending, self._syncing = threading.Lock(), threading.Lock()
 
     def job(self) -> JobSpec | None:
-        fields = self._recall(JOB, "job.json")
-        return JobSpec(fields["fingerprint"], fields["tasks"], fields["replaces"]) if fields else None
+        """Return the job that the journal is of, or None if it names none."""
+        path = self.folder / "job.json"
+        if not (content := revalidation.read(path)):
+            return None
+        if fields := JOB.recall(path, content):
+            return JobSpec(*(fields.get(name) for name in JobSpec._fields[:5]))  # type: ignore[arg-type]
+        if fields := _RELEASED_JOB.recall(path, content):
+            return JobSpec({"code": fields["code"]}, fields["items"], {}, fields["template"], fields["parts"])
+        return None
 
-    def begin(self, job: JobSpec, *, durable: bool, clear: Callable[[], None] = lambda: None) -> None:
-        """Forgets everything, and starts on this job. Other parts join as soon as it is named, so that comes last."""
-        for name in revalidation.names(self.folder):
-            if name.startswith(("done-", "fitted-")):
-                (self.folder / name).unlink(missing_ok=True)
-        clear()
-        fields = {"fingerprint": job.fingerprint, "tasks": job.tasks, "replaces": job.replaces}
+    def store_job(self, job: JobSpec, *, durable: bool) -> None:
+        fields: dict[str, object] = {"fingerprint": job.fingerprint, "tasks": job.tasks, "replaces": job.replaces}
+        fields |= {"template": job.template, "parts": job.parts} if job.template else {}
         replace_file(self.folder / "job.json", JOB.encode(fields), durable=durable)
 
-    def progress(self, fingerprint: Fingerprint) -> Progress:
-        """Merged over all attempts. A line that a kill has cut short only means that its tasks run again."""
-        logs = [
-            (name, header, list(lines)) for name, header, lines in self._logs() if header["fingerprint"] == fingerprint
-        ]
-        every = [line for _, _, lines in logs for line in lines]
-        undone = [line["undone"] for line in every if "undone" in line]
-        done: dict[str, Counts] = {}
-        numbers, unsynced, unwatched, lost, parts = set[int](), False, False, set[str](), [(0.0, 0)]
-        for attempt, header, lines in logs:
-            parts += [(header["began"], header["parts"])] if header["parts"] else []
-            tasks = {key: counts for line in lines for key, counts in line["tasks"].items()}
-            if not header["durable"] and header["boot"] != boot_id():
-                lost.update(tasks)
-                continue
-            void = [each for each in undone if attempt in each["attempts"]]
-            void_tasks = {key for each in void for key in each["tasks"]}
-            done |= {key: counts for key, counts in tasks.items() if key not in void_tasks}
-            numbers |= {at for line in lines for at in line["numbers"]} - {at for it in void for at in it["numbers"]}
-            unsynced |= bool(tasks) and not header["durable"]
-            unwatched |= bool(tasks) and not header.get("watched")
-        reads = merged_reads(line["reads"] for line in every if "reads" in line)
-        stateful = max((line.get("stateful", "") for line in every), default="")
-        latest = max(parts)[1] or None
-        return Progress(done, numbers, unsynced, len(lost - done.keys()), latest, reads, stateful, unwatched)
-
-    def open(self, fingerprint: Fingerprint, *, durable: bool, parts: int | None = None) -> None:
-        """Starts this attempt's log."""
-        stem = self.folder / f"done-{self.attempt}"
-        durable |= is_object(stem)
-        header = {"fingerprint": fingerprint, "durable": durable, "boot": boot_id(), "began": time.time()}
-        line = LOG.encode(header | {"parts": parts, "watched": True})
-        self._log = ObjectLog(stem) if is_object(stem) else _FileLog(stem.with_suffix(".jsonl"), durable=durable)
-        self._log.append(line)
-
-    def record(self, tasks: Mapping[str, Counts], numbers: Sequence[int] = (), **facts: Any) -> None:
-        """Mark tasks as done, once their own bytes are as safe as `durable` has promised.
-
-        `facts` are the `reads` and the `stateful` stage that they rest on. Sharing a line, they are lost only together.
-        """
-        assert self._log
-        self._log.append(encoded({"tasks": tasks, "numbers": numbers} | {k: v for k, v in facts.items() if v}))
-
-    def undo(self, tasks: Sequence[str], numbers: Sequence[int]) -> None:
-        """Mark tasks as to be done again. It names the attempts so far, since machines' clocks give no order."""
-        attempts = {_attempt_of(name) for name in revalidation.names(self.folder) if name.startswith("done-")}
-        self.record({}, undone={"tasks": tasks, "numbers": numbers, "attempts": sorted(attempts - {self.attempt})})
+    def begin(self, job: JobSpec, *, durable: bool, clear: Callable[[], None] = lambda: None) -> None:
+        """Forget everything, and start on this job. Other parts join as soon as it is stored, so that comes last."""
+        for name in revalidation.names(self.folder):
+            if name.startswith((self._kind.prefix, "fitted-")):
+                (self.folder / name).unlink(missing_ok=True)
+        clear()
+        self.store_job(job, durable=durable)
 
     def began_at(self) -> float:
         """Return when the job was begun, in seconds."""
         return modified_at(self.folder / "job.json")
 
-    def fitted(self, name: str) -> Any:
-        """The JSON value that a fitting pass gave, or None."""
-        return (self._recall(FITTED, f"fitted-{name}.json") or {}).get("value")
+    def logs(self) -> list[Path]:
+        return [self.folder / name for name in revalidation.names(self.folder) if name.startswith(self._kind.prefix)]
 
-    def keep_fitted(self, name: str, value: Any) -> None:
+    def open(
+        self,
+        fingerprint: Fingerprint,
+        *,
+        durable: bool,
+        parts: int | None = None,
+        order: int = 0,
+        folders: Sequence[Path] = (),
+    ) -> None:
+        """Prepare this attempt's log. Its first line makes it, and then syncs `folders` if it is `durable`."""
+        self._durable, self._folders = durable or is_object(self.folder), folders
+        header = {"fingerprint": fingerprint, "durable": self._durable, "boot": boot_id(), "began": time.time()}
+        self._header = LOG.encode(header | {"parts": parts, "watched": True, "order": order}) + b"\n"
+
+    @property
+    def has_log(self) -> bool:
+        """Whether this attempt has recorded anything."""
+        return self._log is not None
+
+    def append(self, lines: Iterable[Mapping[str, object]], *, sync: bool = False) -> None:
+        if text := b"".join(encoded(line) + b"\n" for line in lines):
+            self.append_encoded(text)
+            if sync:
+                self.sync()
+
+    def append_encoded(self, text: bytes) -> None:
+        with self._appending:
+            if not self._log:
+                stem = self.folder / f"{self._kind.prefix}{self.attempt}"
+                self._log = ObjectLog(stem) if is_object(stem) else _FileLog(stem, self._kind.reserved_bytes)
+                for folder in self._folders if self._durable else ():
+                    sync_path(folder)
+            self._log.append(self._header + text)
+            self._header = b""
+
+    def sync(self) -> None:
+        with self._syncing:
+            if self._log and self._durable:
+                self._log.sync()
+
+    def close(self) -> None:
+        with self._syncing:
+            if self._log:
+                self._durable = False  # Nothing is left to sync.
+                self._log.close()
+
+    def fitted(self, name: str) -> Any:
+        """Return the JSON value that a fitting pass gave, or None."""
+        content = revalidation.read(path := self.folder / f"fitted-{name}.json")
+        return ((content and FITTED.recall(path, content)) or {}).get("value")
+
+    def keep_fitted(self, name: str, value: object) -> None:
+        """Store the result of a fitting pass, unless an attempt has done so already."""
         if self.fitted(name) is None:
             replace_file(self.folder / f"fitted-{name}.json", FITTED.encode({"value": value}), durable=True)
 
-    def close(self) -> None:
-        if self._log:
-            self._log.close()
 
-    def _recall(self, kind: Format, name: str) -> dict[str, Any] | None:
-        return kind.recall(self.folder / name, content) if (content := revalidation.read(self.folder / name)) else None
-
-    def _logs(self) -> Iterator[tuple[str, dict[str, Any], Iterator[dict[str, Any]]]]:
-        paths = [self.folder / name for name in revalidation.names(self.folder) if name.startswith("done-")]
-        contents = concurrently(_content, paths) if is_object(self.folder) else map(_content, paths)
-        for path, content in zip(paths, contents, strict=True):
-            first, *rest = content.split(b"\n")
-            if header := LOG.recall(path, first):
-                yield _attempt_of(path.name), header, _whole_lines(rest)
+def attempt_in(log: Path, first_line: bytes) -> Attempt | None:
+    """Return what a log's first line says, or None if that is damaged."""
+    if not (header := LOG.recall(log, first_line)):
+        if not (released := _RELEASED_LOG.recall(log, first_line)):
+            return None
+        header = released | {"fingerprint": {"code": released["code"]}, "began": 0.0, "parts": None}
+    trusted = header["durable"] or header["boot"] == boot_id()
+    facts = header["began"], header["parts"], bool(header.get("watched")), header.get("order", 0)
+    return Attempt(log, header["fingerprint"], header["durable"], trusted, *facts)
 
 
 class _FileLog:
-    def __init__(self, path: Path, *, durable: bool) -> None:
-        self._file, self._durable = File(path, write=True), durable
+    def __init__(self, stem: Path, reserved_bytes: int) -> None:
+        self._file, self._ahead = File(stem.with_suffix(".jsonl"), write=True), reserved_bytes
         self._size = self._reserved = 0
 
-    def append(self, line: bytes) -> None:
-        self._file.write_at(line + b"\n", self._size)
-        self._size += len(line) + 1
-        if self._size + _RESERVE // 2 > self._reserved:
-            # Blanks keep room ahead, so that what was finished before a disk filled up can still be recorded.
+    def append(self, text: bytes) -> None:
+        self._file.write_at(text, self._size)
+        self._size += len(text)
+        if self._ahead and self._size + self._ahead // 2 > self._reserved:
             with contextlib.suppress(OSError):
-                self._file.write_at(b" " * _RESERVE, self._size)
-                self._reserved = self._size + _RESERVE
-        if self._durable:
-            self._file.sync()
+                self._file.write_at(b" " * self._ahead, self._size)
+                self._reserved = self._size + self._ahead
+
+    def sync(self) -> None:
+        self._file.sync()
 
     def close(self) -> None:
         self._file.close()
-
-
-def merged_reads(parts: Iterable[Mapping[str, str]]) -> dict[str, str]:
-    """Return the reads of several runs as one. What they saw differently will match nothing."""
-    log = ReadLog()
-    for entries in parts:
-        log.load(entries)
-    return log.entries
-
-
-def _attempt_of(log: str) -> str:
-    return log.partition(".")[0].split("-")[1]
-
-
-def _content(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        if not revalidation.is_gone(error):
-            raise
-    return b""
-
-
-def _whole_lines(lines: Sequence[bytes]) -> Iterator[dict[str, Any]]:
-    """Yield a log's lines. One that is damaged may have held reads, so it ends a log that has any."""
-    has_reads = any(b'"reads":' in line or b'"stateful":' in line for line in lines)
-    for line in lines:
-        try:
-            yield decoded(line, _LINE)
-        except Misfit:
-            if has_reads:
-                return

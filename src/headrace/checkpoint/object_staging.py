@@ -116,11 +116,14 @@ class ObjectLog:
         self._stem, self._number = stem, 0
         self._content = b""
 
-    def append(self, line: bytes) -> None:
+    def append(self, text: bytes) -> None:
         if len(self._content) > _LOG_BYTES:
             self._number, self._content = self._number + 1, self._content.partition(b"\n")[0] + b"\n"
-        self._content += line + b"\n"
+        self._content += text
         self._stem.with_name(f"{self._stem.name}-{self._number}.jsonl").write_bytes(self._content)
+
+    def sync(self) -> None:
+        """A store answers a write only once it is durable."""
 
     def close(self) -> None:
         """Each line is stored as it comes."""

@@ -1,14 +1,9 @@
-"""One output through its life: whether it may be written, resuming it, recording its progress, finishing it.
-
-A run holds a claim on the whole output, or on its part. Beginning and finishing need the whole, which a part therefore
-holds for just those moments. A cluster's worker holds none: it works under its driver's claim.
-"""
+"""One output through its life: whether it may be written, resuming it, recording its progress, and finishing it."""
 
 import contextlib
 import errno
 import functools
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,11 +16,12 @@ from headrace.checkpoint.dependencies import (
     starting_over,
     words_on_state,
 )
-from headrace.checkpoint.destination import OVERWRITE, finished_there, is_own_path, refuse_inputs
+from headrace.checkpoint.existing import OVERWRITE, finished_there, is_own_path, refuse_inputs
 from headrace.checkpoint.inputs import InputFiles
-from headrace.checkpoint.journal import JobSpec, Journal, Progress
-from headrace.checkpoint.leases import Backoff, Busy, Lease, living_owners
+from headrace.checkpoint.journal import JobSpec, Journal
+from headrace.checkpoint.leases import Backoff, Busy, Lease
 from headrace.checkpoint.object_staging import ObjectStaging
+from headrace.checkpoint.progress import Progress, read_progress, record_tasks, undo_tasks
 from headrace.checkpoint.sink import Counts, Sink, Stored, Worthless
 from headrace.checkpoint.staging import Staging
 from headrace.engine.options import Options
@@ -41,7 +37,9 @@ from headrace.units import count, format_size
 
 
 class Output:
-    def __init__(self, sink: Sink, job: JobSpec, options: Options, trace: Trace) -> None:
+    """An output that one run writes, under a lease on all of it. `shared_output.py` has the other kinds."""
+
+    def __init__(self, sink: Sink[Any], job: JobSpec, options: Options, trace: Trace) -> None:
         self.sink, self.path = sink, sink.path
         self.done: dict[str, Counts] = {}
         self.numbers: dict[str, int] = {}  # Each task's place among this output's, where they can be listed.
@@ -56,13 +54,13 @@ class Output:
         self._lock, self._recording = threading.Lock(), threading.Lock()
         self._written: dict[str, dict[str, int]] = {}  # By tasks that are still running.
         self._unrecorded: dict[str, Counts] = {}
-        self._kept: dict[str, Any] = {}
+        self._kept: dict[str, object] = {}
         self._journalled = job.fingerprint  # The journal's name for this job, which may be its former one.
         self._finished_at = functools.partial(modified_at, self.path)
-        self._reopening = self._is_open = False
+        self._reopening = self._is_open = self._is_delegated = False
         self._leaves_gaps = False  # Whether the tasks that it passes over may have changed a function's state.
         self.dependencies = Dependencies(job, functools.partial(is_own_path, sink, path_resolver()))
-        if job.code or options.share or options.overwrite:
+        if self._listens_to_reads():
             trace.listen(ReadEvent, self.dependencies.see_reads)
             trace.listen(CarriesState, self._see_state)
 
@@ -72,18 +70,11 @@ class Output:
         With `whole_folders`, the output may not lie in an input that is a folder.
         """
         self.inputs, self.dependencies.inputs, staging = inputs, inputs, self._staging
-        if self._options.share:
-            return
         with self._explaining():
             refuse_inputs(self.sink, staging.folder, inputs, whole_folders=whole_folders)
             if held := [file for code in self._job.code for file in code.open_files]:
                 refuse_inputs(self.sink, staging.folder, held, whole_folders=False)
-            try:
-                self._look()
-            except OutputError:
-                if not self._options.part:
-                    raise
-                self._look()  # Another part may have been moving it into place just then.
+            self._look()
             if stored := self.finished:
                 self.dependencies.refuse_if_outdated(self.path, stored.fingerprint, stored.reads, self._finished_at)
                 self.dependencies.refuse_if_unidentified(self.path, range(self._job.tasks or 1), self._options.part)
@@ -101,40 +92,31 @@ class Output:
     def undo(self, keys: Sequence[str]) -> None:
         """Have these tasks of the open output done again."""
         with self._explaining():
-            self._journal.undo(keys, [self.numbers[key] for key in keys])
+            undo_tasks(self._journal, keys, [self.numbers[key] for key in keys])
         for key in keys:
             self.done.pop(key, None)
 
     def recall(self, name: str) -> Any:
-        """What an earlier attempt at this job, or a cluster's driver, gave to `keep`. Otherwise None."""
+        """Return what an earlier attempt at this job gave to `keep`, or None."""
         with self._explaining():
-            is_ours = self._options.share or (not self._options.overwrite and self._is_named() and self._is_current())
+            is_ours = not self._options.overwrite and self._is_named() and self._is_current()
             return self._journal.fitted(name) if is_ours else None
 
-    def keep(self, name: str, value: Any) -> None:
-        """JSON that was fitted before the run. It goes into the journal when the output is opened."""
+    def keep(self, name: str, value: object) -> None:
+        """Have JSON that was fitted before the run stored in the journal, when the output is opened."""
         self._kept[name] = value
 
     def open(self, then: Callable[[], None] = lambda: None) -> None:
         """Take the claim, and resume or begin. `then` is called before a run that has begun it lets other parts in."""
         options, staging = self._options, self._staging
         with self._explaining():
-            if options.share:
-                options.share.check()
-                if not (job := self._journal.job()):
-                    raise OutputError(f"The journal in {staging.folder} has gone. Run the job again.")
-                self._journalled = job.fingerprint  # A function that came by pickle has no source to digest.
-            elif not self._enter():
+            if not self._enter():
                 return
             self._reopening = False
             parts = options.part[1] if options.part else None
             self._journal.open(self._journalled, durable=options.durable, parts=parts)
-            if not options.share:
-                self.dependencies.begin(outputs_are_ours=lambda: bool(self.sink.stored()), trace=self._trace)
-            if options.cluster:  # The workers' reads never come here.
-                self.dependencies.add_unseen()
-            if (reads := self.dependencies.take()) or self.dependencies.stateful:
-                self._journal.record({}, reads=reads, stateful=self.dependencies.stateful)
+            self._note_what_code_names()
+            record_tasks(self._journal, {}, reads=self.dependencies.take(), stateful=self.dependencies.stateful)
             for name, value in self._kept.items():
                 self._journal.keep_fitted(name, value)
             staging.make_files()
@@ -145,17 +127,22 @@ class Output:
             then()
             self._is_open = True
             self._leaves_gaps |= not is_steady_start([self.numbers.get(key, -1) for key in self.done])
-            if self.claim and self.claim.owner.brief:
-                self.claim.narrow(options.part or WHOLE)
 
-    def write(self, key: str, value: Any) -> None:
+    def delegate(self) -> None:
+        """Prepare the open output for a cluster's workers to write. What they read never comes here."""
+        self._is_delegated = True
+        self.dependencies.add_unseen()
+        if reads := self.dependencies.take():
+            with self._recording, self._explaining():
+                record_tasks(self._journal, {}, reads=reads)
+
+    def write(self, key: str, value: object) -> None:
         if self.finished or key in self.done:
             return
         self._refuse_if_read()
         with self._explaining():
-            if holder := self._options.share or self.claim:
-                holder.check()  # After a long item, the folder may be another job's.
-            counts = self.sink.write(key, value)
+            self._check_lease()  # After a long item, the folder may be another job's.
+            counts = self.sink.write(key, value) or {}
         with self._lock:
             totals = self._written.setdefault(key, {})
             totals.update({name: totals.get(name, 0) + amount for name, amount in counts.items() if amount})
@@ -167,7 +154,7 @@ class Output:
                 self._unrecorded[key] = counts
 
     def checkpoint(self) -> None:
-        """Journals the tasks that have ended, once their bytes are durable. If syncing fails, they never are."""
+        """Journal the tasks that have ended, once their bytes are durable. If syncing fails, they never are."""
         with self._recording, self._explaining():
             with self._lock:
                 tasks, self._unrecorded = self._unrecorded, {}
@@ -178,23 +165,21 @@ class Output:
                     self.sink.flush()
                 self.dependencies.add_unseen()
                 numbers = [self.numbers[key] for key in tasks if key in self.numbers]
-                self._journal.record(tasks, numbers, reads=self.dependencies.take())
+                record_tasks(self._journal, tasks, numbers, reads=self.dependencies.take())
                 self.done.update(tasks)
 
     def finish(self) -> None:
-        """Unless other parts are still to come."""
+        """Commit the sink and move the output into place, unless other parts are still to come."""
         if self.finished:
             return
         options, staging = self._options, self._staging
         self._refuse_if_read()
         with self._explaining():
-            if options.part and not self._take_last_turn():
+            if not self._may_finish():
                 return
-            if options.cluster and not options.part and not self._is_complete():
-                raise OutputError(f"The workers' journals in {staging.folder} lack some tasks. Run the job again.")
             stored, durable = Stored(self._job.fingerprint, self.counts), options.durable
             if self._job.code:
-                reads = self.dependencies.for_sidecar(self._journal.progress(self._journalled).reads, self._trace)
+                reads = self.dependencies.for_sidecar(read_progress(self._journal, self._journalled).reads, self._trace)
                 stored = stored._replace(reads=reads, stateful=self.dependencies.stateful)
             began = staging.time(self._journal.attempt)
             try:
@@ -247,11 +232,14 @@ class Output:
     @property
     def standing(self) -> str:
         """A sentence for a run that has not finished it."""
+        return f"{self.path} is not finished{self._words_on_tasks()}."
+
+    def _words_on_tasks(self) -> str:
         tasks = len(self.numbers)
-        done = f", with {len(self.done):,} of {count(tasks, 'task')} done" if tasks else ""
-        if not (part := self._options.part):
-            return f"{self.path} is not finished{done}."
-        return f"Part {part[0]}/{part[1]} has ended. {self.path} waits for the other parts{done}."
+        return f", with {len(self.done):,} of {count(tasks, 'task')} done" if tasks else ""
+
+    def _listens_to_reads(self) -> bool:
+        return bool(self._job.code) or self._options.overwrite
 
     def _look(self) -> None:
         staging = self._staging
@@ -265,7 +253,7 @@ class Output:
                 self._complete_finishing()
 
     def _complete_finishing(self) -> None:
-        """Waits for a run that is at it. If that was killed, does the rest."""
+        """Wait for a run that is moving the output into place. If that was killed, do the rest."""
         backoff = Backoff(self._trace, unattended=self._options.is_shared)
         while not self.claim:
             try:
@@ -282,21 +270,16 @@ class Output:
             self._release()
 
     def _enter(self) -> bool:
-        """Takes the claim, and resumes or begins. False if another run has finished the output meanwhile."""
-        part, backoff = self._options.part, Backoff(self._trace, unattended=self._options.is_shared)
-        while True:
-            joining = part if part and self._can_join() else None
+        """Take the lease, and resume or begin. Return False if another run has finished the output meanwhile."""
+        backoff = Backoff(self._trace, unattended=self._options.is_shared)
+        while not self.claim:
             try:
-                self._take(joining or WHOLE, brief=bool(part and not joining))
+                self._take(WHOLE, brief=False)
             except Busy as busy:
-                backoff.wait(busy, whoever=bool(part and not joining and self._can_join()))
-                continue
-            if not joining:
-                break
-            if self._is_named() and not self._staging.sealed:
-                self._check_existing()
-                return not self.finished
-            self._release()
+                backoff.wait(busy)
+        return self._enter_whole()
+
+    def _enter_whole(self) -> bool:
         self._publish_if_sealed()
         self._check_existing()
         if not self.finished:
@@ -304,44 +287,16 @@ class Output:
             self._check_space()
         return not self.finished
 
-    def _can_join(self) -> bool:
-        """Whether this job has been begun, and all that its journal lists is there."""
-        if not self._is_named() or self._staging.sealed:
-            return False
-        progress = self._read_progress()
-        if progress.done:
-            self._refuse_to_resume(progress)
-        elif not self._is_current():
-            if not living_owners(self._staging.folder, time.time()):
-                return False
-            # A file that has changed may be one that a living part writes, as its first task will record.
-            others = {key: entry for key, entry in progress.reads.items() if key.startswith("variable:")}
-            self.dependencies.refuse_if_changed(self._staging.folder, others)
-        if progress.stateful:
-            raise refuse_to_share(progress.stateful)
-        return not progress.done or self.sink.holds(self._staging.files, progress.done)
+    def _note_what_code_names(self) -> None:
+        self.dependencies.begin(outputs_are_ours=lambda: bool(self.sink.stored()), trace=self._trace)
 
-    def _take_last_turn(self) -> bool:
-        """Every part syncs its journal before it reads the others', so at least one finds them complete."""
-        backoff = Backoff(self._trace, unattended=True)
-        self._journal.close()
-        self.sink.close()  # Whoever finishes moves the files, and on NFS none may then be open elsewhere.
-        self._release()
-        while not self.claim and self._is_complete():
-            try:
-                self._take(WHOLE, brief=True)
-            except Busy as busy:
-                backoff.wait(busy, whoever=True)
-        if not self.claim:
-            if not self._is_named() or self._staging.sealed:
-                self._complete_finishing()
-                self._check_existing()
-            return False
-        self._publish_if_sealed()
-        self._check_existing()
-        if self.finished or not self._is_complete():
-            return False
-        self.sink.open(self._staging.files, durable=self._options.durable)
+    def _check_lease(self) -> None:
+        if self.claim:
+            self.claim.check()
+
+    def _may_finish(self) -> bool:
+        if self._is_delegated and not self._is_complete():
+            raise OutputError(f"The workers' journals in {self._staging.folder} lack some tasks. Run the job again.")
         return True
 
     def _take(self, part: Part, *, brief: bool) -> None:
@@ -367,14 +322,14 @@ class Output:
 
     def _is_current(self) -> bool:
         """Return whether what this job's journal lists as read is unchanged."""
-        reads = self._journal.progress(self._journalled).reads if self._job.code else {}
+        reads = read_progress(self._journal, self._journalled).reads if self._job.code else {}
         return not self.dependencies.outdated(self._journalled, reads, self._journal.began_at)
 
     def _see_state(self, event: CarriesState) -> None:
         words = self.dependencies.stateful = self.dependencies.stateful or words_on_state(event)
         if self._is_open:
             with self._recording, self._explaining():
-                self._journal.record({}, stateful=words)
+                record_tasks(self._journal, {}, stateful=words)
         if self._options.is_shared:
             raise refuse_to_share(words)
         if self._leaves_gaps:
@@ -398,7 +353,7 @@ class Output:
         return self._read_progress().done.keys() >= self.numbers.keys()
 
     def _read_progress(self) -> Progress:
-        progress = self._journal.progress(self._journalled)
+        progress = read_progress(self._journal, self._journalled)
         self.done, self._unsynced = progress.done, progress.unsynced
         return progress
 
@@ -411,11 +366,11 @@ class Output:
         self.finished = None if self._reopening else found
 
     def _holds_work(self) -> bool:
-        progress = (job := self._journal.job()) and self._journal.progress(job.fingerprint)
+        progress = (job := self._journal.job()) and read_progress(self._journal, job.fingerprint)
         return bool(progress and (progress.done or progress.lost))
 
     def _permits_replacing(self) -> bool:
-        """Whether the journal is what lets the next run replace an old output."""
+        """Return whether the journal is what lets the next run replace an old output."""
         job = self._journal.job()
         permitted = not self.dependencies.outputs_read and (self.under_way or not self._options.overwrite)
         return bool(job and job.replaces and permitted)
@@ -423,7 +378,7 @@ class Output:
     def _resume_or_begin(self) -> None:
         staging, earlier = self._staging, None if self._options.overwrite else self._journal.job()
         if earlier:
-            progress = self._journal.progress(earlier.fingerprint)
+            progress = read_progress(self._journal, earlier.fingerprint)
             if (
                 changed := self.dependencies.differences(earlier.fingerprint, self._journal.began_at)
             ) and progress.done:

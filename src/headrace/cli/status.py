@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> int:
+    from headrace.checkpoint.progress import unfinished_work
     from headrace.checkpoint.staging import SUFFIX
-    from headrace.checkpoint.status import unfinished_work
     from headrace.filesets.status import standings
     from headrace.recordings.readers.outputs import find_output
     from headrace.recordings.sidecar import find_damage

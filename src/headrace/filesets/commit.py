@@ -13,6 +13,7 @@ from typing import Any
 
 from headrace.checkpoint.dependencies import refuse_to_resume, refuse_to_share, words_on_state
 from headrace.checkpoint.inputs import paths_in
+from headrace.checkpoint.journal import Journal
 from headrace.engine.options import Options
 from headrace.engine.plan import Chunk, Failure, Task
 from headrace.engine.reads import MISSING, WRITTEN, ReadEvent
@@ -21,8 +22,7 @@ from headrace.engine.workers.base import as_path, describe
 from headrace.errors import OutputError
 from headrace.filesets.dependencies import ItemReads, OwnReads
 from headrace.filesets.destinations import Places, SameOutput, size_of_output
-from headrace.filesets.journal import Ledger, done_line
-from headrace.filesets.journal_reader import ItemHistory, Record
+from headrace.filesets.history import ItemHistory, Record, done_line
 from headrace.filesets.saving import StagedOutput, is_folder, remove
 from headrace.filesets.stamps import Stamp
 from headrace.storage.local import sync_path
@@ -45,14 +45,17 @@ class _Pending:
 
 
 class Publisher:
-    def __init__(self, places: Places, ledger: Ledger, reads: ItemReads, options: Options) -> None:
+    """Follows each item through a run, moves its outputs from `staging` into place, and tells the journal."""
+
+    def __init__(self, places: Places, journal: Journal, staging: Path, reads: ItemReads, options: Options) -> None:
+        self._staging = staging
         self.done = self.failed = 0
         self.leaves_gaps = False  # Whether the items that it passes over may have changed a function's state.
         self.stateful = False
         self.progress = Trace()  # Of items, where the run's own trace is of tasks.
         self.problem: OutputError | None = None
         self.check: Callable[[], None] = lambda: None  # Raises if the run has lost its claim.
-        self._places, self._ledger, self._reads, self._options = places, ledger, reads, options
+        self._places, self._journal, self._reads, self._options = places, journal, reads, options
         self._fans_out = "piece" in places.template.fields
         self._pending: dict[int, _Pending] = {}
         self._claims: dict[str, int] = {}  # Names that the survey could not foresee, with the items that took them.
@@ -89,7 +92,7 @@ class Publisher:
     def see_state(self, event: CarriesState) -> None:
         words, self.stateful = words_on_state(event), True
         with explaining(self._places.template.text):
-            self._ledger.append([{"stateful": words}], sync=True)
+            self._journal.append([{"stateful": words}], sync=True)
         if self._options.is_shared:
             raise refuse_to_share(words)
         if self.leaves_gaps:
@@ -119,7 +122,7 @@ class Publisher:
             item, *piece = as_path(failure.item)
             entry = {"item": item if isinstance(item, int) else str(item), "piece": piece, "stage": failure.stage}
             entry |= {"error": describe(failure.error), "traceback": "".join(traceback.format_exception(failure.error))}
-            self._ledger.append([{"key": pending.key, "failed": entry}])
+            self._journal.append([{"key": pending.key, "failed": entry}])
 
     def count_from(self, trace: Trace) -> None:
         """For a cluster's driver, whose workers publish. A task's failures are told before its end."""
@@ -144,7 +147,7 @@ class Publisher:
 
     def _meet(self, paths: Iterable[str]) -> None:
         def disown(restored: list[tuple[str, str]]) -> None:
-            self._ledger.append([{"key": key, "begun": [name]} for key, name in restored], sync=True)
+            self._journal.append([{"key": key, "begun": [name]} for key, name in restored], sync=True)
 
         try:
             with explaining(self._places.template.text):
@@ -164,7 +167,7 @@ class Publisher:
             lines.append({"key": pending.key, "begun": list(staged.files)})
         if self._options.durable:
             sync_files([source for _, _, source in moves])
-        self._ledger.append(lines, sync=True)
+        self._journal.append(lines, sync=True)
         folders = {os.path.dirname(places.path(name)) for _, name, _ in moves}
         for folder in list(folders):
             folders.update(_make(folder))
@@ -209,7 +212,7 @@ class Publisher:
     def _record_elsewhere(self, key: str, name: str) -> Record | None:
         """Return an item's record with what a worker has begun that has since died, or is doing the same item now."""
         if name not in (self._others.get(key) or Record()).outputs:
-            self._others = Ledger(self._ledger.folder).history()
+            self._others = ItemHistory.read(self._journal.folder)
         return self._others.get(key)
 
     def _finish(self, indices: Sequence[int]) -> None:
@@ -231,7 +234,7 @@ class Publisher:
             # From now on its outputs are in the way of any other, unless that may overwrite them.
             for name in () if self._options.overwrite else pending.outputs:
                 self._claims.pop(name, None)
-        self._ledger.append(lines)
+        self._journal.append(lines)
         with self._lock:
             self.done += len(lines)
             self.progress.emit(TaskEnded(len(ended)))
@@ -241,7 +244,7 @@ class Publisher:
         with guard.replacing():
             if not guard.is_input(name, ours=True):
                 if pending.record and not pending.record.outputs[name]:
-                    guard.set_aside(pending.key, name, str(self._ledger.staging / os.urandom(8).hex()))
+                    guard.set_aside(pending.key, name, str(self._staging / os.urandom(8).hex()))
                 remove(self._places.path(name))
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from headrace.checkpoint.fingerprints.read_log import ReadLog, UnseenReads, changed_since
 from headrace.engine.reads import WRITTEN, Reads
-from headrace.filesets.journal_reader import ItemHistory, Log, Record
+from headrace.filesets.history import ItemHistory, Log, Record
 from headrace.filesets.name_set import NameSet
 
 Line = dict[str, Any]

@@ -12,8 +12,8 @@ from headrace.checkpoint.fingerprints.digests import CodeIdentity
 from headrace.checkpoint.inputs import paths_among, paths_in, tree_of
 from headrace.engine.items import is_plain
 from headrace.errors import OutputError, UsageError
+from headrace.filesets.history import FOLDER, ItemHistory, Record, is_inside
 from headrace.filesets.input_guard import InputGuard
-from headrace.filesets.journal_reader import FOLDER, ItemHistory, Record, is_inside
 from headrace.filesets.name_set import NameSet, name_hash
 from headrace.filesets.saving import is_folder
 from headrace.filesets.stamps import Stamp, has_same_label, stamp_of

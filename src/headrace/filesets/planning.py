@@ -13,6 +13,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 from headrace.checkpoint.dependencies import note_on_no_resuming, refuse_to_share, starting_over
 from headrace.checkpoint.fingerprints.digests import note_on_unidentified
 from headrace.checkpoint.inputs import paths_in
+from headrace.checkpoint.journal import JobSpec, Journal
 from headrace.engine.items import is_plain
 from headrace.engine.options import Options
 from headrace.engine.parts import WHOLE, numbers_in
@@ -22,9 +23,8 @@ from headrace.errors import OutputError
 from headrace.filesets.dependencies import ItemReads, Staleness
 from headrace.filesets.destinations import Places, is_in_place
 from headrace.filesets.fingerprint import Code
+from headrace.filesets.history import ItemHistory, Log, Record, done_line, open_log
 from headrace.filesets.input_guard import Namesakes
-from headrace.filesets.journal import ItemsJobSpec, Ledger, done_line
-from headrace.filesets.journal_reader import ItemHistory, Log, Record
 from headrace.filesets.name_set import NameSet
 from headrace.filesets.stamps import Stamp, is_same, unidentified_in
 from headrace.storage import revalidation
@@ -51,10 +51,13 @@ class _Look(NamedTuple):
 class ItemSurvey:
     """One look over a job's items. Nothing is written until all of them have passed."""
 
-    def __init__(self, places: Places, ledger: Ledger, code: Code, options: Options, trace: Trace) -> None:
+    def __init__(
+        self, places: Places, journal: Journal, staging: Path, code: Code, options: Options, trace: Trace
+    ) -> None:
+        self._staging, self.order = staging, 0  # This run's log is read after those of lower order.
         self.todo = array.array("q")
         self.reused = self.strays = 0  # The latter are outputs of items that the job no longer has.
-        self._places, self._ledger, self._code, self._options, self._trace = places, ledger, code, options, trace
+        self._places, self._journal, self._code, self._options, self._trace = places, journal, code, options, trace
         self._held: Reads = {}  # What the code names, but for outputs.
         self.held: Reads = {}  # The journal's entries for those.
         self._needed: set[Log] = set()  # The logs that still say something.
@@ -72,9 +75,9 @@ class ItemSurvey:
         return bool(self.reused) and (self._gaps or self.reused == len(self._reused_from))
 
     def take(self, indices: Sequence[int]) -> None:
-        with tempfile.SpooledTemporaryFile(_HELD_BYTES, dir=str(self._ledger.staging)) as self._lines:
+        with tempfile.SpooledTemporaryFile(_HELD_BYTES, dir=str(self._staging)) as self._lines:
             self._take(indices)
-        self.reads.store = self._ledger.append
+        self.reads.store = self._journal.append
 
     def is_all_current(self, history: ItemHistory) -> bool:
         """Return whether every input file, of other parts too, has its outputs as it now is."""
@@ -94,8 +97,9 @@ class ItemSurvey:
         return places.items.files is None or all(self._each(is_current, places.indices()))
 
     def _take(self, indices: Sequence[int]) -> None:
-        places, ledger, options, part = self._places, self._ledger, self._options, self._options.part or WHOLE
-        history = places.history = ledger.history()
+        places, journal, options, part = self._places, self._journal, self._options, self._options.part or WHOLE
+        history = places.history = ItemHistory.read(journal.folder)
+        self.order = history.next_order
         if first := places.leave_out_own_outputs():
             self._trace.note(f"Left out {count(len(places.left_out), 'input')} that this job wrote, such as {first}.")
         items = len(places.keys) + self._see_strays()
@@ -127,15 +131,18 @@ class ItemSurvey:
                 log.path.unlink(missing_ok=True)
         if items:
             parts = part[1] if options.part and unsharded else None
-            ledger.begin(ItemsJobSpec(places.template.rest, self._code.digest, items, parts), durable=options.durable)
+            job = JobSpec({"code": self._code.digest}, items, template=places.template.rest, parts=parts)
+            if journal.job() != job:
+                journal.store_job(job, durable=options.durable)
+            open_log(journal, self._code.digest, self.order, durable=options.durable)
             if self.todo or self._has_news:
                 self._lines.seek(0)
                 for text in iter(functools.partial(self._lines.read, _HELD_BYTES), b""):
-                    ledger.append_encoded(text)
-                ledger.sync()
+                    journal.append_encoded(text)
+                journal.sync()
             if self.todo and self._has_news:  # Some outputs have become this job's own.
                 history.close()
-                places.history = Ledger(ledger.folder).history()
+                places.history = ItemHistory.read(journal.folder)
 
     def _see_strays(self) -> int:
         """Tell of the outputs of items that the job no longer has. Return how many of those items count as done."""

@@ -9,18 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from headrace.checkpoint import writing
-from headrace.checkpoint.destination import OVERWRITE
+from headrace.checkpoint.existing import OVERWRITE
 from headrace.checkpoint.fingerprints.digests import digest, note_on_missing_source
 from headrace.checkpoint.inputs import InputFiles
 from headrace.checkpoint.journal import JobSpec
 from headrace.checkpoint.output import Output
+from headrace.checkpoint.shared_output import output_for
 from headrace.checkpoint.staging import Staging
+from headrace.checkpoint.write_job import WriteJob
+from headrace.checkpoint.writing import Outputs, refuse_overlap
 from headrace.engine.options import Options
 from headrace.engine.reports.progress import showing_progress
 from headrace.engine.reports.report import Report, ReportRecorder
 from headrace.engine.trace import Trace
-from headrace.errors import InputError, OutputError, UsageError
+from headrace.errors import InputError, OutputError
 from headrace.recordings import reading, tasks
 from headrace.recordings.chain import Chain
 from headrace.recordings.edges import has_lines
@@ -50,7 +52,7 @@ def write_all(jobs: Sequence[tuple[Path, Chain]], encoding: Encoding, options: O
     trace = Trace()
     recorder = ReportRecorder(trace)
     targets = [_Target(chain, path, encoding, options, trace) for path, chain in jobs]
-    _check_apart(targets)
+    refuse_overlap([target.output for target in targets])
     inputs = InputFiles(dict.fromkeys(file for target in targets for file in target.chain.files))
     for target in targets:
         target.output.check(inputs)
@@ -90,7 +92,7 @@ class _Target:
         label = digest([self._files, [step.text for step in chain.all_steps()], self.windows.rows])
         self._marking = MarkingSink(self.sink, chain, self.windows, self._aligned, label, options)
         job = JobSpec(identity.fingerprint, len(self.windows), code=identity.code, former=identity.former)
-        self.output = output = Output(self._marking, job, options, trace)
+        self.output = output = output_for(self._marking, job, options, trace)
         self._marking.done = lambda: output.done
 
     def order(self, prefix: str, options: Options, trace: Trace) -> ChainWindows:
@@ -196,26 +198,15 @@ def _run(targets: Sequence[_Target], encoding: Encoding, options: Options, trace
     title = targets[0].path.name if len(targets) == 1 else count(len(targets), "output")
     speed = reading.speed([target.chain for target in targets], [target.windows for target in targets])
     jobs = [(target.path, target.chain.source, target.chain.steps) for target in targets]
-    again = functools.partial(_on_worker, jobs, encoding)
+    on_worker = functools.partial(_on_worker, jobs, encoding)
+    destination = Outputs(list(outputs.values()), work, options, trace, route, on_worker, verify=verify)
     with showing_progress(trace, options.progress, title, work.plan.length, speed):
-        writing.write(work, list(outputs.values()), options, trace, verify, route=route, again=again)
+        WriteJob(destination, options, trace).run()
 
 
 def _step_texts(source: Any) -> list[str]:
     ours = [step.text for step in source.steps] if isinstance(source, Chain) else []
     return ours + [f"spikeinterface:{name}" for name in source.foreign]
-
-
-def _check_apart(targets: Sequence[_Target]) -> None:
-    taken: dict[Path, _Target] = {}
-    for target in targets:
-        path = target.sink.path
-        for name in (*target.sink.names, f"{path.name}.partial"):
-            if (other := taken.setdefault(path.with_name(name), target)) is not target:
-                raise UsageError(f"{other.path} and {target.path} would both write {name}. Name one otherwise.")
-    for target in targets:
-        if outer := next((taken[folder] for folder in target.sink.path.parents if folder in taken), None):
-            raise UsageError(f"{target.path} lies inside the output {outer.path}. Put it beside that one.")
 
 
 def _storage(target: _Target) -> str:

@@ -2,14 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.checkpoint.sink import Counts, Stored
+from headrace.checkpoint.sink import Counts, Sink, Stored
 from headrace.engine.options import Options
 from headrace.recordings import edges, reading, timing
 from headrace.recordings.chain import Chain
@@ -31,12 +31,13 @@ _BATCH_ROWS = 4096
 _NO_ROWS = np.empty((0, 2), np.int64)
 
 
-class MarkingSink:
+class MarkingSink(Sink[OutputBlock]):
     """A recording's sink, which also gets the events and the periods of the samples that it is given."""
 
     def __init__(
         self, sink: AnySink, chain: Chain, windows: Windows, aligned: bool, job: str, options: Options
     ) -> None:
+        super().__init__(sink.path)
         self._sink, self._chain, self._windows, self._aligned, self._job = sink, chain, windows, aligned, job
         self._options = dataclasses.replace(options, progress=False, on_error="raise")
         self._watches = (
@@ -50,8 +51,22 @@ class MarkingSink:
         self._log: MarkLog | None = None
         self.done: Callable[[], Mapping[str, Counts]] = dict  # It returns what the journal has of each task.
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._sink, name)
+    @property
+    def names(self) -> Sequence[str]:
+        return self._sink.names
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self._sink.size
+
+    def stored(self) -> Stored | None:
+        return self._sink.stored()
+
+    def strangers(self) -> list[str]:
+        return self._sink.strangers()
+
+    def holds(self, folder: Path, keys: Collection[str]) -> bool:
+        return self._sink.holds(folder, keys)
 
     def watch(self, span: Span, rows: Rows, space: Workspace) -> None:
         """Mark the changes in a task's sync words. A decimation has done so already, at the full rate."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.checkpoint.dependencies import with_version
-from headrace.checkpoint.destination import is_own_path, refuse_inputs
+from headrace.checkpoint.existing import is_own_path, refuse_inputs
 from headrace.checkpoint.fingerprints.digests import CodeIdentity, digest, note_on_missing_source
 from headrace.checkpoint.inputs import InputFiles, paths_among, sample_of, tree_of
 from headrace.checkpoint.journal import JobSpec

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
-from headrace.checkpoint.sink import Counts, Stored, Worthless
+from headrace.checkpoint.sink import Counts, Sink, Stored, Worthless
 from headrace.datasets.arrow import filled_schema, with_filled_nulls
 from headrace.datasets.logical_plan import RowTypes
 from headrace.errors import UsageError
@@ -36,14 +36,13 @@ def shard_bytes_for(target: Path, asked: int | None) -> int:
     return _SHARD_BYTES if asked is None else asked
 
 
-class RecordSink:
+class RecordSink(Sink[Fragment]):
     """With `{shard}`, `path` is the first file. `in_parallel` calls a function for each number below a count, and
     is told the size of all the rows.
 
     With `packed`, the fragments hold single tokens, and each so many of them become a row.
     """
 
-    size = (0, 0)  # Not known before the functions have run.
     fragments = 0  # How many there are to join.
     types = RowTypes()  # For columns that held only nulls.
     sidecar: RecordSidecar | None = None  # As it was last read or written.
@@ -78,9 +77,6 @@ class RecordSink:
         found = self.sidecar = read_sidecar(self.path)
         # Shards that it does not list are somebody else's.
         return found.stored if found and {*self.names[:-2]} <= {*found.files} else None
-
-    def strangers(self) -> list[str]:
-        return sorted(revalidation.names(self.path))
 
     def holds(self, folder: Path, keys: Collection[str]) -> bool:
         return {*keys} <= {*revalidation.names(folder / _FRAGMENTS)}
@@ -134,9 +130,6 @@ class RecordSink:
         stored = stored._replace(counts={"rows": len(joined.rows)})
         self.sidecar = RecordSidecar(stored, files, skipped, joined.layout() if skipped else None)
         replace_file(self._folder / sidecar_of(self.path).name, self.sidecar.text(), durable=self._durable)
-
-    def close(self) -> None:
-        pass
 
     def _shard_name(self, number: int) -> str:
         return self._name.replace(_SHARD, f"{number:05}")

@@ -10,9 +10,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from headrace.checkpoint import writing
 from headrace.checkpoint.journal import JobSpec
 from headrace.checkpoint.output import Output
+from headrace.checkpoint.shared_output import output_for
+from headrace.checkpoint.write_job import WriteJob
+from headrace.checkpoint.writing import Outputs
 from headrace.datasets.logical_plan import Batch, LogicalPlan, Shape
 from headrace.datasets.open_budget import open_sources
 from headrace.datasets.sections import Grid
@@ -57,7 +59,7 @@ def write(
     stream, sink = writer.stream, writer.sink
     grid = grid_of(stream.logical_plan, tasks)
     identity = WriteIdentity(logical_plan, stream, grid, sink, version, trace)
-    output = Output(sink, identity.job, options, trace)
+    output = output_for(sink, identity.job, options, trace)
     output.check(identity.files, whole_folders=False)
     retries = Retries(stream.logical_plan, grid, sink, output, options)
     retries.reopen_if_rows_recover()
@@ -133,18 +135,20 @@ class _RecordWriter:
             verify()
 
         ours = dataclasses.replace(stream.options_within(max(1, stream.spare)), on_error="raise")
+        options = self._options if self._options.cluster else ours  # A driver hands its options to the workers.
         with contextlib.closing(stream.node), contextlib.closing(fragments.sections):
-            writing.write(
-                fragments.work(),
+            destination = Outputs(
                 [output],
-                self._options if self._options.cluster else ours,  # A driver hands its options to the workers.
+                fragments.work(),
+                options,
                 self._trace,
-                before_joining,
-                again=functools.partial(_on_worker, stream.logical_plan, *self._where, grid),
-                expect=fragments.sections.expect,
+                on_worker=functools.partial(_on_worker, stream.logical_plan, *self._where, grid),
                 in_one_place=stream.logical_plan.sequential(),
                 opened=opened,
+                expecting=fragments.sections.expect,
+                verify=before_joining,
             )
+            WriteJob(destination, options, self._trace).run()
 
     def _in_parallel(self, join: Callable[[int], None], shards: int, size: int) -> None:
         budget, needed = max(1, self.stream.budget - self.stream.before), self._needs(size)
@@ -167,7 +171,7 @@ def _on_worker(
     logical_plan: LogicalPlan, target: Path, shard_bytes: int, grid: Grid, options: Options, trace: Trace
 ) -> None:
     writer = _RecordWriter(logical_plan, target, shard_bytes, options, trace)
-    output = Output(writer.sink, JobSpec({}, grid.length), options, trace)  # It finds the job in the journal.
+    output = output_for(writer.sink, JobSpec({}, grid.length), options, trace)  # It finds the job in the journal.
     output.check(input_files(logical_plan))
     writer.run(output, grid)
 

@@ -13,6 +13,7 @@ import pytest
 
 import headrace as hr
 from headrace.checkpoint import journal, leases, object_staging
+from headrace.checkpoint.progress import read_progress, record_tasks
 from headrace.cli.main import main
 from headrace.storage.objects import s3 as s3_store
 from headrace.storage.objects.paths import locate
@@ -243,11 +244,11 @@ def test_a_claim_is_renewed_and_a_long_journal_is_read_whole(s3, monkeypatch):
         made = claim.path.stat().st_mtime
         log.open({"job": "a"}, durable=False)
         for key, counts in tasks.items():
-            log.record({key: counts})
+            record_tasks(log, {key: counts})
         wait_until(lambda: claim.path.stat().st_mtime > made)
     finally:
         claim.release()
-    assert log.progress({"job": "a"}).done == tasks
+    assert read_progress(log, {"job": "a"}).done == tasks
     assert len(s3.names()) > 1
 
 

@@ -181,6 +181,14 @@ class UnseenReads:
             self._patterns = []
 
 
+def merged_reads(parts: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """Return the reads of several runs as one. What they saw differently will match nothing."""
+    log = ReadLog()
+    for entries in parts:
+        log.load(entries)
+    return log.entries
+
+
 def changed_since(reads: Reads, seconds: float) -> str | None:
     """Return a sentence on what may have changed since a time, for an output that was stored without a log."""
     for key, observed in reads.items():

@@ -4,7 +4,7 @@ import math
 import os
 from pathlib import Path
 
-from headrace.checkpoint.status import unfinished_work
+from headrace.checkpoint.progress import unfinished_work
 from headrace.errors import InputError
 from headrace.recordings.readers import cbin, folders, headerless, openephys, outputs, spikeglx, vendors, zarr_store
 from headrace.recordings.readers.candidate import (

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from numpy.typing import NDArray
 
-from headrace.checkpoint.sink import Stored
+from headrace.checkpoint.sink import Sink, Stored
 from headrace.recordings.events import FoundEvents
 from headrace.recordings.sidecar import (
     FOLDER_EVENTS,
@@ -45,7 +45,7 @@ class OutputBlock:
     space: Workspace  # Where they lie.
 
 
-class RecordingSink:
+class RecordingSink(Sink[OutputBlock]):
     """An output format. Its job sets the final `metadata`, `provenance` and `events` before `commit`."""
 
     format: ClassVar[str]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from headrace.checkpoint.sink import Fingerprint, Sink, Stored
 from headrace.checkpoint.staging import SUFFIX
@@ -13,7 +14,7 @@ from headrace.storage.objects.urls import is_object
 OVERWRITE = "overwrite=True (--overwrite)"
 
 
-def refuse_inputs(sink: Sink, staging: Path, inputs: Iterable[Path], *, whole_folders: bool = True) -> None:
+def refuse_inputs(sink: Sink[Any], staging: Path, inputs: Iterable[Path], *, whole_folders: bool = True) -> None:
     """Raise if the output would replace an input, under any name. Each input and each output is looked at once.
 
     With `whole_folders`, an input that is a folder may not hold the output either.
@@ -32,19 +33,19 @@ def refuse_inputs(sink: Sink, staging: Path, inputs: Iterable[Path], *, whole_fo
         raise OutputError(f"{path} is in use as a folder. Name an output in it, such as {path / 'clean'}.")
 
 
-def is_own_path(sink: Sink, real_path: Callable[[str], str], path: str) -> bool:
+def is_own_path(sink: Sink[Any], real_path: Callable[[str], str], path: str) -> bool:
     """Return whether a path leads to the output, to one of its companions, or into its staging folder."""
     if is_object(sink.path):
         return False
     real, folder = real_path(path), os.path.join(sink.path.parent, "")
     if not real.startswith(folder):
         return False
-    name, has_name = real[len(folder) :].partition(os.sep)[0], getattr(sink, "has_name", None)
-    return name == sink.path.name + SUFFIX or bool(has_name(name) if has_name else name in sink.names)
+    name = real[len(folder) :].partition(os.sep)[0]
+    return name == sink.path.name + SUFFIX or sink.has_name(name)
 
 
 def finished_there(
-    sink: Sink, differences: Callable[[Fingerprint], str], *, overwrite: bool, replacing: bool
+    sink: Sink[Any], differences: Callable[[Fingerprint], str], *, overwrite: bool, replacing: bool
 ) -> Stored | None:
     """Return the job's finished output, or None where the job may be written.
 

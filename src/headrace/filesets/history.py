@@ -1,4 +1,10 @@
-"""Reads the logs of `write_each`'s journal. It holds an index of their lines, and reads a record on demand."""
+"""The journal's lines about the items of a `write_each`, and what they add up to over all attempts.
+
+The journal is in `ROOT/.headrace/TEMPLATE/`. An item's key is its output's name. A line says that the item has `begun`
+to put some names in place, is `done`, or has `failed`. "Begun" is safe on disk before any name is touched. So an output
+is always known to be ours, and never counts as finished while it may be another version's. Other lines hold what the
+user's code has read: see `dependencies.py`. There may be millions of lines, so only an index of them is held.
+"""
 
 import array
 import bisect
@@ -15,6 +21,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.checkpoint.fingerprints.digests import digest
+from headrace.checkpoint.journal import ITEM_LOGS, Journal, attempt_in
 from headrace.filesets.name_set import NameSet, name_hash
 from headrace.storage import revalidation
 from headrace.storage.documents import COUNT, PATH, decoded, is_intact
@@ -99,6 +107,18 @@ class ItemHistory:
         order = np.argsort(self._keys, kind="stable")
         self._order, self._hashes = order.data, self._keys[order].data  # Views, which index faster than arrays.
 
+    @classmethod
+    def read(cls, folder: Path) -> "ItemHistory":
+        """Return what all attempts so far have recorded in the journal in a folder."""
+        attempts = (attempt_in(path, next(lines_of(path), b"")) for path in Journal(folder, ITEM_LOGS).logs())
+        ordered = sorted(filter(None, attempts), key=lambda it: (it.order, it.path))
+        return cls([Log(it.path, it.order, it.fingerprint.get("code", ""), it.trusted, it.watched) for it in ordered])
+
+    @property
+    def next_order(self) -> int:
+        """The order of a log that is to be read after all of these."""
+        return self.logs[-1].order + 1 if self.logs else 0
+
     def __bool__(self) -> bool:
         return bool(len(self._hashes))
 
@@ -150,6 +170,42 @@ class ItemHistory:
                     raise
                 return b""
         return bytes(line)
+
+
+def journal_of(root: str, template: str) -> Journal:
+    return Journal(Path(root, FOLDER, digest(template)[:12]), ITEM_LOGS)
+
+
+def journals_in(root: Path) -> list[Journal]:
+    return [Journal(path.parent, ITEM_LOGS) for path in sorted(root.glob(f"{FOLDER}/*/job.json"))]
+
+
+def open_log(journal: Journal, code: str, order: int, *, durable: bool) -> None:
+    """Prepare an attempt's log. A run with nothing to do leaves none."""
+    journal.open({"code": code}, durable=durable, order=order, folders=[journal.folder, *journal.folder.parents[:3]])
+
+
+def close_log(journal: Journal) -> None:
+    """Mark an attempt's log as complete, so that it is trusted after a restart even if it was never synced."""
+    try:
+        journal.append([{"closed": True}] * journal.has_log, sync=True)
+    finally:
+        journal.close()
+
+
+def done_line(
+    key: str,
+    outputs: Mapping[str, int],
+    stamp: list[Any] | None,
+    number: int,
+    folder: str | None,
+    reads: Mapping[str, str],
+    rests_on: int,
+) -> dict[str, Any]:
+    """Return the line that marks an item as finished. `Record` says what its fields are."""
+    optional = {"folder": folder, "reads": reads, "rests_on": rests_on}
+    line = {"key": key, "done": outputs, "stamp": stamp, "number": number}
+    return line | {name: value for name, value in optional.items() if value}
 
 
 def _index(log: Log, number: int, places: "array.array[int]") -> None:
