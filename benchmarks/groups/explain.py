@@ -15,7 +15,7 @@ import psutil
 from benchmarks.machine import on_cpus
 from benchmarks.rows import Figure, Group, Skip, seconds_of
 from benchmarks.workloads.corpus import CORPUS, command_for, observe, predictions_figure
-from headrace.diagnostics.ranking import judge
+from headrace.diagnostics.diagnosis import diagnose
 
 group = Group("Explain")
 EXPLAIN = [sys.executable, "-m", "headrace", "explain"]
@@ -94,7 +94,7 @@ def score(folder, bench):
     with at_the_corpus(bench):
         for script in scripts(bench, folder):
             try:
-                causes[script.stem] = judge(observe(script)).verdict.cause
+                causes[script.stem] = diagnose(observe(script)).verdict.cause
             except Skip as reason:
                 left_out.append(f"{script.stem} was left out: {reason}")
     wrong = [f"`{name}` ({cause})" for name, cause in causes.items() if not name.startswith(f"{cause}-")]
@@ -120,7 +120,7 @@ def advice(bench):
             script = CORPUS / "first" / advised.name
             runs = {each: functools.partial(timed, *command_for(each)) for each in (script, advised)}
             before, after = map(statistics.median, bench.interleave(runs, 2).values())
-            gains[f"`{script.stem.partition('-')[0]}`"] = judge(observe(script)).verdict.speedup or 1, before / after
+            gains[f"`{script.stem.partition('-')[0]}`"] = diagnose(observe(script)).verdict.speedup or 1, before / after
     return predictions_figure(gains)
 
 

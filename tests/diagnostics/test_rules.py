@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.diagnostics import reporting
+from headrace.diagnostics.diagnosis import diagnose
 from headrace.diagnostics.history import Cell, Frame, History, MountPoint, Process, Thread
 from headrace.diagnostics.launch import CommandRun
 from headrace.diagnostics.page import to_page
-from headrace.diagnostics.ranking import judge
 
 MINE = Frame("/home/ada/job.py", 12, "work")
 
@@ -64,7 +64,7 @@ class Built:
 
     @property
     def verdict(self):
-        return judge(self.history).verdict
+        return diagnose(self.history).verdict
 
 
 @pytest.mark.parametrize("cpus", [2, 8, 64])
@@ -110,18 +110,18 @@ def test_a_straggler_is_predicted_to_gain_what_even_shares_would(cpus):
     run = Built(cpus).workers(1, cpu=1).workers(cpus - 1, during=(0, 3), cpu=1)
     for thread in range(3, cpus + 2):
         run.does(thread, NO_TASK, during=(3, 10))
-    judgement = judge(run.history)
-    assert [(round(phase.stop), phase.verdict.cause) for phase in judgement.phases] == [
+    diagnosis = diagnose(run.history)
+    assert [(round(phase.stop), phase.verdict.cause) for phase in diagnosis.phases] == [
         (3, "compute"),
         (10, "straggler"),
     ]
-    assert judgement.verdict.cause == "straggler"
-    assert judgement.verdict.speedup == pytest.approx(10 / (3 + 7 / cpus), rel=0.01)
+    assert diagnosis.verdict.cause == "straggler"
+    assert diagnosis.verdict.speedup == pytest.approx(10 / (3 + 7 / cpus), rel=0.01)
 
 
 def test_threads_that_share_the_gil_on_a_busy_machine_are_no_stragglers():
     run = Built(2).workers(4, process=1, wait="gil", cpu=0.1, queued=0.25)
-    assert [finding.verdict.cause for finding in judge(run.history).findings] == ["gil"]
+    assert [finding.verdict.cause for finding in diagnose(run.history).findings] == ["gil"]
 
 
 def test_a_worker_that_is_late_because_of_a_lock_is_no_straggler():
@@ -178,11 +178,11 @@ def test_any_observations_give_a_report(cpus, threads):
     run = Built(cpus)
     for index, (stack, wait, during, joins, amounts) in enumerate(threads):
         run.does(run.thread(1 if joins and index else None), stack, wait, during, **amounts)
-    judgement, watched = judge(run.history), CommandRun("job", run.history, 0, False)
-    assert all(0 <= share <= 1 and (verdict.speedup or 1) >= 1 for verdict, share in judgement.findings)
-    assert judgement.phases[-1].stop == pytest.approx(10)
-    assert judgement.verdict.cause in reporting.to_text(watched, judgement)
-    assert to_page(watched, judgement).verdict.cause == reporting.to_json(watched, judgement)["verdict"]["cause"]
+    diagnosis, watched = diagnose(run.history), CommandRun("job", run.history, 0, False)
+    assert all(0 <= share <= 1 and (verdict.speedup or 1) >= 1 for verdict, share in diagnosis.findings)
+    assert diagnosis.phases[-1].stop == pytest.approx(10)
+    assert diagnosis.verdict.cause in reporting.to_text(watched, diagnosis)
+    assert to_page(watched, diagnosis).verdict.cause == reporting.to_json(watched, diagnosis)["verdict"]["cause"]
 
 
 def typed(code):

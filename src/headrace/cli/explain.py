@@ -57,19 +57,19 @@ def run(given: argparse.Namespace) -> int:
     import json
 
     from headrace.diagnostics import reporting
-    from headrace.diagnostics.ranking import judge
+    from headrace.diagnostics.diagnosis import diagnose
     from headrace.engine.pages.saving import save
 
-    judgement = judge(watched.history)
+    diagnosis = diagnose(watched.history)
     try:
         if given.json:
-            save(given.json, json.dumps(reporting.to_json(watched, judgement), indent=2).encode() + b"\n")
+            save(given.json, json.dumps(reporting.to_json(watched, diagnosis), indent=2).encode() + b"\n")
         if given.html or given.trace:
             from headrace.diagnostics.page import to_page
             from headrace.engine.pages.html import save_html
             from headrace.engine.pages.perfetto import save_trace
 
-            page = to_page(watched, judgement)
+            page = to_page(watched, diagnosis)
             for name, write in ((given.html, save_html), (given.trace, save_trace)):
                 if name:
                     write(page, name)
@@ -77,7 +77,7 @@ def run(given: argparse.Namespace) -> int:
         # Standard output is the command's. The terminal may have gone, as after a hang-up.
         with contextlib.suppress(OSError):
             if sys.stderr:
-                print(reporting.to_text(watched, judgement), file=sys.stderr, flush=True)
+                print(reporting.to_text(watched, diagnosis), file=sys.stderr, flush=True)
     return watched.exit_code
 
 

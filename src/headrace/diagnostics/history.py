@@ -30,6 +30,9 @@ class MountPoint(NamedTuple):
     kind: str
     example: str
 
+    def __str__(self) -> str:
+        return f"{self.kind} (mounted at {self.mount}, such as {self.example})"
+
 
 @dataclass(slots=True)
 class Counters:

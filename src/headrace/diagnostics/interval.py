@@ -9,8 +9,9 @@ from functools import cached_property
 from typing import TypeVar
 
 from headrace.diagnostics.activities import StackClassifier, library_path
-from headrace.diagnostics.history import Cell, Frame, History, TimeSlice
+from headrace.diagnostics.history import Cell, Frame, History, MountPoint, TimeSlice
 from headrace.diagnostics.time_accounting import HELD_UP, RUNNING, Account, ThreadActivity
+from headrace.engine.causes.symptoms import CpuUse
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -127,6 +128,10 @@ class Interval:
         return min(self.history.cpus, len(self.affinity))
 
     @property
+    def use(self) -> CpuUse:
+        return CpuUse(self.busy, self.cpus)
+
+    @property
     def saturated(self) -> bool:
         return self.demand >= 0.8 * self.cpus
 
@@ -153,14 +158,11 @@ class Interval:
         threads = self.history.threads
         return [number for number in self.totals if threads[number].process == threads[thread].process]
 
-    def file_system(self, *states: str) -> tuple[str, str]:
-        """The type of the one most waited for, and a phrase for it. Both are empty where it is not known."""
+    def file_system(self, *states: str) -> MountPoint | None:
+        """Return the file system that was most waited for in these states, if that is known."""
         mounts = sums((item.mount, seconds) for item, seconds in self._select(states, None) if item.mount)
         mounts = mounts or sums((cell.mapped, cell.system) for cell in self.totals.values() if cell.mapped)
-        if not mounts:
-            return "", ""
-        place = self.history.places[largest(mounts)]
-        return place.kind, f" on {place.kind} (mounted at {place.mount}, such as {place.example})"
+        return self.history.places[largest(mounts)] if mounts else None
 
     def where(self, *states: str, threads: Container[int] | None = None) -> str | None:
         """The user's line under which most of that time was spent, then the library's."""

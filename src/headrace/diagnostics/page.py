@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from headrace.diagnostics import reporting
+from headrace.diagnostics.diagnosis import Diagnosis
 from headrace.diagnostics.history import History, TimeSlice
 from headrace.diagnostics.interval import label, largest, sums
 from headrace.diagnostics.launch import CommandRun
-from headrace.diagnostics.ranking import Judgement
 from headrace.diagnostics.time_accounting import HELD_UP, RUNNING, ThreadActivity
-from headrace.engine.pages.model import Lane, Page, Series, TimeSpan
+from headrace.engine.pages.model import Lane, Page, PhaseVerdict, Series, TimeSpan
 
 _LANES = 200
 _SHOWN_AS = (
@@ -21,28 +21,28 @@ _SHOWN_AS = (
 )
 
 
-def to_page(run: CommandRun, judgement: Judgement) -> Page:
+def to_page(run: CommandRun, diagnosis: Diagnosis) -> Page:
     history = run.history
     edges = [0.0, *itertools.accumulate(piece.seconds for piece in history.slices)]
-    lanes, left_out = _lanes(history, judgement, edges)
-    notes = [*reporting.stall_notes(history, judgement), *reporting.notes(run)]
+    lanes, left_out = _lanes(history, diagnosis, edges)
+    notes = [*reporting.stall_notes(history, diagnosis), *reporting.notes(run)]
     return Page(
         title=run.title,
         seconds=history.seconds,
-        verdict=judgement.verdict,
-        facts=reporting.facts(run, judgement),
-        findings=judgement.findings,
-        phases=judgement.phases,
+        verdict=diagnosis.verdict,
+        facts=reporting.facts(run, diagnosis),
+        findings=diagnosis.findings,
+        phases=[PhaseVerdict(phase.start, phase.stop, phase.verdict) for phase in diagnosis.phases],
         lanes=lanes,
         series=_series(history, edges),
-        stacks=_stacks(history, judgement),
+        stacks=_stacks(history, diagnosis),
         notes=notes + ([f"The timeline leaves out the {left_out:,} least busy threads."] if left_out else []),
     )
 
 
-def _lanes(history: History, judgement: Judgement, edges: list[float]) -> tuple[list[Lane], int]:
+def _lanes(history: History, diagnosis: Diagnosis, edges: list[float]) -> tuple[list[Lane], int]:
     spans = defaultdict(list)
-    for index, (piece, account) in enumerate(zip(history.slices, judgement.accounts, strict=True)):
+    for index, (piece, account) in enumerate(zip(history.slices, diagnosis.accounts, strict=True)):
         items: defaultdict[int, dict[ThreadActivity, float]] = defaultdict(dict)
         for item, seconds in account.items():
             items[item.thread][item] = seconds
@@ -59,7 +59,7 @@ def _lanes(history: History, judgement: Judgement, edges: list[float]) -> tuple[
                 shown = {state: share for state, share in mix.items() if share >= 0.02}
                 detail = label(stack[0]) if stack else ""
                 spans[thread].append(TimeSpan(edges[index], edges[index + 1], largest(mix), detail, shown))
-    busiest = sorted(spans, key=lambda thread: -judgement.whole.totals[thread].cpu)[:_LANES]
+    busiest = sorted(spans, key=lambda thread: -diagnosis.whole.totals[thread].cpu)[:_LANES]
     lanes = []
     for number in sorted(busiest, key=lambda number: (history.threads[number].process, number)):
         record = history.threads[number]
@@ -86,7 +86,7 @@ def _series(history: History, edges: list[float]) -> list[Series]:
     ]
 
 
-def _stacks(history: History, judgement: Judgement) -> dict[tuple[str, ...], float]:
+def _stacks(history: History, diagnosis: Diagnosis) -> dict[tuple[str, ...], float]:
     """Without the threads that only wait for others, which would drown the rest."""
     shown = (*RUNNING, *HELD_UP, "lock", "sleep", "napping", "network", "child")
 
@@ -95,5 +95,5 @@ def _stacks(history: History, judgement: Judgement) -> dict[tuple[str, ...], flo
         stack = [label(frame, line=False) for frame in reversed(history.stacks[item.stack])] or ["[no Python stack]"]
         return (process.name, *stack, *([] if item.state in RUNNING else [f"[{item.state}]"]))
 
-    items = judgement.whole.items.items()
+    items = diagnosis.whole.items.items()
     return dict(sums((frames(item), seconds) for item, seconds in items if item.state in shown and seconds > 1e-3))

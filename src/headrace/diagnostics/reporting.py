@@ -1,4 +1,4 @@
-"""Writes a judgement as text for people, and as JSON for programs."""
+"""Writes a diagnosis as text for people, and as JSON for programs."""
 
 import dataclasses
 import shutil
@@ -6,11 +6,11 @@ import signal
 import textwrap
 from typing import Any
 
+from headrace.diagnostics.diagnosis import SHORTEST_SECONDS, Diagnosis
 from headrace.diagnostics.history import FOLDED, History
 from headrace.diagnostics.interval import label
 from headrace.diagnostics.launch import CommandRun
-from headrace.diagnostics.ranking import SHORTEST, Judgement
-from headrace.engine.pages.model import Verdict
+from headrace.engine.causes.verdict import Cause, Verdict
 from headrace.engine.pages.saving import visible
 from headrace.units import count, format_seconds, format_size
 
@@ -26,12 +26,12 @@ def outcome(run: CommandRun) -> str:
     return f"ended by signal {-run.status} ({signal.strsignal(-run.status)})"
 
 
-def facts(run: CommandRun, judgement: Judgement) -> dict[str, str]:
+def facts(run: CommandRun, diagnosis: Diagnosis) -> dict[str, str]:
     history = run.history
     return {
         "Time": format_seconds(history.seconds),
-        "CPUs": f"{judgement.whole.busy:.1f} of {count(history.cpus, 'CPU')} busy",
-        "Processes": count(1 + judgement.whole.births, "process"),
+        "CPUs": f"{diagnosis.whole.busy:.1f} of {count(history.cpus, 'CPU')} busy",
+        "Processes": count(1 + diagnosis.whole.births, "process"),
         "Peak memory": format_size(_peak_memory(history)),
         "End": outcome(run),
     }
@@ -39,7 +39,7 @@ def facts(run: CommandRun, judgement: Judgement) -> dict[str, str]:
 
 def notes(run: CommandRun) -> list[str]:
     processes = run.history.processes.values()
-    if run.history.seconds < SHORTEST or any(process.probed for process in processes):
+    if run.history.seconds < SHORTEST_SECONDS or any(process.probed for process in processes):
         return []
     if any(process.python for process in processes):
         return [
@@ -64,8 +64,8 @@ def last_stacks(history: History) -> list[dict[str, Any]]:
     ]
 
 
-def stall_notes(history: History, judgement: Judgement) -> list[str]:
-    if all(finding.verdict.cause != "stall" for finding in judgement.findings):
+def stall_notes(history: History, diagnosis: Diagnosis) -> list[str]:
+    if all(finding.verdict.cause != Cause.STALL for finding in diagnosis.findings):
         return []
     owners: dict[tuple[str, ...], list[str]] = {}
     for each in last_stacks(history):
@@ -82,7 +82,7 @@ def stall_notes(history: History, judgement: Judgement) -> list[str]:
     ]
 
 
-def to_json(run: CommandRun, judgement: Judgement) -> dict[str, Any]:
+def to_json(run: CommandRun, diagnosis: Diagnosis) -> dict[str, Any]:
     history = run.history
     return {
         "schema": SCHEMA,
@@ -91,42 +91,42 @@ def to_json(run: CommandRun, judgement: Judgement) -> dict[str, Any]:
         "timed_out": run.timed_out,
         "seconds": round(history.seconds, 3),
         "cpus": history.cpus,
-        "busy_cpus": round(judgement.whole.busy, 2),
-        "processes": 1 + judgement.whole.births,
+        "busy_cpus": round(diagnosis.whole.busy, 2),
+        "processes": 1 + diagnosis.whole.births,
         "peak_memory": _peak_memory(history),
-        "verdict": dataclasses.asdict(judgement.verdict),
-        "findings": [dataclasses.asdict(v) | {"share": round(share or 0, 3)} for v, share in judgement.findings],
+        "verdict": dataclasses.asdict(diagnosis.verdict),
+        "findings": [dataclasses.asdict(v) | {"share": round(share or 0, 3)} for v, share in diagnosis.findings],
         "phases": [
-            {"start": round(start, 2), "stop": round(stop, 2), "verdict": dataclasses.asdict(verdict)}
-            for start, stop, verdict in judgement.phases
+            {"start": round(phase.start, 2), "stop": round(phase.stop, 2), "verdict": dataclasses.asdict(phase.verdict)}
+            for phase in diagnosis.phases
         ],
         "stacks": last_stacks(history),
         "notes": notes(run),
     }
 
 
-def to_text(run: CommandRun, judgement: Judgement) -> str:
+def to_text(run: CommandRun, diagnosis: Diagnosis) -> str:
     width = min(max(shutil.get_terminal_size().columns, 60), 120)
 
     def paragraph(text: str, indent: str = "  ") -> str:
         options = {"initial_indent": indent, "subsequent_indent": indent}
         return textwrap.fill(_one_line(text), width, break_long_words=False, break_on_hyphens=False, **options)  # type: ignore[arg-type]
 
-    verdict = judgement.verdict
-    lines = ["", _one_line(f"headrace explain: {run.title}: {', '.join(facts(run, judgement).values())}"), ""]
+    verdict = diagnosis.verdict
+    lines = ["", _one_line(f"headrace explain: {run.title}: {', '.join(facts(run, diagnosis).values())}"), ""]
     lines += [f"Verdict: {_heading(verdict)}", paragraph(verdict.evidence), paragraph(verdict.advice)]
     if verdict.gains:
         lines.append(f"  Predicted speed-up: {verdict.speedup:.1f}x")
-    if len(judgement.findings) > 1:
+    if len(diagnosis.findings) > 1:
         lines += ["", "Also:"]
-        for other, share in judgement.findings[1:4]:
+        for other, share in diagnosis.findings[1:4]:
             gain = f" Predicted speed-up: {other.speedup:.1f}x." if other.gains else ""
             lines.append(f"  {_heading(other)} ({share or 0:.0%} of the run)")
             lines.append(paragraph(f"{other.evidence} {other.advice}{gain}", "    "))
-    if len(judgement.phases) > 1:
+    if len(diagnosis.phases) > 1:
         lines += ["", "Phases:"]
-        lines += [f"  {start:6.1f} to {stop:6.1f} s  {_heading(each)}" for start, stop, each in judgement.phases]
-    for note in [*stall_notes(run.history, judgement), *(paragraph(note, "") for note in notes(run))]:
+        lines += [f"  {each.start:6.1f} to {each.stop:6.1f} s  {_heading(each.verdict)}" for each in diagnosis.phases]
+    for note in [*stall_notes(run.history, diagnosis), *(paragraph(note, "") for note in notes(run))]:
         lines += ["", note]
     return "\n".join(lines)
 

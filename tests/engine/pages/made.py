@@ -1,6 +1,8 @@
 """Pages whose every figure is known."""
 
-from headrace.engine.pages.model import Finding, Lane, Page, PageTable, Phase, Series, TimeSpan, Verdict
+from headrace.engine.causes.ranking import RankedVerdict
+from headrace.engine.causes.verdict import Verdict
+from headrace.engine.pages.model import Lane, Page, PageTable, PhaseVerdict, Series, TimeSpan
 
 HOSTILE = [
     "</script><script>window.hacked = 1</script>",
@@ -22,8 +24,8 @@ def ordinary():
         10,
         serial,
         facts={"Time": "10 s", "CPUs": "4"},
-        findings=[Finding(serial, 0.8), Finding(startup, 0.2)],
-        phases=[Phase(0, 2, startup), Phase(2, 10, serial)],
+        findings=[RankedVerdict(serial, 0.8), RankedVerdict(startup, 0.2)],
+        phases=[PhaseVerdict(0, 2, startup), PhaseVerdict(2, 10, serial)],
         lanes=[
             Lane("process 7", "main", [TimeSpan(0, 2, "storage", "import torch"), TimeSpan(2, 10, "busy", "parse")]),
             Lane("process 8", "half", [half]),
@@ -47,8 +49,8 @@ def named(name):
         2,
         verdict,
         facts={name: name},
-        findings=[Finding(Verdict(name, name, name, name, 2))],
-        phases=[Phase(0, 1, verdict), Phase(1, 2, verdict)],
+        findings=[RankedVerdict(Verdict(name, name, name, name, 2))],
+        phases=[PhaseVerdict(0, 1, verdict), PhaseVerdict(1, 2, verdict)],
         lanes=[Lane(name, name, [TimeSpan(0, 2, name, name)])],
         series=[Series(name, name, "count", [(0, 1)])],
         stacks={(name,): 2},

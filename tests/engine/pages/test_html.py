@@ -9,8 +9,9 @@ import pytest
 from PIL import Image
 
 import headrace as hr
+from headrace.engine.causes.verdict import Verdict
 from headrace.engine.pages.html import save_html
-from headrace.engine.pages.model import Lane, Page, Series, TimeSpan, Verdict
+from headrace.engine.pages.model import Lane, Page, Series, TimeSpan
 from headrace.engine.pages.perfetto import render_trace
 from tests.engine.pages.browser import CHROMIUM, browser
 from tests.engine.pages.made import HOSTILE, named, ordinary

@@ -1,36 +1,20 @@
-"""One rule for each cause. A rule reads a Stretch's measurements, and gives a Finding or None."""
+"""The rules that find symptoms in a watched command. This is `explain`'s source of evidence for the shared ranking.
+
+A rule reads the measurements of one `Interval`, and returns a `Finding` or None. It passes its figures to a function in
+`engine/causes/symptoms.py`, which words them. That file's order decides between rules, so the order here means nothing.
+"""
 
 from collections.abc import Callable
 
 from headrace.diagnostics.interval import Interval
 from headrace.diagnostics.rules import contention, cpus, data, overheads, waits
-from headrace.diagnostics.rules.finding import RuleFinding
+from headrace.engine.causes.ranking import Finding
 
-# The most specific first: of those that are decisive, the first is the verdict.
-RULES: list[tuple[str, Callable[[Interval], RuleFinding | None]]] = [
-    ("stall", waits.stall),
-    ("startup", overheads.startup),
-    ("cpu_limit", cpus.quota),
-    ("cpu_limit", cpus.pinned),
-    ("busy_wait", waits.spinning),
-    ("lock", contention.lock),
-    ("gc", overheads.garbage),
-    ("memory", overheads.pressure),
-    ("mmap_io", data.mapped_files),
-    ("storage", data.storage),
-    ("consumer", contention.consumer),
-    ("per_record", data.row_by_row),
-    ("serialization", data.serialization),
-    ("per_record", data.tiny_calls),
-    ("gil", contention.gil),
-    ("oversubscribed", cpus.oversubscribed),
-    ("memory", overheads.churn),
-    ("busy_wait", waits.napping),
-    ("lock", contention.lock_backlog),
-    ("gil", contention.gil_backlog),
-    ("straggler", contention.straggler),
-    ("waiting", waits.waiting),
-    ("waiting", waits.other_program),
-    ("serial", cpus.serial),
-    ("compute", cpus.compute),
+RULES: list[Callable[[Interval], Finding | None]] = [
+    *(contention.consumer, contention.gil, contention.gil_backlog, contention.lock, contention.lock_backlog),
+    contention.straggler,
+    *(cpus.compute, cpus.oversubscribed, cpus.pinned, cpus.quota, cpus.serial),
+    *(data.mapped_files, data.row_by_row, data.serialization, data.storage, data.tiny_calls),
+    *(overheads.churn, overheads.garbage, overheads.pressure, overheads.startup),
+    *(waits.napping, waits.other_program, waits.spinning, waits.stall, waits.waiting),
 ]

@@ -1,19 +1,19 @@
 """Rules about threads that wait for each other."""
 
 import statistics
+from collections.abc import Callable
 
 from headrace.diagnostics.history import FOLDED
 from headrace.diagnostics.interval import Interval, largest, sums
-from headrace.diagnostics.rules.finding import RuleFinding, percent, without
 from headrace.diagnostics.time_accounting import HELD_UP, RUNNING
-from headrace.units import count, format_seconds
+from headrace.engine.causes import symptoms
+from headrace.engine.causes.ranking import Finding, speedup_from_saving
+from headrace.engine.causes.symptoms import Symptom
 
 _OWN_WORK = (*RUNNING, *HELD_UP, "sleep", "network")
-_FOR_GIL = 'Use processes (ProcessPoolExecutor, or executor="process"), or code that releases the GIL.'
-_FOR_LOCK = "Do the slow part outside the lock, or give each worker its own file or state and merge them afterwards."
 
 
-def gil(run: Interval) -> RuleFinding | None:
+def gil(run: Interval) -> Finding | None:
     waited = run.by_thread("gil")
     if run.saturated or not waited:
         return None
@@ -24,38 +24,30 @@ def gil(run: Interval) -> RuleFinding | None:
     if len(sharing) < 2 and FOLDED not in sharing:
         return None
     chief = [thread for thread in sharing if waited[thread] > 0.25 * max(waited.values())]
-    many = "Many" if FOLDED in sharing else max(len(chief), 2)
+    many = None if FOLDED in sharing else max(len(chief), 2)
     wanted = run.demand + sum(waited.values()) / run.seconds
-    return RuleFinding(
-        share,
-        share > 0.45,
-        run.where(*RUNNING, threads=sharing),
-        f"{many} threads took turns at the GIL: {wanted:.1f} wanted to run, and {run.busy:.1f} of "
-        f"{count(run.cpus, 'CPU')} were busy.",
-        _FOR_GIL,
-        min(wanted, run.cpus) / max(run.demand, 1),
-    )
+    symptom, gain = symptoms.gil_contention(run.use, many, runnable=wanted), min(wanted, run.cpus) / max(run.demand, 1)
+    return Finding(symptom, run.where(*RUNNING, threads=sharing), share, share > 0.45, gain)
 
 
-def gil_backlog(run: Interval) -> RuleFinding | None:
-    return _backlog(run, "gil", "the GIL", _FOR_GIL)
+def gil_backlog(run: Interval) -> Finding | None:
+    return _backlog(run, "gil", symptoms.late_for_gil)
 
 
-def lock_backlog(run: Interval) -> RuleFinding | None:
-    return _backlog(run, "lock", "a lock", _FOR_LOCK)
+def lock_backlog(run: Interval) -> Finding | None:
+    return _backlog(run, "lock", symptoms.late_for_lock)
 
 
-def _backlog(run: Interval, state: str, what: str, advice: str) -> RuleFinding | None:
+def _backlog(run: Interval, state: str, symptom: Callable[[float], Symptom]) -> Finding | None:
     """A worker that looks like a straggler, but is late only because the others had their turns first."""
     if not run.workers or (lost := run.time_before(state, run.workers[0])) < 0.6 * run.seconds:
         return None
     if not (late := straggler(run)):
         return None
-    evidence = f"The last worker ran alone, having waited {format_seconds(lost)} for {what} while the others had it."
-    return late._replace(evidence=evidence, advice=advice)
+    return late._replace(symptom=symptom(lost))
 
 
-def lock(run: Interval) -> RuleFinding | None:
+def lock(run: Interval) -> Finding | None:
     waited = run.by_thread("lock")
     waiters = [thread for thread, seconds in waited.items() if seconds > 0.05 * max(waited.values())]
     if not waiters or waiters == [run.main]:
@@ -68,19 +60,12 @@ def lock(run: Interval) -> RuleFinding | None:
     # The holder is a thread that waits at other times, or works beside those that do.
     working = max(run.time(*_OWN_WORK, threads=set(waiters + run.workers) - {run.main}) / run.seconds, 1)
     share = min(queue / working + handing, 1)
-    return RuleFinding(
-        share,
-        share > 0.45,
-        run.where("lock"),
-        f"On average {queue:.1f} workers stood waiting for a lock, {format_seconds(sum(waited.values()))} in all, "
-        f"while {run.busy:.1f} of {count(run.cpus, 'CPU')} were busy."
-        + (f" Taking and releasing it was {percent(handing)} of the running time." if handing > 0.25 else ""),
-        _FOR_LOCK,
-        max(min(1 + queue / working, run.cpus / max(run.busy, 1e-3)), without(handing, 0.9)),
-    )
+    symptom = symptoms.lock_contention(run.use, queue, sum(waited.values()), handing)
+    gain = max(min(1 + queue / working, run.cpus / max(run.busy, 1e-3)), speedup_from_saving(handing, 0.9))
+    return Finding(symptom, run.where("lock"), share, share > 0.45, gain)
 
 
-def straggler(run: Interval) -> RuleFinding | None:
+def straggler(run: Interval) -> Finding | None:
     # While the main thread only waits for them, workers are busy even when they sleep or wait for the network.
     supervised = run.demand < 0.5 and run.time("idle", threads=[run.main]) > 0.7 * run.seconds
     states = _OWN_WORK if supervised else RUNNING
@@ -110,15 +95,8 @@ def straggler(run: Interval) -> RuleFinding | None:
         # Rounds that each end with one worker left, unlike tasks that are handed out one at a time.
         if busy[last] < 3 * typical and _overlap(run, {last, *peers}) < 0.12:
             return None
-    return RuleFinding(
-        share,
-        share > 0.5,
-        run.where(*states, threads=[last]),
-        f"{count(1 if supervised else max(round(active), 1), 'worker')} of {group} had work for {percent(share)} of "
-        f"the time, when the others had none left: {run.busy:.1f} of {count(run.cpus, 'CPU')} were busy.",
-        "Split the largest tasks, start them first, and hand tasks out one at a time (chunksize=1).",
-        room / max(active, 1),
-    )
+    symptom = symptoms.uneven_work(share, run.use, 1 if supervised else max(round(active), 1), group)
+    return Finding(symptom, run.where(*states, threads=[last]), share, share > 0.5, room / max(active, 1))
 
 
 def _overlap(run: Interval, workers: set[int]) -> float:
@@ -149,7 +127,7 @@ def _peers(run: Interval, number: int) -> list[int]:
     return found
 
 
-def consumer(run: Interval) -> RuleFinding | None:
+def consumer(run: Interval) -> Finding | None:
     read, threads = run.reader.read, run.history.threads
     steps = ("work", "step", "sleep", "gil")
     outside = sums(
@@ -172,19 +150,12 @@ def consumer(run: Interval) -> RuleFinding | None:
         if loading[t] or read(threads[t].stack or 0).entry in ("worker", "_worker", "_process_worker")
     ]
     if (full := run.time("full", threads=others)) > 0.25 * run.seconds:
-        ready = f"producers waited {format_seconds(full)} for room in a full queue"
+        symptom = symptoms.slow_consumer(share, full_queue_seconds=full)
     elif feeders and taker == run.main:
         idle = sum(resting[thread] for thread in feeders) / len(feeders) / run.seconds
-        ready = f"the loader's workers were idle for {percent(idle)} of theirs"
+        symptom = symptoms.slow_consumer(share, workers_idle_share=idle)
     elif loading[taker] and taker == run.main:
-        ready = f"loading took {percent(loading[taker] / run.seconds)}"
+        symptom = symptoms.slow_consumer(share, loading_share=loading[taker] / run.seconds)
     else:
         return None
-    return RuleFinding(
-        share,
-        True,
-        run.where(*steps, threads=[taker]),
-        f"The step that uses the data took {percent(share)} of the time, and {ready}.",
-        f"The data is ready in time: a faster pipeline would gain at most {without(1 - min(share, 1)):.2f}x. "
-        "Speed up the step itself.",
-    )
+    return Finding(symptom, run.where(*steps, threads=[taker]), share, decisive=True)

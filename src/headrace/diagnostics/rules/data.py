@@ -1,16 +1,16 @@
 """Rules about how data is read, written and moved."""
 
 from headrace.diagnostics.interval import Interval, Sums
-from headrace.diagnostics.rules.finding import RuleFinding, percent, without
 from headrace.diagnostics.rules.overheads import fault_time, uses_mapped_file
 from headrace.diagnostics.time_accounting import HELD_UP, RUNNING
+from headrace.engine.causes import symptoms
+from headrace.engine.causes.ranking import Finding, speedup_from_saving
 from headrace.storage.local import is_remote
-from headrace.units import format_size
 
 _BULK = 3e8  # Bytes a second. Reading that is slower than this with no wait for storage goes in small pieces.
 
 
-def storage(run: Interval) -> RuleFinding | None:
+def storage(run: Interval) -> Finding | None:
     blocked = run.time("storage")
     if not blocked:
         return None
@@ -22,61 +22,41 @@ def storage(run: Interval) -> RuleFinding | None:
     waits = [(kind, n) for piece in run.slices for cell in piece.cells.values() for (kind, _), n in cell.waits.items()]
     syncs = sum(n for kind, n in waits if kind == "sync") > sum(n for kind, n in waits if kind in ("file", "path"))
     small = moved < 256e3 * calls
-    if small:
-        advice = (
-            "Sync once at the end, not after every write." if syncs else "Read and write a megabyte or more at once."
-        )
-    else:
-        advice = "The storage is the limit. Move fewer bytes, keep several requests under way, or use a faster disk."
-    return RuleFinding(
-        share,
-        share > 0.35 and blocked > 0.12 * run.effort and (run.cpus == 1 or run.busy < 0.8 * run.cpus),
-        run.where("storage"),
-        f"It spent {percent(share)} of the time in {'syncs' if syncs else 'reads and writes'}"
-        f"{run.file_system('storage')[1]}, moving {format_size(moved / run.seconds)} a second in calls of "
-        f"{format_size(moved / max(calls, 1))}.",
-        advice,
-        without(share, 0.95) if small else None,
+    mount = run.file_system("storage")
+    symptom = symptoms.storage_waits(
+        share, moved / run.seconds, moved / max(calls, 1), str(mount or ""), syncs=syncs, small=small
     )
+    decisive = share > 0.35 and blocked > 0.12 * run.effort and (run.cpus == 1 or run.busy < 0.8 * run.cpus)
+    return Finding(symptom, run.where("storage"), share, decisive, speedup_from_saving(share, 0.95) if small else None)
 
 
-def mapped_files(run: Interval) -> RuleFinding | None:
+def mapped_files(run: Interval) -> Finding | None:
     users = [thread for thread in run.totals if uses_mapped_file(run, thread)]
     # Pages written through a mapping reach the disk in a later fsync or close.
     writers = [thread for thread in users if run.totals[thread].dirtied > 2 * run.totals[thread].written + 1e6]
     blocked = run.time("mmap") + run.time("storage", threads=writers)
     share = min((blocked + sum(fault_time(run, mapped=True).values())) / run.effort, 1)
-    kind, place = run.file_system("mmap")
-    advice = "Use large reads and writes at offsets (os.pread, os.pwrite) in place of the mapping."
-    if is_remote(kind):
-        advice += " On network storage each page is a round trip, and is read before it is written."
-    return RuleFinding(
-        share,
-        share > 0.35,
-        run.where("mmap") if blocked > 0.2 * share * run.effort else run.where(*RUNNING, threads=users),
-        f"Page faults and msync took {percent(share)} of the time, for a mapped file{place}. "
-        f"{run.total('major_faults'):,.0f} faults had to wait for storage.",
-        advice,
-        without(share, 0.6),  # The bytes must still be moved.
-    )
+    mount = run.file_system("mmap")
+    remote = mount is not None and is_remote(mount.kind)
+    symptom = symptoms.mapped_file_faults(share, run.total("major_faults"), str(mount or ""), remote=remote)
+    where = run.where("mmap") if blocked > 0.2 * share * run.effort else run.where(*RUNNING, threads=users)
+    return Finding(
+        symptom, where, share, share > 0.35, speedup_from_saving(share, 0.6)
+    )  # The bytes must still be moved.
 
 
-def row_by_row(run: Interval) -> RuleFinding | None:
+def row_by_row(run: Interval) -> Finding | None:
     spent, indexing = run.time("rows"), run.by_thread("indexing")
     spent += sum(s for t, s in indexing.items() if run.totals[t].read + run.totals[t].written < 3 * _BULK * s)
     share = min(spent / run.effort, 1)
     moving = run.time("moving") / run.effort  # Workers are often there only because rows are slow.
-    return RuleFinding(
-        share,
-        share > 0.4 or (share > 0.5 * moving and share + moving > 0.6),
-        run.where("rows", "indexing"),
-        f"Indexing, formatting and collating one record at a time took {percent(share)} of the time.",
-        "Fetch whole batches: slices of an array, __getitems__, or hr.records(...).batch(...).loader().",
-        without(share, 0.95),
+    decisive = share > 0.4 or (share > 0.5 * moving and share + moving > 0.6)
+    return Finding(
+        symptoms.row_by_row(share), run.where("rows", "indexing"), share, decisive, speedup_from_saving(share, 0.95)
     )
 
 
-def tiny_calls(run: Interval) -> RuleFinding | None:
+def tiny_calls(run: Interval) -> Finding | None:
     spent, threads, buffered = 0.0, [], False
     for thread in run.workers:
         cell, own = run.totals[thread], run.time("work", "io", "rows", "indexing", threads=[thread])
@@ -97,37 +77,22 @@ def tiny_calls(run: Interval) -> RuleFinding | None:
     share = min(spent / run.effort, 1)
     calls = run.total("read_calls", threads) + run.total("write_calls", threads)
     moved = run.total("read", threads) + run.total("written", threads)
-    how = f"{calls / run.seconds:,.0f} calls a second, of {format_size(moved / calls)} each"
-    return RuleFinding(
-        share,
-        share > 0.4,
-        run.where("io", threads=threads) or run.where(*RUNNING, threads=threads),
-        f"Small reads and writes took {percent(share)} of the time: "
-        f"{f'they moved only {format_size(moved / run.seconds)} a second' if buffered else how}.",
-        "Move a megabyte or more with each call, and handle its records together (np.frombuffer). Pack small files.",
-        without(share, 0.95),
-    )
+    symptom = symptoms.tiny_calls(share, calls / run.seconds, moved / run.seconds, buffered=buffered)
+    where = run.where("io", threads=threads) or run.where(*RUNNING, threads=threads)
+    return Finding(symptom, where, share, share > 0.4, speedup_from_saving(share, 0.95))
 
 
-def serialization(run: Interval) -> RuleFinding | None:
+def serialization(run: Interval) -> Finding | None:
     movers = run.by_thread("moving")
     share = min(sum(movers.values()) / run.effort, 1)
     if not run.saturated and (busiest := max(movers.values(), default=0) / run.seconds) > 0.8:
         share = max(share, min(busiest, 1))  # One thread feeds all the workers, and cannot keep up.
     threads = [thread for thread, seconds in movers.items() if seconds > 0.02 * run.seconds]
     sent = run.total("written", threads)
-    piped = f", for {format_size(sent / run.seconds)} a second" if sent > 1e6 else ""
     small = 0 < sent < 2000 * run.total("write_calls", threads)
-    return RuleFinding(
-        share,
-        share > 0.4,
-        run.where("moving"),
-        f"Pickling, and passing the bytes between processes, took {percent(share)} of the time{piped}.",
-        "Send fewer, larger messages (chunksize=)."
-        if small
-        else "Send arrays through shared memory (hr.channel), or send names and let each worker load its own data.",
-        without(1 - _without_moving(run, movers) / run.seconds),
-    )
+    symptom = symptoms.pickling(share, bytes_per_second=sent / run.seconds if sent > 1e6 else 0, small_messages=small)
+    gain = speedup_from_saving(1 - _without_moving(run, movers) / run.seconds)
+    return Finding(symptom, run.where("moving"), share, share > 0.4, gain)
 
 
 def _without_moving(run: Interval, movers: Sums[int]) -> float:

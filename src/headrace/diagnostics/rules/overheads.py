@@ -2,9 +2,9 @@
 
 from headrace.diagnostics.history import History
 from headrace.diagnostics.interval import Interval, sums
-from headrace.diagnostics.rules.finding import RuleFinding, percent, without
 from headrace.diagnostics.time_accounting import RUNNING, ThreadActivity
-from headrace.units import format_seconds, format_size
+from headrace.engine.causes import symptoms
+from headrace.engine.causes.ranking import Finding, speedup_from_saving
 
 _COPY_RATE = 1.5e9  # Bytes a second that a read or a write moves through the kernel, at the least.
 _CALL = 1e-6
@@ -19,7 +19,7 @@ def restarts(history: History) -> bool:
     return sum(piece.births for piece in history.slices) > max(1.5 * at_once, 3)
 
 
-def startup(run: Interval) -> RuleFinding | None:
+def startup(run: Interval) -> Finding | None:
     history = run.history
     # A process that is gone before its probe has answered did little but start.
     brief = [
@@ -33,24 +33,9 @@ def startup(run: Interval) -> RuleFinding | None:
     share = min(spent / run.effort, 1)
     where = run.where("startup", "starting") or run.where("child", "idle", threads=[run.main])
     if run.births and restarts(history):
-        return RuleFinding(
-            share,
-            share > 0.45,
-            where,
-            f"At least {run.births:,} processes were started, and starting, importing and ending took "
-            f"{percent(share)} of the time.",
-            "Start the workers once and keep them: one pool for all the work, no maxtasksperchild, "
-            "persistent_workers=True.",
-            _with_workers_kept(run, min(spent, run.effort), brief),
-        )
-    return RuleFinding(
-        share,
-        share > 0.55,
-        where,
-        f"Imports, starting and shutting down took {format_seconds(share * run.seconds)}.",
-        "Import heavy modules only where they are needed (python -X importtime lists them), or do more in each run.",
-        without(share),
-    )
+        gain = _with_workers_kept(run, min(spent, run.effort), brief)
+        return Finding(symptoms.restarted_workers(share, run.births), where, share, share > 0.45, gain)
+    return Finding(symptoms.slow_start(share * run.seconds), where, share, share > 0.55, speedup_from_saving(share))
 
 
 def _with_workers_kept(run: Interval, spent: float, brief: list[int]) -> float:
@@ -73,20 +58,14 @@ def _with_workers_kept(run: Interval, spent: float, brief: list[int]) -> float:
     counted = run.time("work", "step", "rows", "indexing", threads=workers.difference(brief))
     saved = spent - min(before, run.time("startup", threads=[run.main])) - max(tasks - counted, 0)
     saved_share = min(max(saved, 0) / max(run.effort - before, 1e-9), 1)
-    return without((saved_share * (run.seconds - before) - max(saved, 0) / run.births) / run.seconds)
+    return speedup_from_saving((saved_share * (run.seconds - before) - max(saved, 0) / run.births) / run.seconds)
 
 
-def garbage(run: Interval) -> RuleFinding | None:
+def garbage(run: Interval) -> Finding | None:
     spent = run.total("collecting") + _last_collections(run)
     share = min(spent / run.effort, 1)
-    return RuleFinding(
-        share,
-        share > 0.33,
-        run.where(*RUNNING),
-        f"Garbage collection took {format_seconds(spent)}, {percent(share)} of the time.",
-        "Call gc.disable() while building many objects and gc.freeze() after, drop calls to gc.collect(), or keep the "
-        "data in arrays.",
-        without(share),
+    return Finding(
+        symptoms.garbage_collection(share, spent), run.where(*RUNNING), share, share > 0.33, speedup_from_saving(share)
     )
 
 
@@ -124,31 +103,19 @@ def uses_mapped_file(run: Interval, thread: int) -> bool:
     return unasked + run.total("shared_change", process) > 0.5 * run.total("private_change", process)
 
 
-def churn(run: Interval) -> RuleFinding | None:
+def churn(run: Interval) -> Finding | None:
     spent = fault_time(run, mapped=False)
     share = min(sum(spent.values()) / run.effort, 1)
-    return RuleFinding(
-        share,
-        share > (0.5 if run.saturated and run.cpus > 1 else 0.38),
-        run.where(*RUNNING, threads=[thread for thread in spent if spent[thread] > 0.1 * max(spent.values())]),
-        f"The kernel spent {percent(share)} of the time handing out fresh memory, in "
-        f"{run.total('faults') / run.seconds:,.0f} page faults a second.",
-        "Allocate once and reuse: preallocate results, pass out=, and work in pieces of a few megabytes.",
-        without(share, 0.75),  # The first touch of each cache line must still be paid for.
-    )
+    symptom = symptoms.allocation_churn(share, run.total("faults") / run.seconds)
+    where = run.where(*RUNNING, threads=[thread for thread in spent if spent[thread] > 0.1 * max(spent.values())])
+    decisive = share > (0.5 if run.saturated and run.cpus > 1 else 0.38)
+    gain = speedup_from_saving(share, 0.75)  # The first touch of each cache line must still be paid for.
+    return Finding(symptom, where, share, decisive, gain)
 
 
-def pressure(run: Interval) -> RuleFinding | None:
+def pressure(run: Interval) -> Finding | None:
     swapped = max(piece.swapped for piece in run.slices)
     kernel = run.total("system") if swapped and run.total("major_faults") > 50 * run.seconds else 0
     share = min((run.time("memory") + kernel) / run.effort, 1)
-    peak = format_size(max(piece.memory for piece in run.slices))
-    return RuleFinding(
-        share,
-        share > 0.35,
-        run.where("memory") or run.where(*RUNNING),
-        f"It waited for memory for {percent(share)} of the time, with {peak} resident"
-        + (f" and {format_size(swapped)} swapped out." if swapped else "."),
-        "Hold less at once (fewer workers, smaller pieces), or ask for more memory.",
-        without(share),
-    )
+    symptom = symptoms.memory_pressure(share, max(piece.memory for piece in run.slices), swapped)
+    return Finding(symptom, run.where("memory") or run.where(*RUNNING), share, share > 0.35, speedup_from_saving(share))

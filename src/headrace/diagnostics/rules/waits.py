@@ -1,15 +1,14 @@
 """Rules about time in which nothing useful runs."""
 
 from headrace.diagnostics.interval import Interval, Sums, largest, sums
-from headrace.diagnostics.rules.finding import RuleFinding, percent, without
 from headrace.diagnostics.time_accounting import HELD_UP
-from headrace.units import count, format_seconds
+from headrace.engine.causes import symptoms
+from headrace.engine.causes.ranking import Finding, speedup_from_saving
 
-_AT_ONCE = 8
 _BLOCKED = ("lock", "full", "idle", "starved", "child", "network", "stopped", "other", *HELD_UP)
 
 
-def stall(run: Interval) -> RuleFinding | None:
+def stall(run: Interval) -> Finding | None:
     """Nothing moved up to the end, and nothing was merely asleep. What woke up again was only waiting."""
     history = run.history
     quiet, turns = _quiet_ending(run)
@@ -31,14 +30,8 @@ def stall(run: Interval) -> RuleFinding | None:
         if not history.cut_short or asleep or awake or alone or quiet < min(0.3 * history.seconds, 30):
             return None
     culprits = locked or mutual or stuck
-    what = "for a lock or for room in a queue" if locked else "for something that did not come"
-    return RuleFinding(
-        min(quiet / run.seconds, 1),
-        True,
-        run.where(*_BLOCKED, threads=culprits),
-        f"Nothing made progress for the last {format_seconds(quiet)}: {count(len(culprits), 'thread')} waited {what}.",
-        "Read each thread's stack: look for locks taken in two orders, a full pipe, or a worker that has died.",
-    )
+    symptom = symptoms.no_progress(quiet, len(culprits), on_lock=bool(locked))
+    return Finding(symptom, run.where(*_BLOCKED, threads=culprits), min(quiet / run.seconds, 1), decisive=True)
 
 
 def _quiet_ending(run: Interval) -> tuple[float, Sums[int]]:
@@ -61,7 +54,7 @@ def _quiet_ending(run: Interval) -> tuple[float, Sums[int]]:
     return quiet, turns
 
 
-def spinning(run: Interval) -> RuleFinding | None:
+def spinning(run: Interval) -> Finding | None:
     spinners = [thread for thread, seconds in run.by_thread("polling").items() if seconds > 0.05 * run.seconds]
     if not spinners:
         return None
@@ -70,19 +63,16 @@ def spinning(run: Interval) -> RuleFinding | None:
     # Spinning delays the others only where it takes a CPU, or the GIL, that they want.
     useful = max(run.demand - spun / run.seconds, 0)
     contended = useful > 0.1 and (run.demand > run.cpus or run.time("gil") > 0.3 * run.seconds)
-    gain = without(share) if run.demand <= run.cpus else min(useful, run.cpus) / run.cpus * without(share)
-    return RuleFinding(
-        share,
-        share > 0.28,
-        run.where("polling"),
-        f"{count(len(spinners), 'thread')} spent {format_seconds(spun)} in a loop that only asks whether something "
-        f"has happened, {percent(share)} of all the running time.",
-        "Block until it happens (Event.wait, Queue.get, join, select).",
-        max(gain, 1) if contended else 1.0,
+    gain = (
+        speedup_from_saving(share)
+        if run.demand <= run.cpus
+        else min(useful, run.cpus) / run.cpus * speedup_from_saving(share)
     )
+    symptom = symptoms.spinning(share, spun, len(spinners))
+    return Finding(symptom, run.where("polling"), share, share > 0.28, max(gain, 1) if contended else 1.0)
 
 
-def napping(run: Interval) -> RuleFinding | None:
+def napping(run: Interval) -> Finding | None:
     napped = run.by_thread("napping")
     for thread, seconds in run.by_thread("sleep").items():
         if run.totals[thread].turns > 2500 * run.seconds:  # Whatever the loop looks like, that is no real sleep.
@@ -95,16 +85,10 @@ def napping(run: Interval) -> RuleFinding | None:
     # Looking at busy workers now and then is no fault.
     if rate < 15 or napped[poller] < 0.3 * run.seconds or run.demand > (1.5 if rate > 400 and run.cpus > 1 else 0.5):
         return None
-    return RuleFinding(
-        share,
-        share > 0.5,
-        run.where("napping", "sleep", threads=[poller]),
-        f"For {percent(share)} of the time it polled, waking about {rate:,.0f} times a second.",
-        "Block until it happens (Event.wait, Queue.get, join, select), and see why it takes so long.",
-    )
+    return Finding(symptoms.polling(share, rate), run.where("napping", "sleep", threads=[poller]), share, share > 0.5)
 
 
-def waiting(run: Interval) -> RuleFinding | None:
+def waiting(run: Interval) -> Finding | None:
     if run.saturated:
         return None
     states = ("sleep", "napping", "network", "child")
@@ -113,42 +97,29 @@ def waiting(run: Interval) -> RuleFinding | None:
     if ran := sum(run.running.values()):  # Many threads that each wait most of the time can add up to a busy CPU.
         own = sum(seconds * waited[t] / (waited[t] + seconds) for t, seconds in run.running.items() if seconds)
         share = max(share, own / ran)
-    names = {"sleep": "sleeping", "network": "waiting for the network or an event loop"}
-    names |= {"child": "waiting for a subprocess, a pipe or the terminal", "napping": "sleeping between polls"}
     # What the main thread waits for is the cause, unless that is only its workers.
     mine = sums((state, run.time(state, threads=[run.main])) for state in states)
     threads = [run.main] if sum(mine.values()) > 0.3 * run.seconds else None
     spent = mine if threads else sums((state, run.time(state)) for state in states)
-    state, doing = largest(spent), names[largest(spent)]
+    state = largest(spent)
     if sum(spent.values()) < 0.3 * share * run.seconds:
         if run.time("idle", "starved", "lock", threads=[run.main]) < 0.5 * run.seconds or run.demand > 0.2:
             return None
-        state, doing, threads = "idle", "waiting for an event or a timeout", [run.main]
-    room = run.cpus / max(run.busy, 1e-3)
-    return RuleFinding(
-        share,
-        share > 0.5,
-        run.where(state, threads=threads),
-        f"It spent {percent(share)} of the time {doing}, and {run.busy:.1f} of {count(run.cpus, 'CPU')} were busy.",
-        f"More CPUs would not help. Shorten the waits, or have {_AT_ONCE} times as many under way at once "
-        "(threads or asyncio).",
-        min(without(share, 1 - 1 / _AT_ONCE), room),
-    )
+        state, threads = "idle", [run.main]
+    gain = min(speedup_from_saving(share, 1 - 1 / symptoms.WAITS_AT_ONCE), run.cpus / max(run.busy, 1e-3))
+    symptom = symptoms.idle_waits(share, run.use, state)
+    return Finding(symptom, run.where(state, threads=threads), share, share > 0.5, gain, from_cpu_count=True)
 
 
-def other_program(run: Interval) -> RuleFinding | None:
+def other_program(run: Interval) -> Finding | None:
     history = run.history
     owners = {thread: history.processes[history.threads[thread].process] for thread in run.totals}
     programs = sums((owners[t].name, seconds) for t, seconds in run.running.items() if t and not owners[t].python)
     if not programs or run.demand >= 1.35 or not any(process.python for process in owners.values()):
         return None
     share = min(sum(programs.values()), run.time("child")) / run.seconds
-    return RuleFinding(
-        share,
-        share > 0.5,
-        run.where("child"),
-        f"It spent {percent(share)} of the time waiting for a subprocess, mostly {largest(programs)}, and "
-        f"{run.busy:.1f} of {count(run.cpus, 'CPU')} were busy.",
-        f"The time is that program's. If the calls are independent, run {run.cpus} at once.",
-        without(min(share, 1), 1 - 1 / run.cpus),
+    symptom, gain = (
+        symptoms.slow_subprocess(share, run.use, largest(programs)),
+        speedup_from_saving(min(share, 1), 1 - 1 / run.cpus),
     )
+    return Finding(symptom, run.where("child"), share, share > 0.5, gain, from_cpu_count=True)

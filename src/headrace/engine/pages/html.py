@@ -16,13 +16,13 @@ from importlib import resources
 from typing import Any
 
 from headrace._version import __version__
-from headrace.engine.pages.model import Page, PageTable, TimeSpan, Verdict
+from headrace.engine.causes.verdict import HEALTHY, Cause, Verdict
+from headrace.engine.pages.model import Page, PageTable, TimeSpan
 from headrace.engine.pages.perfetto import compressed_trace
 from headrace.engine.pages.saving import save, visible
 from headrace.units import format_seconds
 
 _SCRIPTS = ("shared.js", "timeline.js", "flames.js")
-_HEALTHY = ("compute", "consumer")
 _LEAST_FRAME = 1 / 20_000  # Of all the time. Smaller frames would make a long run's page huge.
 _DEEPEST = 200
 
@@ -87,7 +87,7 @@ def _sections(page: Page) -> Iterable[str]:
 
 
 def _verdict(verdict: Verdict) -> str:
-    mood = "healthy" if verdict.cause in _HEALTHY else "undecided" if verdict.cause == "unknown" else "fault"
+    mood = "healthy" if verdict.cause in HEALTHY else "undecided" if verdict.cause == Cause.UNKNOWN else "fault"
     gain = f'<p class="gain"><b>{_times(verdict)}</b> predicted</p>' if verdict.gains else ""
     words = f'<h2>{_cause(verdict)}</h2><p>{_text(verdict.evidence)}</p><p class="advice">{_text(verdict.advice)}</p>'
     return f'<section id="verdict" class="{mood}"><div>{words}</div>{gain}</section>'

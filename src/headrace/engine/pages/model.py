@@ -4,35 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from headrace.engine.causes.ranking import RankedVerdict
+from headrace.engine.causes.verdict import Verdict
+
 # A few states have a colour of their own: busy, queued (for a CPU), storage, lock, gil, moving (data between
 # processes), startup, starved, blocked, waiting and idle. Any other word is given a spare colour.
 State = str
 Unit = Literal["cpus", "bytes", "bytes/s", "share", "count"]
 
 
-@dataclass(frozen=True)
-class Verdict:
-    cause: str
-    where: str | None
-    evidence: str
-    advice: str
-    speedup: float | None = None
+class PhaseVerdict(NamedTuple):
+    """The verdict on one span of a job."""
 
-    @property
-    def gains(self) -> bool:
-        """Whether its speed-up is worth showing."""
-        return (self.speedup or 0) >= 1.05
-
-    def __str__(self) -> str:
-        return f"{self.cause}{f' in {self.where}' if self.where else ''}: {self.evidence} {self.advice}".rstrip()
-
-
-class Finding(NamedTuple):
-    verdict: Verdict
-    share: float | None = None  # Of the run's time, from 0 to 1, that it explains.
-
-
-class Phase(NamedTuple):
     start: float
     stop: float
     verdict: Verdict
@@ -74,8 +57,8 @@ class Page:
     seconds: float
     verdict: Verdict
     facts: Mapping[str, str] = field(default_factory=dict)  # A few short figures for the head of the page.
-    findings: Sequence[Finding] = ()  # The most important first.
-    phases: Sequence[Phase] = ()
+    findings: Sequence[RankedVerdict] = ()  # The most important first.
+    phases: Sequence[PhaseVerdict] = ()
     lanes: Sequence[Lane] = ()
     series: Sequence[Series] = ()
     stacks: Mapping[tuple[str, ...], float] = field(default_factory=dict)  # Frames, outermost first: seconds there.

@@ -7,7 +7,8 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from headrace.engine.pages.model import Lane, Page, TimeSpan, Verdict
+from headrace.engine.causes.verdict import Verdict
+from headrace.engine.pages.model import Lane, Page, TimeSpan
 from headrace.engine.pages.saving import save, visible
 
 FORMAT_VERSION = 1

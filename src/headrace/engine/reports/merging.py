@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headrace.engine.pages.model import Verdict
+from headrace.engine.causes import symptoms
+from headrace.engine.causes.ranking import Finding
 from headrace.engine.reports.report import Report, StageReport, WorkerReport
-from headrace.units import count, format_seconds
+from headrace.units import count
 
 
 def merged(driver: Report, shares: Mapping[str, Report]) -> Report:
@@ -26,8 +27,8 @@ def merged(driver: Report, shares: Mapping[str, Report]) -> Report:
     where = f"On {len(alike):,} of {count(len(busy), 'worker')}, such as {address}: "
     findings = [dataclasses.replace(typical.verdict, evidence=where + typical.verdict.evidence), *typical.findings[1:]]
     if (outside := driver.seconds - max(report.seconds for report in busy.values())) > driver.seconds / 2:
-        evidence = f"No worker was at work for {format_seconds(outside)}: they were awaited, or the driver was alone."
-        findings.insert(0, Verdict("startup", None, evidence, "A longer run pays that only once."))
+        idle = Finding(symptoms.idle_cluster(outside), None, outside / driver.seconds, decisive=True)
+        findings.insert(0, idle.verdict())
     fullest = max(busy.values(), key=lambda report: report.peak_memory)
     return dataclasses.replace(
         driver,

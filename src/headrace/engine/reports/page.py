@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from headrace.engine.pages.model import Finding, Lane, Page, PageTable, Series, TimeSpan
+from headrace.engine.causes.ranking import RankedVerdict
+from headrace.engine.pages.model import Lane, Page, PageTable, Series, TimeSpan
 from headrace.engine.reports.forecast import Evidence
 from headrace.engine.reports.timeline import TimelineSnapshot
 from headrace.engine.reports.timeline_states import states
@@ -21,7 +22,7 @@ class Details(NamedTuple):
 
     run: Evidence
     history: TimelineSnapshot
-    findings: Sequence[Finding]
+    findings: Sequence[RankedVerdict]
     pids: Sequence[int]
     gpus: Sequence[int]
 

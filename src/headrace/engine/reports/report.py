@@ -3,14 +3,15 @@
 import os
 from dataclasses import dataclass, field
 
-from headrace.engine.pages.model import Page, Verdict
+from headrace.engine.causes.verdict import Verdict
+from headrace.engine.pages.model import Page
 from headrace.engine.plan import Failure
 from headrace.engine.reports import serialization
 from headrace.engine.reports.forecast import Gain, gains
 from headrace.engine.reports.page import Details, page_of
+from headrace.engine.reports.rules import diagnose
 from headrace.engine.reports.timeline_states import states
 from headrace.engine.reports.totals import Tally
-from headrace.engine.reports.verdict import judge
 from headrace.engine.trace import Delegated, Trace
 from headrace.engine.workers.base import as_path, describe
 from headrace.storage.objects.retries import setbacks, setbacks_since
@@ -148,7 +149,7 @@ class ReportRecorder:
         """So far, or until `stop`. `storage` names the file systems in use."""
         tally = self._tally
         run, history = tally.evidence(storage)
-        findings, stages = judge(run), []
+        findings, stages = diagnose(run), []
         spent = states(history, [(stage.began, stage.ended) for stage in run.stages])
         for stage, bins in zip(run.stages, spent, strict=True):
             placed, busy = stage.placed, sum(bins["busy"]) + sum(bins["moving"])
