@@ -15,7 +15,7 @@ import psutil
 from benchmarks.machine import on_cpus
 from benchmarks.rows import Figure, Group, Skip, seconds_of
 from benchmarks.workloads.corpus import CORPUS, command_for, observe, predictions_figure
-from headrace.diagnostics.diagnosis import diagnose
+from headrace.diagnostics.explain.diagnosis import diagnose
 
 group = Group("Explain")
 EXPLAIN = [sys.executable, "-m", "headrace", "explain"]

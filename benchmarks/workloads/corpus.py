@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.rows import Figure, Skip
-from headrace.diagnostics.launch import watch
+from headrace.diagnostics.explain.launch import watch
 
 CORPUS = Path(__file__).resolve().parents[1] / "explain_corpus"
 

@@ -21,14 +21,14 @@ PATIENT = """
 import sys
 from headrace.cli.main import main
 from headrace.diagnostics.doctor import report as checkup
-checkup.PATIENCE = 100
+checkup.SLACK_SECONDS = 100
 sys.exit(main())
 """
 
 
 @pytest.fixture(autouse=True)
 def _killed_processes_are_waited_for(monkeypatch):
-    monkeypatch.setattr(probes, "GRACE", 60)
+    monkeypatch.setattr(probes, "GRACE_SECONDS", 60)
 
 
 def doctor(folder, *options, seconds=0.02, **variables):

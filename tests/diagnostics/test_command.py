@@ -157,7 +157,7 @@ def test_threads_collect_garbage_as_often_as_they_would_alone(explain):
 
 
 def test_finalizers_stay_in_the_programs_only_thread(explain):
-    """Reading so deep a stack makes enough objects to start a collection, and the stack is gone when that ends."""
+    """Activity so deep a stack makes enough objects to start a collection, and the stack is gone when that ends."""
     code = """
         import gc, threading, time
         class Cycle:

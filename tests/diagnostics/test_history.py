@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from headrace.diagnostics import history as bounds
-from headrace.diagnostics.history import Cell, Frame, History, Process, Thread
-from headrace.diagnostics.process_deltas import inline_code, title
+from headrace.diagnostics.explain import history as bounds
+from headrace.diagnostics.explain.history import Frame, History, Process, Thread, ThreadUsage
+from headrace.diagnostics.explain.observer import inline_code, title
 
 
 def test_a_day_of_new_processes_and_new_code_takes_no_more_room_than_an_hour_and_loses_no_time(monkeypatch):
@@ -34,7 +34,7 @@ def test_a_day_of_new_processes_and_new_code_takes_no_more_room_than_an_hour_and
 def test_dropping_rare_stacks_favours_no_kind_of_stack():
     rng, even = random.Random(0), 0
     for _ in range(200):
-        cell = Cell()
+        cell = ThreadUsage()
         for _ in range(100):  # A quarter of the time is in one stack, and the rest in many that are each rare.
             cell.add_stack(1 if rng.random() < 0.25 else 2 * rng.randrange(10**6), 1)
         even += sum(seconds for stack, seconds in cell.stacks.items() if stack % 2 == 0)

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.diagnostics import reporting
-from headrace.diagnostics.diagnosis import diagnose
-from headrace.diagnostics.history import Cell, Frame, History, MountPoint, Process, Thread
-from headrace.diagnostics.launch import CommandRun
-from headrace.diagnostics.page import to_page
+from headrace.diagnostics.explain import output
+from headrace.diagnostics.explain.diagnosis import diagnose
+from headrace.diagnostics.explain.history import Frame, History, MountPoint, Process, Thread, ThreadUsage
+from headrace.diagnostics.explain.launch import CommandRun
+from headrace.diagnostics.explain.output import to_page
 
 MINE = Frame("/home/ada/job.py", 12, "work")
 
@@ -44,7 +44,7 @@ class Built:
     def does(self, thread, stack, wait="lock", during=(0, 10), mapped=None, affinity=None, **amounts):
         self.history.threads[thread].stack = index = self.history.index_of(stack)
         for piece in self.history.slices[round(during[0] * 10) : round(during[1] * 10)]:
-            cell = Cell(alive=0.1, mapped=mapped, **{name: amount / 10 for name, amount in amounts.items()})
+            cell = ThreadUsage(alive=0.1, mapped=mapped, **{name: amount / 10 for name, amount in amounts.items()})
             cell.waits[wait, "/data" if wait in ("file", "sync") else ""] = 1
             running = cell.cpu if stack is LOCK else 0  # Whoever has the lock is elsewhere.
             cell.stacks = {self.history.index_of(WORK): running, index: 0.1 - running} if running else {index: 0.1}
@@ -181,8 +181,8 @@ def test_any_observations_give_a_report(cpus, threads):
     diagnosis, watched = diagnose(run.history), CommandRun("job", run.history, 0, False)
     assert all(0 <= share <= 1 and (verdict.speedup or 1) >= 1 for verdict, share in diagnosis.findings)
     assert diagnosis.phases[-1].stop == pytest.approx(10)
-    assert diagnosis.verdict.cause in reporting.to_text(watched, diagnosis)
-    assert to_page(watched, diagnosis).verdict.cause == reporting.to_json(watched, diagnosis)["verdict"]["cause"]
+    assert diagnosis.verdict.cause in output.to_text(watched, diagnosis)
+    assert to_page(watched, diagnosis).verdict.cause == output.to_json(watched, diagnosis)["verdict"]["cause"]
 
 
 def typed(code):
@@ -227,15 +227,15 @@ def test_keeping_workers_is_not_predicted_to_save_the_first_imports():
         worker = run.thread()
         run.does(worker, IMPORT, during=(second, second + 1), cpu=1)
         run.history.threads[worker].born = second
-        run.history.slices[10 * second].births = 1
+        run.history.slices[10 * second].spawned = 1
     assert (run.verdict.cause, run.verdict.speedup) == ("startup", pytest.approx(10 / (5 + 1), rel=0.01))
 
 
 def test_keeping_workers_is_not_predicted_to_save_the_tasks_of_those_that_were_never_found():
     run = Built(2).alone(JOIN)
     for piece in run.history.slices:
-        piece.births, piece.cpu = 2, 0.1
-        piece.strays.add_stack(run.history.index_of(WORK), 0.04)
+        piece.spawned, piece.cpu = 2, 0.1
+        piece.short_lived.add_stack(run.history.index_of(WORK), 0.04)
     assert (run.verdict.cause, run.verdict.speedup) == ("startup", pytest.approx(10 / (4 + 6 / 200), rel=0.01))
 
 

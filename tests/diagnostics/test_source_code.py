@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.diagnostics.source_code import SourceCode, Statement
+from headrace.diagnostics.explain.source_code import SourceCode, Statement
 
 
 @pytest.mark.parametrize(

@@ -46,30 +46,31 @@ def run(given: argparse.Namespace) -> int:
         raise HeadraceError("explain reads /proc, which only Linux has. Run it on Linux, or under WSL 2.")
     _check_outputs([name for name in (given.json, given.html, given.trace) if name is not None], given.words)
 
-    from headrace.diagnostics.launch import CannotStart, watch
+    from headrace.diagnostics.explain.launch import CannotStart, watch
 
     try:
-        watched = watch(given.words, given.seconds, lambda: importlib.import_module("headrace.diagnostics.reporting"))
+        watched = watch(
+            given.words, given.seconds, lambda: importlib.import_module("headrace.diagnostics.explain.output")
+        )
     except CannotStart as error:
         print(printable(f"headrace: error: {error}"), file=sys.stderr)
         return error.exit_code
 
     import json
 
-    from headrace.diagnostics import reporting
-    from headrace.diagnostics.diagnosis import diagnose
-    from headrace.engine.pages.saving import save
+    from headrace.diagnostics.explain import output
+    from headrace.diagnostics.explain.diagnosis import diagnose
+    from headrace.engine.pages.model import save
 
     diagnosis = diagnose(watched.history)
     try:
         if given.json:
-            save(given.json, json.dumps(reporting.to_json(watched, diagnosis), indent=2).encode() + b"\n")
+            save(given.json, json.dumps(output.to_json(watched, diagnosis), indent=2).encode() + b"\n")
         if given.html or given.trace:
-            from headrace.diagnostics.page import to_page
             from headrace.engine.pages.html import save_html
             from headrace.engine.pages.perfetto import save_trace
 
-            page = to_page(watched, diagnosis)
+            page = output.to_page(watched, diagnosis)
             for name, write in ((given.html, save_html), (given.trace, save_trace)):
                 if name:
                     write(page, name)
@@ -77,7 +78,7 @@ def run(given: argparse.Namespace) -> int:
         # Standard output is the command's. The terminal may have gone, as after a hang-up.
         with contextlib.suppress(OSError):
             if sys.stderr:
-                print(reporting.to_text(watched, diagnosis), file=sys.stderr, flush=True)
+                print(output.to_text(watched, diagnosis), file=sys.stderr, flush=True)
     return watched.exit_code
 
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.engine.reports.timeline import BINS, Timeline
-from headrace.engine.reports.timeline_usage import Sampler
+from headrace.engine.reports.usage import UsageSampler
 from tests.support import started
 
 times = st.floats(0, 1e5) | st.floats(0, 3)
@@ -43,7 +43,7 @@ def test_a_week_takes_no_more_memory_than_a_second_and_keeps_its_peak():
 def test_a_workers_bytes_are_counted_once_although_its_parent_inherits_them(tmp_path):
     code = "import sys; input(); open(sys.argv[1], 'wb', 0).write(bytes(5_000_000)); print(flush=True); input()"
     timeline = Timeline()
-    sampler = Sampler(timeline)
+    sampler = UsageSampler(timeline)
     with started(sys.executable, "-ISc", code, tmp_path / "file", stdin=-1) as worker:
         sampler.follow([worker.pid])
         print(file=worker.stdin, flush=True)

@@ -54,7 +54,9 @@ def play(monkeypatch):
         recorder.stop()
         return recorder.report(storage="nfs4")
 
-    monkeypatch.setattr(totals.Sampler, "sample", lambda *_: None)  # What this process really uses is not in the story.
+    monkeypatch.setattr(
+        totals.UsageSampler, "sample", lambda *_: None
+    )  # What this process really uses is not in the story.
     return play
 
 

@@ -1,1 +1,4 @@
-"""`headrace doctor`: what this job may use, and how fast its transport and storage are."""
+"""`headrace doctor`: a folder goes in, and the job's CPUs, memory, GPUs and measured speeds come out.
+
+Start with `report.py`. It has `probes.py` run `storage.py` and `transport.py`, each in a process of its own.
+"""

@@ -1,6 +1,7 @@
-"""Runs each measurement in a process of its own, which a hung file server or a full disk cannot turn on the command.
+"""Runs each measurement in a process of its own, so that a hung file server or a full disk cannot stop the command.
 
-The process prints one line of JSON for each fact as it learns it, so a measurement that is cut short still gives some.
+The process prints one line of JSON for each figure as it learns it, so a measurement that is cut short still gives
+some.
 """
 
 import contextlib
@@ -15,26 +16,29 @@ from typing import Any
 
 from headrace.system.children import end_with_parent
 
-GRACE = 0.5  # Seconds for which a process that should end at once is waited for.
+GRACE_SECONDS = 0.5  # How long a process that should end at once is waited for.
 
 
-def probe(kind: str, seconds: float, patience: float, scratch: Path = Path()) -> dict[str, Any]:
-    """`seconds` is for each figure, and `patience` for them all. Whatever goes wrong is under "problem"."""
+def probe(kind: str, seconds: float, timeout: float, scratch: Path = Path()) -> dict[str, Any]:
+    """Run one kind of measurement, and return its figures. Whatever went wrong is under "problem".
+
+    `seconds` is the time for each figure, and `timeout` the time for them all.
+    """
     # With -P, a file in the present folder cannot stand in for one of our imports.
     command = [sys.executable, "-P", "-m", __name__, kind, str(seconds), str(scratch), str(os.getpid())]
     child, problem = subprocess.Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, start_new_session=True), None
     try:
-        output, errors = child.communicate(timeout=patience)
+        output, errors = child.communicate(timeout=timeout)
         if child.returncode < 0:
             problem = f"the measurement was ended by {signal.Signals(-child.returncode).name}"
         elif child.returncode:
             problem = "the measurement failed: " + errors.decode(errors="replace").strip().rpartition("\n")[2]
     except subprocess.TimeoutExpired as late:
-        output, problem = late.stdout or b"", f"it had not finished after {patience:.0f} s"
+        output, problem = late.stdout or b"", f"it had not finished after {timeout:.0f} s"
     finally:
         child.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # A process that waits for a server may not die.
-            child.wait(GRACE)
+            child.wait(GRACE_SECONDS)
         for pipe in filter(None, (child.stdout, child.stderr)):
             pipe.close()
     facts: dict[str, Any] = {}
@@ -45,10 +49,12 @@ def probe(kind: str, seconds: float, patience: float, scratch: Path = Path()) ->
 
 
 def remove(scratch: Path) -> None:
-    """If it is still there. A thread of ours that waited for a file server would keep us from ending."""
+    """Remove the scratch file from another process. A thread that waited for a file server would keep ours alive."""
     command = [sys.executable, "-ISc", "import os, sys; os.unlink(sys.argv[1])", str(scratch)]
     with contextlib.suppress(subprocess.TimeoutExpired):
-        subprocess.Popen(command, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True).wait(GRACE)
+        subprocess.Popen(command, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True).wait(
+            GRACE_SECONDS
+        )
 
 
 def _main(kind: str, seconds: str, scratch: str, parent: str) -> None:

@@ -22,16 +22,16 @@ from headrace.storage.local import PAGE, DirectFile, File, file_system, is_remot
 from headrace.system.limits import memory_limit
 
 WRITERS, READERS = 4, 16
-_BLOCK = 1 << 20
-_LARGEST = 1 << 30
-_LEAST = WRITERS * _BLOCK
+_BLOCK_BYTES = 1 << 20
+_MOST_BYTES = 1 << 30
+_LEAST_BYTES = WRITERS * _BLOCK_BYTES
 _FILES_LOOKED_AT = 2000
 
-Facts = Iterator[dict[str, Any]]
+Measurements = Iterator[dict[str, Any]]
 
 
-def measure_storage(scratch: Path, seconds: float) -> Facts:
-    """Of the folder that `scratch` would be in."""
+def measure_storage(scratch: Path, seconds: float) -> Measurements:
+    """Yield the figures of the folder that `scratch` would be in, as each is learnt."""
     folder = scratch.parent
     try:
         if not stat.S_ISDIR(folder.stat().st_mode):
@@ -45,29 +45,29 @@ def measure_storage(scratch: Path, seconds: float) -> Facts:
     if not seconds:
         return
     # Other jobs are writing too, and a file system in memory takes the job's.
-    room = min(_LARGEST, free // 4, memory_limit().amount // 4) // _BLOCK * _BLOCK
+    room = min(_MOST_BYTES, free // 4, memory_limit().amount // 4) // _BLOCK_BYTES * _BLOCK_BYTES
     try:
-        if free < 4 * _LEAST and os.access(folder, os.W_OK):
+        if free < 4 * _LEAST_BYTES and os.access(folder, os.W_OK):
             raise OSError(errno.ENOSPC, "too little space is free")
-        yield from _with_scratch(scratch, max(room, _LEAST), seconds)
+        yield from _with_scratch(scratch, max(room, _LEAST_BYTES), seconds)
     except OSError as error:
         yield {"problem": f"it cannot be written to: {error.strerror}"}
         if largest := _largest_file(folder):
             yield {"read_from": str(largest[1])}
             with File(largest[1]) as file:
-                yield from _reads(file, min(largest[0], _LARGEST), seconds)
+                yield from _reads(file, min(largest[0], _MOST_BYTES), seconds)
 
 
-def _with_scratch(path: Path, room: int, seconds: float) -> Facts:
+def _with_scratch(path: Path, room: int, seconds: float) -> Measurements:
     with contextlib.ExitStack() as stack:
         file, direct = stack.enter_context(File(path, write=True)), stack.enter_context(DirectFile(path))
         with contextlib.suppress(PermissionError):  # Windows keeps an open file's name. The parent removes it.
             path.unlink()
-        block, pool = mmap.mmap(-1, _BLOCK), stack.enter_context(ThreadPoolExecutor(WRITERS))
-        block.write(os.urandom(_BLOCK))  # Storage that compresses would flatter zeros.
+        block, pool = mmap.mmap(-1, _BLOCK_BYTES), stack.enter_context(ThreadPoolExecutor(WRITERS))
+        block.write(os.urandom(_BLOCK_BYTES))  # Storage that compresses would flatter zeros.
 
         def in_turn(start: int, stop: int, target: File = file) -> None:
-            for offset in range(start, stop, _BLOCK):
+            for offset in range(start, stop, _BLOCK_BYTES):
                 target.write_at(block, offset)
 
         def at_once(start: int, stop: int) -> None:
@@ -78,7 +78,7 @@ def _with_scratch(path: Path, room: int, seconds: float) -> Facts:
         def mapped(start: int, stop: int) -> None:
             file.reserve(stop)
             with mmap.mmap(file.fileno(), stop - start, offset=start) as view:
-                for _ in range(start, stop, _BLOCK):
+                for _ in range(start, stop, _BLOCK_BYTES):
                     view.write(block)
                 view.flush()
 
@@ -91,20 +91,23 @@ def _with_scratch(path: Path, room: int, seconds: float) -> Facts:
 
 
 def _write(file: File, fill: Callable[[int, int], None], room: int, seconds: float) -> tuple[int, float]:
-    """The bytes written, and their rate. It syncs in growing rounds: a cache would take minutes' worth in a second."""
+    """Return the bytes written, and their rate.
+
+    It syncs in growing rounds, since a cache would take minutes' worth of writes in a second.
+    """
     file.resize(0)
     file.sync()
-    started, done, step = time.perf_counter(), 0, _LEAST
+    started, done, step = time.perf_counter(), 0, _LEAST_BYTES
     while True:
         fill(done, done + step)
         file.sync()
         done, taken = done + step, time.perf_counter() - started
-        step = int(min(3 * done, room - done, done / taken * (seconds - taken))) // _LEAST * _LEAST
+        step = int(min(3 * done, room - done, done / taken * (seconds - taken))) // _LEAST_BYTES * _LEAST_BYTES
         if step <= 0:
             return done, done / taken
 
 
-def _reads(file: File, size: int, seconds: float) -> Facts:
+def _reads(file: File, size: int, seconds: float) -> Measurements:
     def rate(offsets: Iterator[int], length: int, threads: int) -> float:
         def read(_: int) -> int:
             buffer, reads = bytearray(length), 0
@@ -120,7 +123,9 @@ def _reads(file: File, size: int, seconds: float) -> Facts:
             return sum(pool.map(read, range(threads))) / (time.perf_counter() - started)
 
     yield {"reads_cached": not file.drop_cached(size, read_ahead=True)}
-    yield {"sequential_read": _BLOCK * rate(iter(range(0, size - _BLOCK + 1, _BLOCK)), _BLOCK, 1)}
+    yield {
+        "sequential_read": _BLOCK_BYTES * rate(iter(range(0, size - _BLOCK_BYTES + 1, _BLOCK_BYTES)), _BLOCK_BYTES, 1)
+    }
     pages = range(0, size - PAGE + 1, PAGE)
     shuffled = random.Random(0).sample(pages, min(len(pages), 100_000))
     yield {"random_reads": rate(iter(shuffled), PAGE, 1)}
@@ -128,7 +133,7 @@ def _reads(file: File, size: int, seconds: float) -> Facts:
 
 
 def _largest_file(folder: Path) -> tuple[int, Path] | None:
-    """Among the first that are found, on the same file system, and large enough to time."""
+    """Return the size and path of the largest of the first files found on this file system, if it can be timed."""
     found, device, deadline = [], folder.stat().st_dev, time.monotonic() + 1
     paths = (Path(parent, name) for parent, folders, names in os.walk(folder) for name in (*names, *folders))
     for path in itertools.islice(paths, _FILES_LOOKED_AT):
@@ -138,4 +143,4 @@ def _largest_file(folder: Path) -> tuple[int, Path] | None:
                 found.append((facts.st_size, path))
         if time.monotonic() > deadline:
             break
-    return largest if found and (largest := max(found))[0] >= _BLOCK else None
+    return largest if found and (largest := max(found))[0] >= _BLOCK_BYTES else None

@@ -14,13 +14,13 @@ from headrace.errors import HeadraceWarning
 from headrace.system.children import end_with_parent
 from headrace.transport.channel import Receiver, Sender, channel
 
-_MESSAGE = 8_000_000
-_WARM_UP = 8  # Messages. New shared memory is several times slower than what is reused.
+_MESSAGE_BYTES = 8_000_000
+_WARM_UP_MESSAGES = 8  # Messages. New shared memory is several times slower than what is reused.
 
 
 def measure_transport(seconds: float) -> Iterator[dict[str, Any]]:
     warnings.simplefilter("ignore", HeadraceWarning)  # A fallback is part of the answer.
-    (sender, theirs), (their_sender, replies) = channel(4 * _MESSAGE), channel(_MESSAGE)
+    (sender, theirs), (their_sender, replies) = channel(4 * _MESSAGE_BYTES), channel(_MESSAGE_BYTES)
     yield {"name": sender.transport, "fallback_reason": sender.fallback_reason}
     if not seconds:
         return
@@ -34,8 +34,8 @@ def measure_transport(seconds: float) -> Iterator[dict[str, Any]]:
         return time.perf_counter() - started
 
     with sender, replies:
-        message, sent = np.ones(_MESSAGE // 8, np.int64), 0
-        for _ in range(_WARM_UP):
+        message, sent = np.ones(_MESSAGE_BYTES // 8, np.int64), 0
+        for _ in range(_WARM_UP_MESSAGES):
             sender.send(message)
         round_trip()
         started = time.perf_counter()

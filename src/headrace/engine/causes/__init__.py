@@ -1,9 +1,6 @@
-"""Turns measurements into verdicts, alike for a run's report and for `headrace explain`.
+"""Findings go in, and ranked verdicts come out, alike for a run's report and for `headrace explain`.
 
-    engine/reports/rules.py --+                      +-- symptoms.py   words each one's figures
-      (a run's totals)        +--> findings ---------+
-    diagnostics/rules/ -------+                      +-- ranking.py    orders them into verdicts
-      (/proc and stacks)
-
-Start with `verdict.py`, which lists the causes.
+There are two sources of evidence: `engine/reports/rules.py` reads a run's totals, and `diagnostics/explain/rules/`
+reads /proc and stacks. A rule of either kind passes its figures to `symptoms.py`, which words them, and `ranking.py`
+orders what they find. Start with `verdict.py`, which lists the causes.
 """

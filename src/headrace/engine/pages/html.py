@@ -1,4 +1,4 @@
-"""A page as one HTML file that needs no network. The words are plain HTML, and scripts draw the charts from JSON.
+"""Renders a page as one HTML file that needs no network. The words are HTML, and scripts draw the charts from JSON.
 
 Users' text is escaped here, and the scripts only ever set it as text. The page's own policy also forbids any other
 script, and any request.
@@ -17,9 +17,8 @@ from typing import Any
 
 from headrace._version import __version__
 from headrace.engine.causes.verdict import HEALTHY, Cause, Verdict
-from headrace.engine.pages.model import Page, PageTable, TimeSpan
+from headrace.engine.pages.model import Page, PageTable, TimeSpan, save, visible
 from headrace.engine.pages.perfetto import compressed_trace
-from headrace.engine.pages.saving import save, visible
 from headrace.units import format_seconds
 
 _SCRIPTS = ("shared.js", "timeline.js", "flames.js")
@@ -133,7 +132,7 @@ def _text(text: str) -> str:
 
 
 def _chart_data(page: Page) -> dict[str, Any]:
-    """Lists and indices, since a user's word as a key could be "__proto__"."""
+    """Return the charts' data as lists and indices, since a user's word as a key could be "__proto__"."""
     words: defaultdict[str, int] = defaultdict(lambda: len(words))
 
     def span(each: TimeSpan) -> list[Any]:
@@ -158,7 +157,7 @@ def _chart_data(page: Page) -> dict[str, Any]:
 
 
 def _frames(stacks: Mapping[tuple[str, ...], float]) -> list[tuple[int, float, float, str]]:
-    """The flame graph's boxes, each with its depth, start and width. The widest of a caller's callees comes first."""
+    """Return the flame graph's boxes, each with its depth, start and width. A caller's widest callee comes first."""
     everything = [(stack, seconds) for stack, seconds in stacks.items() if 0 < seconds < math.inf]
     total = sum(seconds for _, seconds in everything)
     boxes, pending = [], [(0, 0.0, total, "all", everything)] if everything else []

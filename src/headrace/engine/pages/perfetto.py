@@ -1,4 +1,4 @@
-"""A page as a trace in Chrome's JSON format, which Perfetto opens: a process for each group, a thread for each lane."""
+"""Renders a page in Chrome's trace format, which Perfetto opens. A group becomes a process, and a lane a thread."""
 
 import gzip
 import json
@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from headrace.engine.causes.verdict import Verdict
-from headrace.engine.pages.model import Lane, Page, TimeSpan
-from headrace.engine.pages.saving import save, visible
+from headrace.engine.pages.model import Lane, Page, TimeSpan, save, visible
 
 FORMAT_VERSION = 1
 _SUMMARY = 1  # The process that holds the verdicts and the counters.
@@ -18,7 +17,7 @@ Event = dict[str, Any]
 
 
 def save_trace(page: Page, path: str | os.PathLike[str]) -> None:
-    """Compressed, if the name ends in ".gz"."""
+    """Write the page's trace, compressed if the name ends in ".gz"."""
     save(path, compressed_trace(page) if os.fspath(path).endswith(".gz") else render_trace(page).encode())
 
 

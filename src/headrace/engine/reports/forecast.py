@@ -15,8 +15,8 @@ from headrace.units import count, format_size
 
 
 @dataclass
-class Totals:
-    """One stage's. Times are summed over its workers."""
+class StageTotals:
+    """What one stage has done in a run. Times are summed over its workers."""
 
     name: str
     placed: Placed
@@ -35,7 +35,7 @@ class Totals:
 
     @property
     def pool(self) -> Hashable:
-        """Equal for stages that share their workers."""
+        """A key that is equal for stages that share their workers."""
         placed = self.placed
         if placed.executor == "inline":
             return "inline"
@@ -43,7 +43,7 @@ class Totals:
 
     @property
     def held(self) -> float:
-        """For how long it kept workers from other work, with its turn at a GPU aside."""
+        """The seconds for which the stage kept workers from other work, apart from waiting for a GPU."""
         return self.seconds + self.moving - self.gpu_waited
 
     @property
@@ -59,13 +59,15 @@ class Totals:
         return self.cpu < 0.5 * (self.seconds - self.queued - self.gpu_waited)
 
 
-class Evidence(NamedTuple):
+class RunTotals(NamedTuple):
+    """What a whole run has done. It is all that the rules and the predictions see."""
+
     seconds: float
     cpus: int
     gpus: int
     budget: int
     peak_memory: int
-    stages: Sequence[Totals]
+    stages: Sequence[StageTotals]
     consumer: float  # Seconds for which the caller held results.
     other_cpu: float  # Seconds that the caller's process computed outside the stages.
     starting: float  # Seconds before every stage had begun, in which none was at work.
@@ -82,25 +84,25 @@ class Evidence(NamedTuple):
     def working(self) -> float:
         return max(1e-9, self.seconds - self.starting - self.ending)
 
-    def pool_of(self, stage: Totals) -> list[Totals]:
+    def pool_of(self, stage: StageTotals) -> list[StageTotals]:
         return [each for each in self.stages if each.pool == stage.pool]
 
-    def load(self, stage: Totals) -> float:
-        """For what share of the run its workers were at work, on it or on a stage that shares them."""
+    def load(self, stage: StageTotals) -> float:
+        """Return the share of the run in which a stage's workers were at work, on it or on a stage that shares them."""
         return min(1.0, sum(each.held for each in self.pool_of(stage)) / stage.placed.workers / self.seconds)
 
-    def throttle(self, stage: Totals) -> Throttled | None:
-        """Where it is the budget that gives the stage no more workers."""
+    def throttle(self, stage: StageTotals) -> Throttled | None:
+        """Return the budget's limit on a stage's workers, if that is why it has no more."""
         placed = stage.placed
         return self.throttled.get(placed.workers) if placed.cpus and placed.executor != "inline" else None
 
-    def yields_to_loop(self, stage: Totals) -> bool:
-        """Whether the time that it seems to wait may be spent waiting for the GIL, which the caller's loop holds."""
+    def yields_to_loop(self, stage: StageTotals) -> bool:
+        """Return whether a stage that seems to wait may be waiting for the GIL, which the caller's loop holds."""
         computes = min(self.other_cpu, self.consumer) > 0.5 * self.seconds
         return computes and stage.placed.executor == "thread" and stage.placed.cpus > 0 and stage.waits
 
-    def takes_turns(self, stage: Totals) -> bool:
-        """Whether it gets one CPU at most, because it holds the GIL."""
+    def takes_turns(self, stage: StageTotals) -> bool:
+        """Return whether a stage gets one CPU at most, because it holds the GIL."""
         placed, pool = stage.placed, self.pool_of(stage)
         if placed.executor not in ("inline", "thread") or placed.reason == "built in" or stage.gpu:
             return False
@@ -113,6 +115,8 @@ class Evidence(NamedTuple):
 
 @dataclass(frozen=True)
 class Gain:
+    """The speed-up that is predicted from more of one resource."""
+
     resource: str  # "cpus", "memory" or "gpus".
     amount: int  # The new total, as the option of that name takes it.
     speedup: float
@@ -123,8 +127,8 @@ class Gain:
         return count(self.amount, "CPU" if self.resource == "cpus" else "GPU")
 
 
-def gains(run: Evidence) -> list[Gain]:
-    """For twice the CPUs, for a budget that holds no worker back, and for one more GPU where any is in use."""
+def gains(run: RunTotals) -> list[Gain]:
+    """Predict the gains from twice the CPUs, from a budget that holds no worker back, and from one more GPU."""
     if not run.stages:
         return []
     throttles = {throttle for throttle in map(run.throttle, run.stages) if throttle}
@@ -141,21 +145,24 @@ def gains(run: Evidence) -> list[Gain]:
 
 
 def speedup(
-    run: Evidence,
+    run: RunTotals,
     *,
     cpus: int = 0,
     gpus: int = 0,
     ample_memory: bool = False,
-    spread: Totals | None = None,
+    spread: StageTotals | None = None,
     cost: float = 0.0,
 ) -> float:
-    """`spread` is a stage that gets a process for each CPU, and `cost` the seconds that the change itself takes."""
+    """Predict the speed-up from a change of resources.
+
+    `spread` is a stage that gets a process for each CPU, and `cost` is the seconds that the change itself takes.
+    """
     before = min(run.seconds, _longest(run, run.cpus, run.gpus, False, None))
     after = min(before, _longest(run, cpus or run.cpus, gpus or run.gpus, ample_memory, spread))
     return round(max(1.0, run.seconds / max(run.seconds - before + after + cost, 1e-9)), 2)
 
 
-def _longest(run: Evidence, cpus: int, gpus: int, ample_memory: bool, spread: Totals | None) -> float:
+def _longest(run: RunTotals, cpus: int, gpus: int, ample_memory: bool, spread: StageTotals | None) -> float:
     needs: defaultdict[Hashable, float] = defaultdict(float)
     needs["inline"] = run.consumer
     needs["cpus"] = min(run.other_cpu, run.consumer) / cpus
@@ -175,7 +182,7 @@ def _longest(run: Evidence, cpus: int, gpus: int, ample_memory: bool, spread: To
     return max(needs.values())
 
 
-def _workers(run: Evidence, stage: Totals, cpus: int, gpus: int, ample_memory: bool) -> float:
+def _workers(run: RunTotals, stage: StageTotals, cpus: int, gpus: int, ample_memory: bool) -> float:
     placed, throttle = stage.placed, run.throttle(stage)
     workers: float = placed.workers
     if throttle:
@@ -192,6 +199,6 @@ def _workers(run: Evidence, stage: Totals, cpus: int, gpus: int, ample_memory: b
 
 
 def _round_up(size: float) -> int:
-    """To two digits."""
+    """Round a size up to two significant digits."""
     step = int(10 ** max(0, len(str(int(size))) - 2))
     return -(-int(size) // step) * step

@@ -15,7 +15,10 @@ from headrace.units import format_seconds, printable
 def showing_progress(
     trace: Trace, wanted: bool | None, label: str, total: int | None, speed: Callable[[float], str]
 ) -> Iterator[None]:
-    """`speed` words a number of positions a second. With `wanted=None`, short work shows nothing."""
+    """Show progress within the block. With `wanted=None`, short work shows nothing.
+
+    `speed` turns a number of positions a second into words.
+    """
     if wanted is False or sys.stderr is None:
         yield
         return
@@ -34,6 +37,8 @@ def showing_progress(
 
 
 class _Meter:
+    """Counts finished positions, and reads as a line of progress."""
+
     def __init__(self, total: int | None, speed: Callable[[float], str]) -> None:
         self.total, self.finished = total, 0
         self._speed, self._fresh, self._started = speed, 0, time.monotonic()

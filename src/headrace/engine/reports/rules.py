@@ -8,10 +8,10 @@ from collections.abc import Callable
 from headrace.engine.causes import symptoms
 from headrace.engine.causes.ranking import Finding, RankedVerdict, decide, rank
 from headrace.engine.causes.symptoms import CpuUse, StagePlacement, Symptom
-from headrace.engine.reports.forecast import Evidence, Gain, Totals, gains, speedup
+from headrace.engine.reports.forecast import Gain, RunTotals, StageTotals, gains, speedup
 from headrace.system.limits import cpu_limit
 
-# Totals are a coarser kind of evidence than stacks, so a finding must explain more of the time to count.
+# StageTotals are a coarser kind of evidence than stacks, so a finding must explain more of the time to count.
 _DECISIVE_SHARE = 0.5
 _LEAST_DECISIVE_SHARE = 0.4  # This is enough where no other finding explains more.
 _LEAST_SHARE = 0.25
@@ -19,7 +19,7 @@ _FED_SHARE = 0.8  # A loop that takes more of the time than this has hardly wait
 _PROCESS_START_SECONDS = 0.2
 
 
-def diagnose(run: Evidence) -> list[RankedVerdict]:
+def diagnose(run: RunTotals) -> list[RankedVerdict]:
     """Return the verdict on a run, and then any other cause that took a good part of its time."""
     if not run.stages or run.seconds <= 0:
         return [RankedVerdict(_found(symptoms.no_work(began=bool(run.budget)), None, 1).verdict())]
@@ -41,7 +41,7 @@ def _one_for_each_stage(findings: list[Finding]) -> list[Finding]:
     return list(kept.values())
 
 
-def _findings(run: Evidence) -> list[Finding]:
+def _findings(run: RunTotals) -> list[Finding]:
     """Return what the rules find. Of a stage's troubles, only those that can have delayed the run stay decisive."""
     loop, cpus = _consumer(run), _compute(run)
     if loop and loop.share > _FED_SHARE:
@@ -55,11 +55,11 @@ def _findings(run: Evidence) -> list[Finding]:
     return [finding for finding in [*filter(None, [loop]), *stages] if finding.share >= _LEAST_SHARE]
 
 
-def _found(symptom: Symptom, stage: Totals | None, share: float, speedup: float | None = None) -> Finding:
+def _found(symptom: Symptom, stage: StageTotals | None, share: float, speedup: float | None = None) -> Finding:
     return Finding(symptom, stage.name if stage else None, share, True, speedup)
 
 
-def _consumer(run: Evidence) -> Finding | None:
+def _consumer(run: RunTotals) -> Finding | None:
     share = min(1.0, run.consumer / run.seconds)
     # Workers that are never idle would be the limit as soon as the loop was any quicker.
     if share < 0.9 and any(run.load(stage) > 0.8 and not run.yields_to_loop(stage) for stage in run.stages):
@@ -68,7 +68,7 @@ def _consumer(run: Evidence) -> Finding | None:
     return _found(symptom, None, share if share > 0.7 else min(share, 0.45))
 
 
-def _cpu_limit(run: Evidence) -> Finding | None:
+def _cpu_limit(run: RunTotals) -> Finding | None:
     stage = max(run.stages, key=lambda stage: stage.queued)
     queued, cpu = sum(each.queued for each in run.stages), sum(each.cpu for each in run.stages)
     if queued < 0.5 * cpu or _busy_cpus(run) > 0.7 * run.cpus or not queued:
@@ -82,7 +82,7 @@ def _cpu_limit(run: Evidence) -> Finding | None:
     return _found(symptoms.contended_cpus(_use(run), queued_share), stage, share, gain)
 
 
-def _memory(run: Evidence) -> Finding | None:
+def _memory(run: RunTotals) -> Finding | None:
     gain, stage = _gain(run, "memory"), max(run.stages, key=lambda each: each.held if run.throttle(each) else 0)
     if gain.speedup < 1.15:
         return None
@@ -90,7 +90,7 @@ def _memory(run: Evidence) -> Finding | None:
     return _found(symptom, stage, run.load(stage), gain.speedup)
 
 
-def _gpu(run: Evidence) -> Finding | None:
+def _gpu(run: RunTotals) -> Finding | None:
     held = min(run.seconds, sum(each.gpu for each in run.stages) / max(run.gpus, 1))
     if not run.gpus or held < 0.7 * run.working:
         return None
@@ -98,7 +98,7 @@ def _gpu(run: Evidence) -> Finding | None:
     return _found(symptoms.busy_gpus(share, run.gpus, run.gpu_idle, gain.speedup), stage, share, gain.speedup)
 
 
-def _serialization(run: Evidence) -> Finding | None:
+def _serialization(run: RunTotals) -> Finding | None:
     stage = max(run.stages, key=lambda stage: stage.moving)
     moving, held = sum(each.moving for each in run.pool_of(stage)), sum(each.held for each in run.pool_of(stage))
     if stage.placed.executor != "process" or moving <= 0.4 * held:
@@ -107,7 +107,7 @@ def _serialization(run: Evidence) -> Finding | None:
     return _found(symptoms.pickling(share, placement=_placement(stage)), stage, share)
 
 
-def _straggler(run: Evidence) -> Finding | None:
+def _straggler(run: RunTotals) -> Finding | None:
     stage = max(run.stages, key=lambda stage: stage.slowest)
     workers, others = stage.placed.workers, stage.seconds - stage.slowest
     if workers < 2 or stage.items < 2 or run.load(stage) > 0.8 or stage.slowest < 3 * others / (stage.items - 1):
@@ -118,7 +118,7 @@ def _straggler(run: Evidence) -> Finding | None:
     return _found(symptoms.uneven_work(alone, _use(run), 1, workers, item_seconds=item_seconds), stage, share, gain)
 
 
-def _compute(run: Evidence) -> Finding | None:
+def _compute(run: RunTotals) -> Finding | None:
     busy, stage = min(1.0, _busy_cpus(run) / run.cpus), max(run.stages, key=lambda stage: stage.cpu)
     if busy < 0.7:
         return None
@@ -127,7 +127,7 @@ def _compute(run: Evidence) -> Finding | None:
     return _found(symptom, stage, busy * run.working / run.seconds, gain.speedup)
 
 
-def _gil(run: Evidence) -> Finding | None:
+def _gil(run: RunTotals) -> Finding | None:
     stage = _slowest(run)
     if run.cpus < 2 or not run.takes_turns(stage):
         return None
@@ -136,7 +136,7 @@ def _gil(run: Evidence) -> Finding | None:
     return _found(symptom, stage, share, speedup(run, spread=stage, cost=_PROCESS_START_SECONDS))
 
 
-def _storage(run: Evidence) -> Finding | None:
+def _storage(run: RunTotals) -> Finding | None:
     if (stage := _slowest(run)).waits and stage.is_storage and not run.yields_to_loop(stage):
         symptom = symptoms.storage_stage_waits(_use(run), stage.name, _waited_share(stage), run.storage)
         return _found(symptom, stage, run.load(stage))
@@ -145,7 +145,7 @@ def _storage(run: Evidence) -> Finding | None:
     return None
 
 
-def _waiting(run: Evidence) -> Finding | None:
+def _waiting(run: RunTotals) -> Finding | None:
     stage = _slowest(run)
     if not stage.waits or stage.is_storage or stage.gpu:
         return None
@@ -155,7 +155,7 @@ def _waiting(run: Evidence) -> Finding | None:
     return _found(symptom, stage, max(run.load(stage), always))
 
 
-def _serial(run: Evidence) -> Finding | None:
+def _serial(run: RunTotals) -> Finding | None:
     stage = _slowest(run)
     if stage.placed.workers > 1 or run.cpus < 2 or stage.waits or stage.gpu:
         return None
@@ -166,38 +166,38 @@ def _serial(run: Evidence) -> Finding | None:
     return _found(symptom, stage, run.load(stage), gain)
 
 
-def _startup(run: Evidence) -> Finding | None:
+def _startup(run: RunTotals) -> Finding | None:
     if run.starting < 0.1:
         return None
     return _found(symptoms.slow_start(run.starting), None, run.starting / run.seconds)
 
 
-_Rule = Callable[[Evidence], Finding | None]
+_Rule = Callable[[RunTotals], Finding | None]
 _RULES_ON_WAITS: tuple[_Rule, ...] = (_gil, _serial, _storage, _waiting)
 _OTHER_RULES: tuple[_Rule, ...] = (_cpu_limit, _gpu, _memory, _serialization, _startup, _straggler)
 
 
-def _slowest(run: Evidence) -> Totals:
+def _slowest(run: RunTotals) -> StageTotals:
     """Return the longest stage in the busiest pool."""
     return max(run.stages, key=lambda stage: (run.load(stage), stage.held))
 
 
-def _busy_cpus(run: Evidence) -> float:
+def _busy_cpus(run: RunTotals) -> float:
     """Return how many CPUs the stages and the caller's loop kept busy, between the run's start-up and its ending."""
     return (sum(stage.cpu for stage in run.stages) + min(run.other_cpu, run.consumer)) / run.working
 
 
-def _use(run: Evidence) -> CpuUse:
+def _use(run: RunTotals) -> CpuUse:
     return CpuUse(_busy_cpus(run), run.cpus)
 
 
-def _placement(stage: Totals) -> StagePlacement:
+def _placement(stage: StageTotals) -> StagePlacement:
     return StagePlacement(stage.placed.executor, stage.placed.reason, stage.placed.reason == "you chose it")
 
 
-def _waited_share(stage: Totals) -> float:
+def _waited_share(stage: StageTotals) -> float:
     return 1 - (stage.cpu + stage.queued) / stage.seconds
 
 
-def _gain(run: Evidence, resource: str) -> Gain:
+def _gain(run: RunTotals, resource: str) -> Gain:
     return next(gain for gain in gains(run) if gain.resource == resource)

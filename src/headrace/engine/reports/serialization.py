@@ -1,18 +1,18 @@
-"""A report as JSON, and back."""
+"""Stores a report's fields as JSON, and opens them again."""
 
 import dataclasses
 import json
 import traceback
 import typing
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 from headrace.engine.plan import Failure
 from headrace.engine.workers.base import describe
 from headrace.errors import InputError, UsageError
 from headrace.storage.documents import INTEGER, NUMBER, Damaged, Format, Misfit, Rule, Shape, checked, parse_json
 
-if TYPE_CHECKING:
-    from headrace.engine.reports.report import Report
+_Document = TypeVar("_Document")
 
 FORMAT = Format("headrace-report", 1)
 _FAILURE = {"item": object, "stage": str, "error": str, "traceback": str}
@@ -21,35 +21,33 @@ _PLAIN: dict[Any, Shape] = {int: INTEGER, float: _FIGURE, type(None): None}
 
 
 class StoredError(Exception):
-    """Stands for an exception of which a report has kept only the words."""
+    """A stand-in for an exception of which a report has kept only the words."""
 
     traceback = ""
 
 
-def to_json(report: "Report") -> str:
-    fields = dataclasses.asdict(dataclasses.replace(report, failures=[], _details=None))
-    del fields["_details"]
+def to_json(fields: dict[str, object], failures: Iterable[Failure]) -> str:
     fields["failures"] = [
         {"item": each.item, "stage": each.stage, "error": describe(each.error), "traceback": _traceback(each.error)}
-        for each in report.failures
+        for each in failures
     ]
     return json.dumps(FORMAT.stamped(fields), indent=2, default=str)
 
 
-def from_json(kind: type["Report"], text: str | bytes) -> "Report":
+def from_json(kind: type[_Document], text: str | bytes) -> _Document:
     if not isinstance(text, (str, bytes)):
         raise UsageError(f"from_json takes the text of a report, and got a {type(text).__name__}. Read the file first.")
     try:
         if not (fields := FORMAT.opened(parse_json(text), "This report")):
             raise InputError("This JSON is not a report of Headrace. Give what Report.to_json or --json has made.")
-        report: Report = _made(kind, {**fields, "_details": None}, "")
+        report: _Document = _made(kind, {**fields, "_details": None}, "")
     except Misfit as misfit:
         raise Damaged("This report", misfit, "Give all that Report.to_json or --json has made.") from None
     return report
 
 
 def _made(kind: Any, value: Any, place: str) -> Any:
-    """A value of that type, from JSON. Fields that a dataclass lacks are passed over, and its defaults fill in."""
+    """Return a value of that type from JSON. Unknown fields are passed over, and a dataclass's defaults fill in."""
     if kind is Failure:
         return _failure(**{name: checked(value, _FAILURE, place)[name] for name in _FAILURE})
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):

@@ -1,4 +1,4 @@
-"""Amounts over time, in a fixed number of bins. When the run outgrows them, neighbours merge."""
+"""Keeps amounts over a run's time in a fixed number of bins, and divides each stage's time into states."""
 
 import math
 from array import array
@@ -7,7 +7,8 @@ from operator import add
 from typing import NamedTuple
 
 BINS = 512
-_FIRST_WIDTH = 1 / 64  # Seconds.
+_FIRST_BIN_SECONDS = 1 / 64
+_STATES = ("busy", "moving", "startup", "starved", "blocked", "idle")
 
 
 class TimelineSnapshot(NamedTuple):
@@ -28,13 +29,15 @@ class TimelineSnapshot(NamedTuple):
 
 
 class Timeline:
+    """Named tracks of amounts, bin by bin. When the run outgrows the bins, neighbours merge."""
+
     def __init__(self) -> None:
-        self.width = _FIRST_WIDTH
+        self.width = _FIRST_BIN_SECONDS
         self._tracks: dict[Hashable, array[float]] = {}
         self._peaks: set[Hashable] = set()
 
     def add(self, name: Hashable, start: float, stop: float, amount: float) -> None:
-        """Spreads it evenly over that time."""
+        """Spread an amount evenly over that time."""
         if stop >= self.width * BINS or (track := self._tracks.get(name)) is None:
             track = self._track(name, stop)
         width = self.width
@@ -50,7 +53,7 @@ class Timeline:
         track[last] += rate * (stop - last * width)
 
     def reach(self, name: Hashable, time: float, level: float) -> None:
-        """For a track of each bin's highest level."""
+        """Note a level, on a track that keeps each bin's highest."""
         self._peaks.add(name)
         track, index = self._track(name, time), int(time / self.width)
         track[index] = max(level, track[index])
@@ -75,3 +78,37 @@ class Timeline:
             for name, track in self._tracks.items():
                 merge: Callable[[float, float], float] = max if name in self._peaks else add
                 track[:] = array("d", map(merge, track[::2], track[1::2])) + array("d", bytes(4 * BINS))
+
+
+def stage_states(history: TimelineSnapshot, active: Sequence[tuple[float, float]]) -> list[dict[str, list[float]]]:
+    """Return each stage's seconds in each state and bin. `active` has when its first job began, and its last ended.
+
+    The tracks `(stage, "workers")`, `(stage, "inside")` and `(stage, "moving")` hold the worker-seconds that a stage
+    had, spent in its function, and spent handing jobs over. `"consumer"` holds those for which the caller held results.
+
+    The time that is left is spent waiting for whatever is busiest. If that comes earlier the stage is starved, and if
+    later it is blocked. Before its first job it is starved, unless nothing runs yet. After its last it is idle.
+    """
+    stages, widths = range(len(active)), history.widths
+    found = [{state: [0.0] * len(widths) for state in _STATES} for _ in stages]
+    tracks = [[history.track((stage, name)) for name in ("workers", "inside", "moving")] for stage in stages]
+    consumer, causes = history.track("consumer"), ["starved" if stage else "blocked" for stage in stages]
+    for at, (start, width) in enumerate(zip(history.edges, widths, strict=False)):
+        # Jobs outlast a change to fewer workers.
+        rooms = [max(workers[at], inside[at] + moving[at], 1e-12) for workers, inside, moving in tracks]
+        loads = [(inside[at] + moving[at]) / room for (_, inside, moving), room in zip(tracks, rooms, strict=True)]
+        loads.append(consumer[at] / width)
+        for stage, (began, ended) in enumerate(active):
+            (_, inside, moving), seconds, scale = tracks[stage], found[stage], width / rooms[stage]
+            earlier, later = max(loads[:stage], default=0), max(loads[stage + 1 :])
+            if earlier or later:
+                causes[stage] = "starved" if earlier > later else "blocked"
+            if start >= ended:
+                state = "idle"
+            elif start < began:
+                state = "starved" if earlier > 0.1 else "startup"
+            else:
+                state = causes[stage]
+            seconds["busy"][at], seconds["moving"][at] = inside[at] * scale, moving[at] * scale
+            seconds[state][at] = width * (1 - loads[stage])
+    return found

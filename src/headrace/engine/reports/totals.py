@@ -16,17 +16,20 @@ from typing import Any
 
 from headrace.engine import trace as events
 from headrace.engine.plan import Failure
-from headrace.engine.reports.forecast import Evidence, Totals
+from headrace.engine.reports.forecast import RunTotals, StageTotals
 from headrace.engine.reports.timeline import Timeline, TimelineSnapshot
-from headrace.engine.reports.timeline_usage import Sampler, callers_gpus
+from headrace.engine.reports.usage import UsageSampler, callers_gpus
 
-_QUEUED = 256
-_PARTIAL = 0.2  # Seconds for which a sample of every process outweighs one of this process alone.
+_MOST_QUEUED_EVENTS = 256
+_FULL_SAMPLE_SECONDS = 0.2  # Seconds for which a sample of every process outweighs one of this process alone.
 _Alike = dict[Hashable, list[tuple[float, events.JobEnded]]]  # Each job with when it ended.
 
 
-class Tally:
-    """Events come one at a time, and never wait for the lock. `evidence` may be asked for from any thread."""
+class TotalsCollector:
+    """Adds a trace's events up into totals and a timeline.
+
+    Events come one at a time, and never wait for the lock. `snapshot` may be called from any thread.
+    """
 
     def __init__(self, trace: events.Trace) -> None:
         self.began: events.Began | None = None
@@ -36,8 +39,8 @@ class Tally:
         self._started, self._stopped = time.perf_counter(), 0.0
         self._is_finalizing = sys.is_finalizing  # A pass that was left open ends when the modules have gone.
         self._timeline = Timeline()
-        self.sampler = Sampler(self._timeline)
-        self._stages: list[Totals] = []
+        self.sampler = UsageSampler(self._timeline)
+        self._stages: list[StageTotals] = []
         self._placed_at: list[float] = []
         self._throttled: dict[int, events.Throttled] = {}
         self._pulled: dict[int, float] = {}  # For each fed stage, the earlier ones' inline CPU time at its last job.
@@ -63,8 +66,8 @@ class Tally:
             self._stopped = self._now() or 1e-9
             self._catch_up(self._stopped)
 
-    def evidence(self, storage: str) -> tuple[Evidence, TimelineSnapshot]:
-        """So far, or until `stop`."""
+    def snapshot(self, storage: str) -> tuple[RunTotals, TimelineSnapshot]:
+        """Return the totals and the timeline so far, or up to `stop`."""
         with self._lock:
             self._add_up()
             seconds, placed_at = self._stopped or self._now(), list(self._placed_at)
@@ -89,7 +92,7 @@ class Tally:
         gpus = len(began.gpus) or int(any(stage.gpu for stage in stages))  # `hr.gpu()` may find one after the start.
         limits = began.cpus, gpus, began.budget, self.peak
         times = consumer, other_cpu, _starting(history, stages)
-        return Evidence(seconds, *limits, stages, *times, dict(self._throttled), gpu_idle, storage), history
+        return RunTotals(seconds, *limits, stages, *times, dict(self._throttled), gpu_idle, storage), history
 
     def _now(self) -> float:
         return time.perf_counter() - self._started
@@ -97,7 +100,7 @@ class Tally:
     def _begin(self, began: events.Began) -> None:
         unplaced = [events.Placed(index, "inline", 1, "it has not run") for index in range(len(began.stages))]
         self._placed_at, self._pulled = [0.0] * len(unplaced), dict.fromkeys(began.fed, 0.0)
-        self.began, self._stages = began, list(map(Totals, began.stages, unplaced))
+        self.began, self._stages = began, list(map(StageTotals, began.stages, unplaced))
         self.sampler.follow_gpus(callers_gpus(), self._now())
 
     def _see_place(self, placed: events.Placed) -> None:
@@ -125,7 +128,7 @@ class Tally:
     def _enqueue(self, event: object) -> None:
         now = time.perf_counter() - self._started
         self._queue.append((now, event))
-        if now >= self.sampler.due or len(self._queue) >= _QUEUED:
+        if now >= self.sampler.due or len(self._queue) >= _MOST_QUEUED_EVENTS:
             self._catch_up(now)
 
     def _catch_up(self, now: float) -> None:
@@ -134,7 +137,7 @@ class Tally:
             try:
                 if now == self._stopped or (now >= self.sampler.due and not self._stopped):
                     self.sampler.sample(now)
-                if len(self._queue) >= _QUEUED:
+                if len(self._queue) >= _MOST_QUEUED_EVENTS:
                     self._add_up()
             finally:
                 self._lock.release()
@@ -159,7 +162,7 @@ class Tally:
                     timeline.add("consumer", now - seconds, now, seconds)
             elif kind is events.MemorySeen:
                 self._all_seen = now if event.workers else self._all_seen
-                if (event.workers or now > self._all_seen + _PARTIAL) and event.size > levels[at]:
+                if (event.workers or now > self._all_seen + _FULL_SAMPLE_SECONDS) and event.size > levels[at]:
                     levels[at] = event.size
             elif kind is events.GpuHeld:
                 self._stages[event.stage].gpu_waited += event.waited
@@ -190,7 +193,7 @@ class Tally:
         self._throttled[throttled.allowed] = throttled
 
     def _add_jobs(self, ends: Sequence[float], jobs: Sequence[events.JobEnded]) -> None:
-        """Their sum goes on the timeline from their mean start to their mean end."""
+        """Add jobs as one, which goes on the timeline from their mean start to their mean end."""
         add, count, first_stage = self._timeline.add, len(jobs), jobs[0].first_stage
         _, timings, _, turnarounds, queues, _ = zip(*jobs, strict=True)
         if first_stage in self._pulled and timings[0]:
@@ -230,7 +233,7 @@ class Tally:
             start = stop
 
     def _own_part(self, index: int, timing: events.Timing) -> events.Timing:
-        """Of a fed stage's job. Its wait for the earlier run is time starved, and that run's jobs have been counted."""
+        """Return a fed stage's own part of a job. Its wait for the earlier run counts as time starved."""
         before, self._pulled[index] = self._pulled[index], sum(stage.inline_cpu for stage in self._stages[:index])
         cpu = max(0.0, timing.cpu - (self._pulled[index] - before))
         return timing._replace(seconds=cpu, cpu=cpu)
@@ -243,8 +246,8 @@ class Tally:
         self.notes.append(noted.text)
 
 
-def _share_out(history: TimelineSnapshot, stages: list[Totals], consumer: float) -> float:
-    """Gives the stages in this process what only the whole process was measured for. Returns the CPU time left."""
+def _share_out(history: TimelineSnapshot, stages: list[StageTotals], consumer: float) -> float:
+    """Give the stages in this process what was measured only for the whole process. Return the CPU time left."""
     local = [stage for stage in stages if stage.placed.executor in ("inline", "thread")]
     other_cpu = max(0.0, history.total(("cpu", 0)) - sum(stage.cpu for stage in local))
     for stage in local:
@@ -262,7 +265,7 @@ def _share_out(history: TimelineSnapshot, stages: list[Totals], consumer: float)
     return other_cpu
 
 
-def _starting(history: TimelineSnapshot, stages: list[Totals]) -> float:
+def _starting(history: TimelineSnapshot, stages: list[StageTotals]) -> float:
     begun = max((stage.began for stage in stages if stage.began < math.inf), default=0.0)
     tracks = [history.track((index, name)) for index in range(len(stages)) for name in ("inside", "moving")]
     return sum(

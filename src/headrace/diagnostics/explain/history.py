@@ -1,4 +1,4 @@
-"""What was observed, in slices of time that widen as the run goes on, so that its size has a bound."""
+"""Holds what was observed of a command, in slices of time that widen as it runs, so that the size has a bound."""
 
 import math
 from collections import defaultdict
@@ -15,6 +15,8 @@ FOLDED = 0  # The number of that one thread, and of its process.
 
 
 class Frame(NamedTuple):
+    """A line of Python code in a stack."""
+
     file: str
     line: int
     function: str
@@ -24,7 +26,7 @@ Stack = tuple[Frame, ...]  # Innermost first.
 
 
 class MountPoint(NamedTuple):
-    """A file system, and one of the files on it that was waited for."""
+    """A mounted file system, with one of the files on it that was waited for."""
 
     mount: str
     kind: str
@@ -36,7 +38,7 @@ class MountPoint(NamedTuple):
 
 @dataclass(slots=True)
 class Counters:
-    """Sums for one thread. Times are in seconds, and the rest as in `host.procfs`."""
+    """The kernel's counters for one thread. Times are in seconds, and the rest are as in `system.procfs`."""
 
     alive: float = 0
     cpu: float = 0
@@ -64,13 +66,15 @@ _COUNTERS = [counter.name for counter in fields(Counters)]
 
 
 @dataclass(slots=True)
-class Cell(Counters):
+class ThreadUsage(Counters):
+    """What one thread did in one slice of time: its counters, waits and stacks. These are a slice's cells."""
+
     waits: dict[tuple[str, str], float] = field(default_factory=dict)  # Samples, by kind and mount.
     stacks: dict[int, float] = field(default_factory=dict)  # Seconds, by index in `History.stacks`.
     mapped: str | None = None  # The mount of a data file that its process had mapped.
     affinity: frozenset[int] = frozenset()
 
-    def merge(self, other: "Cell") -> None:
+    def merge(self, other: "ThreadUsage") -> None:
         self.add(other)
         for wait, samples in other.waits.items():
             self.waits[wait] = self.waits.get(wait, 0) + samples
@@ -94,11 +98,13 @@ class Cell(Counters):
 
 @dataclass(slots=True)
 class TimeSlice:
+    """What all of a command's threads did in one short span of time."""
+
     seconds: float = 0
-    cells: defaultdict[int, Cell] = field(default_factory=lambda: defaultdict(Cell))  # By thread.
+    cells: defaultdict[int, ThreadUsage] = field(default_factory=lambda: defaultdict(ThreadUsage))  # By thread.
     cpu: float = 0  # Of all processes, with those that came and went between two looks.
-    births: int = 0
-    strays: Cell = field(default_factory=Cell)  # The stacks of those that came and went.
+    spawned: int = 0
+    short_lived: ThreadUsage = field(default_factory=ThreadUsage)  # The stacks of those that came and went.
     memory: int = 0
     swapped: int = 0
     quota: float = 0  # In CPUs, where one held a process back.
@@ -107,8 +113,8 @@ class TimeSlice:
     def merge(self, other: "TimeSlice") -> None:
         self.seconds += other.seconds
         self.cpu += other.cpu
-        self.births += other.births
-        self.strays.merge(other.strays)
+        self.spawned += other.spawned
+        self.short_lived.merge(other.short_lived)
         self.throttled += other.throttled
         self.memory, self.swapped = max(self.memory, other.memory), max(self.swapped, other.swapped)
         self.quota = other.quota or self.quota
@@ -118,6 +124,8 @@ class TimeSlice:
 
 @dataclass
 class Process:
+    """One of the command's processes, living or ended."""
+
     pid: int
     parent: int | None  # Processes and threads go by numbers of ours, since Linux uses its ids again.
     name: str
@@ -128,6 +136,8 @@ class Process:
 
 @dataclass
 class Thread:
+    """One of the command's threads, living or ended."""
+
     process: int
     tid: int
     name: str
@@ -139,6 +149,8 @@ class Thread:
 
 @dataclass
 class History:
+    """All that was observed of one command. The observer fills it, and a diagnosis needs nothing else."""
+
     cpus: int  # That the command was given.
     cpus_source: str
     affinity: frozenset[int]
@@ -160,7 +172,7 @@ class History:
 
     @property
     def end_of_work(self) -> float:
-        """When it was told to end, or its first interpreter began to shut down."""
+        """The time at which the command was told to end, or its first interpreter began to shut down."""
         first = next((process for process in self.processes.values() if process.probed), None)
         return min(self.seconds, self.interrupted or math.inf, (first.exiting if first else None) or math.inf)
 
@@ -174,7 +186,7 @@ class History:
         return self.slices[index]
 
     def spread(self, stop: float, seconds: float) -> list[tuple[TimeSlice, float]]:
-        """The slices that the seconds before `stop` fall in, each with its share of them."""
+        """Return the slices that the `seconds` before `stop` fall in, each with its share of them."""
         last, start = self.at(stop), max(stop - seconds, 0.0)
         first, final = int(start / self.width), int(stop / self.width)
         if first >= final:
@@ -191,7 +203,7 @@ class History:
         return self._indexes[stack]
 
     def tidy(self, followed: Container[int] = ()) -> bool:
-        """Restores the bounds, sparing the threads that are still followed. True if stacks have new indexes."""
+        """Restore the bounds on size, sparing the `followed` threads. Return whether stacks now have new indexes."""
         ended = [n for n, thread in self.threads.items() if thread.ended is not None and n not in followed]
         if len(ended) > MAX_THREADS:
             ended.sort(key=lambda number: (self.threads[number].ended or 0) - self.threads[number].born)
@@ -218,8 +230,8 @@ class History:
             del self.processes[process]
 
     def _shed_stacks(self) -> None:
-        """Keeps the heavier half. Each of the rest goes to the kept stack that shares most of its outer frames."""
-        cells = [cell for piece in self.slices for cell in (piece.strays, *piece.cells.values())]
+        """Keep the heavier half of the stacks. Each other one goes to the kept stack that shares most outer frames."""
+        cells = [cell for piece in self.slices for cell in (piece.short_lived, *piece.cells.values())]
         weights = [0.0] * len(self.stacks)
         for cell in cells:
             for index, seconds in cell.stacks.items():

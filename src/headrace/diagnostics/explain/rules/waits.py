@@ -1,7 +1,7 @@
-"""Rules about time in which nothing useful runs."""
+"""These rules find time in which nothing useful runs."""
 
-from headrace.diagnostics.interval import Interval, Sums, largest, sums
-from headrace.diagnostics.time_accounting import HELD_UP
+from headrace.diagnostics.explain.interval import Interval, Sums, largest, sums
+from headrace.diagnostics.explain.time_accounting import HELD_UP
 from headrace.engine.causes import symptoms
 from headrace.engine.causes.ranking import Finding, speedup_from_saving
 
@@ -9,7 +9,7 @@ _BLOCKED = ("lock", "full", "idle", "starved", "child", "network", "stopped", "o
 
 
 def stall(run: Interval) -> Finding | None:
-    """Nothing moved up to the end, and nothing was merely asleep. What woke up again was only waiting."""
+    """Find that nothing moved up to the end, and nothing was merely asleep. What woke again was only waiting."""
     history = run.history
     quiet, turns = _quiet_ending(run)
     if quiet < max(1, 0.5 * run.seconds, min(0.1 * history.seconds, 10)):
@@ -19,7 +19,7 @@ def stall(run: Interval) -> Finding | None:
     stuck = [thread for thread in stuck if history.threads[thread].stack or history.threads[thread].first]
     asleep = {t for t, seconds in run.by_thread("sleep", "napping").items() if seconds > 0.3 * quiet}
     locked = [thread for thread in stuck if run.time("lock", "full", threads=[thread]) > 0.8 * quiet]
-    own = sums((i.thread, s) for i, s in run.items.items() if i.state == "idle" and run.reader.read(i.stack).direct)
+    own = sums((i.thread, s) for i, s in run.items.items() if i.state == "idle" and run.classifier.read(i.stack).direct)
     mutual = [thread for thread in stuck if own[thread] > 0.8 * quiet and thread != run.main]
     if locked or len(mutual) > 1:
         if asleep - {run.main} and not (history.cut_short and run.main in locked):
@@ -35,7 +35,7 @@ def stall(run: Interval) -> Finding | None:
 
 
 def _quiet_ending(run: Interval) -> tuple[float, Sums[int]]:
-    """The seconds before the end of the work in which nothing moved, and how often each thread woke in them."""
+    """Return the seconds before the end of the work in which nothing moved, and how often each thread woke in them."""
     quiet, turns = 0.0, Sums[int]()
     last, time = run.history.end_of_work, run.start + run.seconds
     slack = max(0.35, run.history.width)  # For whatever ended it, such as a watchdog.

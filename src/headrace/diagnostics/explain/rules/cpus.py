@@ -1,7 +1,7 @@
-"""Rules that compare the threads that want a CPU with the CPUs that there are."""
+"""These rules compare the threads that want a CPU with the CPUs that there are."""
 
-from headrace.diagnostics.interval import Interval
-from headrace.diagnostics.time_accounting import RUNNING
+from headrace.diagnostics.explain.interval import Interval
+from headrace.diagnostics.explain.time_accounting import RUNNING
 from headrace.engine.causes import symptoms
 from headrace.engine.causes.ranking import Finding
 

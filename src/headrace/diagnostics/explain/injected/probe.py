@@ -1,6 +1,6 @@
 """Samples the stacks of the interpreter that it runs in, from a thread of its own. For Python 3.7 and later.
 
-It writes lines to a FIFO, each write whole and never blocking. `diagnostics/probe_pipe.py` reads them:
+It writes lines to a FIFO, each write whole and never blocking. `probe_pipe.py` reads them:
 
     H pid probe_tid                         this process has a probe
     T pid tid ident 'name'                  a thread
@@ -38,6 +38,8 @@ _signal = __import__("_signal")
 
 
 class Probe:
+    """Samples this interpreter's stacks and times its garbage collections, and writes them to the observer's FIFO."""
+
     def __init__(self, folder: str, stacks_of: Callable[[Iterable[int]], dict[int, Stack]]) -> None:
         self._inbox = os.path.join(folder, "inbox")
         self._stacks_of = stacks_of
@@ -96,9 +98,10 @@ class Probe:
             gc.callbacks.remove(self._timer)
 
     def _loop(self) -> None:
-        """Waiting the usual 5 ms for the GIL, we would mostly get it where it is released, and see only those lines.
+        """Take samples until the interpreter ends.
 
-        So the wait is made short: throughout while one thread runs, since that affects nobody else; for a moment
+        After waiting the usual 5 ms for the GIL, the probe would mostly get it where it is released, and see only those
+        lines. So the wait is made short: throughout while one thread runs, since that affects nobody else; for a moment
         before each sample while one thread does most of the work; and never while several compete.
         """
         born = last = flushed = monotonic()
@@ -131,7 +134,7 @@ class Probe:
             sleep(pause)
 
     def _hold_collection(self) -> None:
-        """A collection here would run finalizers in our thread, which a program with only one does not expect."""
+        """Hold collection off, since it would run finalizers here, which a program with one thread does not expect."""
         if len(_known_threads()) <= 1:
             self._threshold = gc.get_threshold()[0]
             gc.set_threshold(0)
@@ -142,14 +145,14 @@ class Probe:
         self._threshold = 0
 
     def _set_switch(self, seconds: float | None) -> None:
-        """None restores the program's own switch interval."""
+        """Set the GIL's switch interval. None restores the program's own."""
         if sys.getswitchinterval() != self._our_switch:
             self._switch = sys.getswitchinterval()
         sys.setswitchinterval((seconds or self._switch) + 1e-7)  # It is cut to whole microseconds.
         self._our_switch = sys.getswitchinterval()
 
     def _sample(self, now: float, seconds: float) -> float:
-        """Returns the CPUs used by all threads but the busiest."""
+        """Note every thread's stack, and return the CPUs used by all threads but the busiest."""
         known = _known_threads()
         clocks = {}
         for ident in {self._main, *known}:
@@ -198,7 +201,7 @@ class Probe:
         return " ".join(numbers)
 
     def _flush(self) -> bool:
-        """False once the observer has gone."""
+        """Write the lines that are waiting. Return False once the observer has gone."""
         lines, self._lines = self._lines, []
         text = "".join(lines).encode()
         try:
@@ -220,7 +223,7 @@ class Probe:
 
 
 def _collection_timer(starts: list[float], stops: list[float]) -> Callable[..., object]:
-    """A callback for `gc` that notes the time in one list or the other, and is made of built-in functions alone.
+    """Return a callback for `gc` that notes the time in one list or the other, made of built-in functions alone.
 
     One written in Python could lose the GIL, and other threads would run on with collection held off.
     """
@@ -240,7 +243,9 @@ def _known_threads() -> dict[int, object]:
 
 
 def _open_out_of_the_way(path: str, flags: int) -> int:
-    """With a high number, which the program will not be given again if it closes all that it did not open."""
+    """Open a file under a high descriptor, which the program will not be given again if it closes those it did not
+    open.
+    """
     low = os.open(path, flags)
     try:
         return fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, min(900, os.sysconf("SC_OPEN_MAX") - 8))
@@ -249,7 +254,7 @@ def _open_out_of_the_way(path: str, flags: int) -> int:
 
 
 def _excuse_our_thread() -> None:
-    """From 3.12, Python warns of a fork in a process with threads. Ours is not the program's fault."""
+    """Silence the warning of Python 3.12 on a fork with threads, where the only other thread is the probe's."""
     if sys.version_info >= (3, 12) and len(os.listdir("/proc/self/task")) == 2:
         message = rf"This process \(pid={os.getpid()}\) is multi-threaded"
         __import__("warnings").filterwarnings("ignore", message, DeprecationWarning)

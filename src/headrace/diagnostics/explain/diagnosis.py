@@ -4,12 +4,12 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from headrace.diagnostics.activities import StackClassifier
-from headrace.diagnostics.history import History, TimeSlice
-from headrace.diagnostics.interval import Interval, demand_in, sums
-from headrace.diagnostics.rules import RULES
-from headrace.diagnostics.rules.overheads import restarts
-from headrace.diagnostics.time_accounting import RUNNING, Account, draw_up
+from headrace.diagnostics.explain.activities import StackClassifier
+from headrace.diagnostics.explain.history import History, TimeSlice
+from headrace.diagnostics.explain.interval import Interval, demand_in, sums
+from headrace.diagnostics.explain.rules import RULES
+from headrace.diagnostics.explain.rules.overheads import restarts
+from headrace.diagnostics.explain.time_accounting import RUNNING, Account, account_for_time
 from headrace.engine.causes import symptoms
 from headrace.engine.causes.ranking import Finding, Phase, RankedVerdict, decide, overall_speedup, rank
 from headrace.engine.causes.verdict import Verdict
@@ -45,16 +45,16 @@ class Diagnosis:
 
 def diagnose(history: History) -> Diagnosis:
     """Return the diagnosis of a command that has ended. Neighbouring phases with one cause are joined."""
-    reader = StackClassifier(history.stacks, history.code)
-    accounts = draw_up(history, reader)
-    whole = Interval(history, reader, accounts, 0, len(accounts))
+    classifier = StackClassifier(history.stacks, history.code)
+    accounts = account_for_time(history, classifier)
+    whole = Interval(history, classifier, accounts, 0, len(accounts))
     if history.seconds < SHORTEST_SECONDS:
         too_short = Finding(symptoms.too_few_samples(history.seconds), None, 1.0, decisive=True)
         phase = decide(0, history.seconds, [], too_short)
         return Diagnosis([RankedVerdict(phase.verdict, 1.0)], [phase], whole, accounts)
 
     def phase_of(first: int, stop: int) -> Phase:
-        run = Interval(history, reader, accounts, first, stop)
+        run = Interval(history, classifier, accounts, first, stop)
         fallback = Finding(symptoms.undecided(run.use), run.where(*RUNNING), 1.0, decisive=True)
         return decide(run.start, run.seconds, filter(None, (rule(run) for rule in RULES)), fallback)
 
@@ -74,7 +74,7 @@ def diagnose(history: History) -> Diagnosis:
 
 
 def _cuts(history: History, accounts: list[Account]) -> list[int]:
-    """The index of each phase's first slice, and then the number of slices."""
+    """Return the index of each phase's first slice, and then the number of slices."""
     rows = [_features(history, piece, account) for piece, account in zip(history.slices, accounts, strict=True)]
     width = len(_STATE_GROUPS) + 7
     totals = list(
@@ -99,7 +99,7 @@ def _cuts(history: History, accounts: list[Account]) -> list[int]:
 
 
 def _features(history: History, piece: TimeSlice, account: Account) -> list[float]:
-    """The slice's seconds, then measures of about 0 to 1, each multiplied by those seconds."""
+    """Return the slice's seconds, and then measures of about 0 to 1, each multiplied by those seconds."""
     seconds = piece.seconds or 1e-9
     states = sums((item.state, spent) for item, spent in account.items())
     demand = demand_in(history, account, piece) / seconds

@@ -1,22 +1,22 @@
-"""Rules about what the interpreter and the kernel spend on the program's behalf: starting, and managing memory."""
+"""These rules find what the interpreter and the kernel spend for the program: starting, and managing memory."""
 
-from headrace.diagnostics.history import History
-from headrace.diagnostics.interval import Interval, sums
-from headrace.diagnostics.time_accounting import RUNNING, ThreadActivity
+from headrace.diagnostics.explain.history import History
+from headrace.diagnostics.explain.interval import Interval, sums
+from headrace.diagnostics.explain.time_accounting import RUNNING, ThreadActivity
 from headrace.engine.causes import symptoms
 from headrace.engine.causes.ranking import Finding, speedup_from_saving
 
-_COPY_RATE = 1.5e9  # Bytes a second that a read or a write moves through the kernel, at the least.
-_CALL = 1e-6
-_SWITCH = 1e-5
-_DEAREST_FAULT = 4e-4  # Clearing a huge page.
+_COPY_BYTES_PER_SECOND = 1.5e9  # Bytes a second that a read or a write moves through the kernel, at the least.
+_CALL_SECONDS = 1e-6
+_SWITCH_SECONDS = 1e-5
+_LONGEST_FAULT_SECONDS = 4e-4  # Clearing a huge page.
 
 
 def restarts(history: History) -> bool:
-    """Whether processes were started again and again, not just once each."""
+    """Return whether processes were started again and again, not just once each."""
     threads = history.threads
     at_once = max(sum(n in threads and threads[n].first for n in piece.cells) for piece in history.slices)
-    return sum(piece.births for piece in history.slices) > max(1.5 * at_once, 3)
+    return sum(piece.spawned for piece in history.slices) > max(1.5 * at_once, 3)
 
 
 def startup(run: Interval) -> Finding | None:
@@ -28,37 +28,37 @@ def startup(run: Interval) -> Finding | None:
         if (thread := history.threads[number]).ended and thread.first and thread.ended - thread.born < 0.09
     ]
     spent = run.time("startup", "starting") + run.unseen + run.time("work", threads=brief)
-    if run.births > 8 * run.seconds:  # The time that such processes spend queued or blocked is not seen either.
+    if run.spawned > 8 * run.seconds:  # The time that such processes spend queued or blocked is not seen either.
         spent += max((1 - run.demand) * run.seconds - run.time("sleep", "network", "storage", "starting"), 0)
     share = min(spent / run.effort, 1)
     where = run.where("startup", "starting") or run.where("child", "idle", threads=[run.main])
-    if run.births and restarts(history):
+    if run.spawned and restarts(history):
         gain = _with_workers_kept(run, min(spent, run.effort), brief)
-        return Finding(symptoms.restarted_workers(share, run.births), where, share, share > 0.45, gain)
+        return Finding(symptoms.restarted_workers(share, run.spawned), where, share, share > 0.45, gain)
     return Finding(symptoms.slow_start(share * run.seconds), where, share, share > 0.55, speedup_from_saving(share))
 
 
 def _with_workers_kept(run: Interval, spent: float, brief: list[int]) -> float:
-    """That saves neither what came before the first of them, nor their tasks, nor starting them once."""
+    """Return the speed-up from keeping workers. It saves neither what came before them, their tasks, nor one start."""
     threads, stacks = run.history.threads, run.history.stacks
     workers = {number for number, thread in threads.items() if thread.first and number > run.main}
     before = min(max(min((threads[number].born for number in workers), default=0) - run.start, 0), run.seconds)
     # A task comes at the end of a short life, after the last look at it. Only the probe's samples show its length.
-    cells = [piece.strays for piece in run.slices]
+    cells = [piece.short_lived for piece in run.slices]
     cells += (cell for piece in run.slices for number, cell in piece.cells.items() if number in workers)
     sampled = sums(pair for cell in cells for pair in cell.stacks.items())
     tasks = sum(
         seconds
         for stack, seconds in sampled.items()
-        if any(map(run.reader.is_users, stacks[stack]))
-        and (reading := run.reader.read(stack)).doing not in ("startup", "moving", "polling")
-        and reading.direct
-        and not (reading.parks or reading.awaits)
+        if any(map(run.classifier.is_users, stacks[stack]))
+        and (activity := run.classifier.read(stack)).doing not in ("startup", "moving", "polling")
+        and activity.direct
+        and not (activity.parks or activity.awaits)
     )
     counted = run.time("work", "step", "rows", "indexing", threads=workers.difference(brief))
     saved = spent - min(before, run.time("startup", threads=[run.main])) - max(tasks - counted, 0)
     saved_share = min(max(saved, 0) / max(run.effort - before, 1e-9), 1)
-    return speedup_from_saving((saved_share * (run.seconds - before) - max(saved, 0) / run.births) / run.seconds)
+    return speedup_from_saving((saved_share * (run.seconds - before) - max(saved, 0) / run.spawned) / run.seconds)
 
 
 def garbage(run: Interval) -> Finding | None:
@@ -70,7 +70,7 @@ def garbage(run: Interval) -> Finding | None:
 
 
 def _last_collections(run: Interval) -> float:
-    """An interpreter that shuts down collects the same objects again, untimed. It is given the share it had before."""
+    """Estimate the untimed collections of interpreters that shut down, from the share that collections took before."""
     history, spent = run.history, 0.0
     for number in run.totals:
         thread = history.threads[number]
@@ -82,14 +82,19 @@ def _last_collections(run: Interval) -> float:
 
 
 def fault_time(run: Interval, *, mapped: bool) -> dict[int, float]:
-    """Each thread's time in the kernel that page faults explain: those of mapped files, or else all the others."""
+    """Return each thread's time in the kernel that page faults explain: those of mapped files, or else the others."""
     found = {}
     for thread, cell in run.totals.items():
         if cell.cpu > 0 and cell.faults + cell.major_faults and uses_mapped_file(run, thread) == mapped:
-            calls = (cell.read + cell.written) / _COPY_RATE + (cell.read_calls + cell.write_calls) * _CALL
+            calls = (cell.read + cell.written) / _COPY_BYTES_PER_SECOND + (
+                cell.read_calls + cell.write_calls
+            ) * _CALL_SECONDS
             plain = run.time("work", "step", "rows", "indexing", threads=[thread]) / (run.running[thread] or 1)
             calls = max(calls, 0.5 * run.time("io", "moving", threads=[thread]) * cell.cpu / (run.running[thread] or 1))
-            kernel = min(cell.system - calls - cell.turns * _SWITCH, (cell.faults + cell.major_faults) * _DEAREST_FAULT)
+            kernel = min(
+                cell.system - calls - cell.turns * _SWITCH_SECONDS,
+                (cell.faults + cell.major_faults) * _LONGEST_FAULT_SECONDS,
+            )
             # As a share of its running time, so that time queued for a CPU is shared out too.
             found[thread] = min(max(kernel, 0) / cell.cpu, 1 if mapped else plain) * run.running[thread]
     return found

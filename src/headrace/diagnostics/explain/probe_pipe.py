@@ -1,4 +1,4 @@
-"""The folder that brings the probe into a command, and the FIFO through which it answers."""
+"""Brings the probe into a command through a folder on PYTHONPATH, and reads its answers from a FIFO there."""
 
 import ast
 import contextlib
@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from headrace.diagnostics.history import Frame, Stack
+from headrace.diagnostics.explain.history import Frame, Stack
 from headrace.system import stacks
 
 _INJECTED = Path(__file__).with_name("injected")
@@ -19,7 +19,9 @@ _LOOKS_FOR_A_DUMP = 20
 _DUMPED = re.compile(r'(?:Current t|T)hread 0x(\w+)|  File "(.*)", line (\d+) in (.*)')
 
 
-class Inbox:
+class ProbePipe:
+    """The temporary folder that holds the probe, its FIFO, and the file to which faulthandler dumps stacks."""
+
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="headrace-explain-"))
         shutil.copyfile(_INJECTED / "sitecustomize.py", self.folder / "sitecustomize.py")
@@ -31,7 +33,7 @@ class Inbox:
         with contextlib.suppress(OSError):
             fcntl.fcntl(self._descriptor, fcntl.F_SETPIPE_SZ, 1 << 20)
 
-    def __enter__(self) -> "Inbox":
+    def __enter__(self) -> "ProbePipe":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -43,7 +45,7 @@ class Inbox:
         return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
 
     def lines(self) -> list[bytes]:
-        """Whatever has arrived, as `injected/probe.py` lists it."""
+        """Return the lines that have arrived, in the format that `injected/probe.py` describes."""
         content = b""
         with contextlib.suppress(BlockingIOError):
             while len(content) < 1 << 20 or not content.endswith(b"\n"):
@@ -53,7 +55,7 @@ class Inbox:
         return content.splitlines()
 
     def take_dump(self) -> Iterator[tuple[int, Stack]]:
-        """The stacks that faulthandler has just been asked for, each with its thread's ident."""
+        """Return the stacks that faulthandler has just been asked for, each with its thread's ident."""
         file, text = self.folder / "dump", ""
         for _ in range(_LOOKS_FOR_A_DUMP):  # On a busy machine, its thread may wait long for a CPU.
             time.sleep(0.025)

@@ -1,32 +1,169 @@
-"""Follows a tree of processes from outside, and files what it and the probes see in a History."""
+"""Follows a tree of processes from outside, and records what /proc and the probes show in a `History`."""
 
 import contextlib
 import functools
 import itertools
+import os
 import re
 import time
 from collections import deque
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from headrace.diagnostics.history import Cell, Frame, History, MountPoint, Process, Thread, TimeSlice
-from headrace.diagnostics.injected.probe import DUMP_SIGNAL
-from headrace.diagnostics.probe_pipe import Inbox, parse_frame, parse_name
-from headrace.diagnostics.process_deltas import LiveProcess, LiveThread, is_python, title
+from headrace.diagnostics.explain.history import Frame, History, MountPoint, Process, Thread, ThreadUsage, TimeSlice
+from headrace.diagnostics.explain.injected.probe import DUMP_SIGNAL
+from headrace.diagnostics.explain.probe_pipe import ProbePipe, parse_frame, parse_name
 from headrace.system import cgroups, procfs
+from headrace.system.procfs_waits import Wait, wait_of
 
-_BUDGET = 0.008  # Of the command's CPUs, for looking.
-_WAKINGS = 20  # Of a probe that is still without the GIL. One turn among running threads takes fewer.
-_PATIENCE = 3.0  # Seconds in which to see them.
+_PYTHON = re.compile(r"python|pypy", re.IGNORECASE)
+_MOST_CPU_SHARE = 0.008  # Of the command's CPUs, for looking.
+_STUCK_WAKINGS = 20  # Of a probe that is still without the GIL. One turn among running threads takes fewer.
+_SILENCE_SECONDS = 3.0  # Seconds in which to see them.
+
+
+@dataclass
+class LiveThread:
+    """A living thread's running totals, from which each look takes what has happened since the last."""
+
+    number: int
+    pid: int
+    tid: int
+    ident: int = 0  # Python's name for it.
+    wait: Wait | None = None
+    _schedule: procfs.Schedule = procfs.Schedule(0, 0, 0)  # noqa: RUF009 (immutable)
+    _stat: procfs.Stat | None = None
+    _traffic: procfs.Traffic = procfs.Traffic()  # noqa: RUF009
+    _affinity: frozenset[int] = frozenset()
+    _advance: float = 0.0  # Time in the queue that we have counted and the kernel has not yet.
+    _ran: bool = True
+    _new: bool = True
+
+    def look(self, cell: ThreadUsage, seconds: float, interpreter: range, thorough: bool) -> bool:
+        """Add the last `seconds` to the cell. Return False if the thread has gone."""
+        task = f"{self.pid}/task/{self.tid}"
+        before, now = self._schedule, procfs.schedule(task)
+        if now is None:
+            return False
+        if self._new and (stat := procfs.stat(task)):
+            self._new, seconds = False, min(seconds, max(procfs.age(stat), now.cpu + now.queued))
+        was_ready = self.wait is None
+        if now != before or was_ready or not now.turns:
+            self._schedule, self._ran = now, True
+            self.wait = wait_of(self.pid, self.tid, interpreter)
+        cpu, queued = max(now.cpu - before.cpu, 0), max(now.queued - before.queued, 0)
+        repaid = min(queued, self._advance)
+        queued, self._advance = queued - repaid, self._advance - repaid
+        if was_ready and self.wait is None and before.turns and now.turns - before.turns <= 1:
+            if (unexplained := seconds - cpu - queued) > 0.25 * seconds:
+                queued, self._advance = queued + unexplained, self._advance + unexplained
+        cell.alive += seconds
+        cell.cpu += cpu
+        cell.queued += queued
+        cell.turns += max(now.turns - before.turns, 0)
+        if thorough and self._ran:
+            self._ran = False
+            self._look_closer(task, cell)
+        cell.affinity = self._affinity
+        return True
+
+    def _look_closer(self, task: str, cell: ThreadUsage) -> None:
+        self._affinity = procfs.affinity(self.tid) or self._affinity
+        if stat := procfs.stat(task):
+            before = self._stat or stat._replace(system=0, faults=0, major_faults=0)
+            cell.system += stat.system - before.system
+            cell.faults += stat.faults - before.faults
+            cell.major_faults += stat.major_faults - before.major_faults
+            self._stat = stat
+        if traffic := procfs.traffic(task):
+            for name, now, then in zip(traffic._fields, traffic, self._traffic, strict=True):
+                setattr(cell, name, getattr(cell, name) + now - then)
+            self._traffic = traffic
+
+
+@dataclass
+class LiveProcess:
+    """A living process, with its threads and the state of its probe."""
+
+    number: int
+    pid: int
+    stat: procfs.Stat
+    threads: dict[int, LiveThread] = field(default_factory=dict)
+    ended: dict[int, LiveThread] = field(default_factory=dict)  # Lately: their samples may be on the way.
+    named: bool = False  # In the middle of an exec, it has no command line.
+    probe: int = 0  # The id of the probe's thread.
+    heard: float = 0.0  # When the probe last took a sample.
+    usual_gap: float = 0.0  # Between its samples.
+    frames: dict[bytes, Frame] = field(default_factory=dict)  # By the probe's numbers.
+    stacks: dict[bytes, int] = field(default_factory=dict)
+    memory: procfs.Memory = procfs.Memory(0, 0)  # noqa: RUF009
+    swapped: int = 0
+    interpreter: range = range(0)
+    mapped: str | None = None
+    mounts: dict[str, str] = field(default_factory=dict)
+    maps_due: float = 0.0
+
+    @property
+    def cpu(self) -> float:
+        return self.stat.user + self.stat.system + self.stat.reaped
+
+    def probe_turns(self) -> int:
+        """Return how often the probe has had a CPU, or 0 where that is not known."""
+        schedule = procfs.schedule(f"{self.pid}/task/{self.probe}")
+        return schedule.turns if schedule else 0
+
+    def retire(self, tid: int) -> None:
+        self.ended[tid] = self.threads.pop(tid)
+        if len(self.ended) > 256:
+            del self.ended[next(iter(self.ended))]
+
+    def thread(self, tid: int) -> LiveThread:
+        return self.threads.get(tid) or self.ended[tid]
+
+
+def is_python(pid: int) -> bool:
+    try:
+        return bool(_PYTHON.match(os.path.basename(os.readlink(f"/proc/{pid}/exe"))))
+    except OSError:
+        return False
+
+
+def inline_code(words: list[str]) -> str:
+    """Return the code after Python's own `-c`, as opposed to a shell's or a script's."""
+    if not re.fullmatch(r"\S+ -c", title(words)):
+        return ""
+    start = next((index for index, word in enumerate(words) if _PYTHON.match(os.path.basename(word))), 0)
+    return next((code for flag, code in itertools.pairwise(words[start:]) if re.fullmatch(r"-\w*c", flag)), "")
+
+
+def title(words: list[str]) -> str:
+    """Return the program and its script or module. Other arguments are left out, since they may be secrets."""
+    for index, word in enumerate(words):
+        if _PYTHON.match(name := os.path.basename(word)) and not re.search(r"[=\s]", word):
+            rest = iter(words[index + 1 :])
+            for argument in rest:
+                if argument in ("-W", "-X"):
+                    next(rest, "")
+                elif re.fullmatch(r"-\w*[cm]", argument):
+                    return f"{name} -m {next(rest, '')}" if argument.endswith("m") else f"{name} -c"
+                elif not argument.startswith("-"):
+                    return f"{name} {os.path.basename(argument)}"
+            return name
+    return os.path.basename(words[0].partition(" ")[0]) if words else ""
 
 
 class Observer:
-    def __init__(self, history: History, inbox: Inbox, root: int, began: float, strangers: set[int]) -> None:
-        """`strangers` are the processes that were there before the command."""
-        self.history, self._inbox, self._began = history, inbox, began
+    """Looks at a command and its descendants each time that `look` is called.
+
+    `existing` are the ids of the processes that were there before the command.
+    """
+
+    def __init__(self, history: History, pipe: ProbePipe, root: int, began: float, existing: set[int]) -> None:
+        self.history, self._pipe, self._began = history, pipe, began
         self.live: dict[int, LiveProcess] = {}
         self._gone: deque[LiveProcess] = deque(maxlen=256)  # Their last lines may still be on the way.
-        self._strays: dict[int, dict[bytes, Frame]] = {}  # The places of some that ended before they were found.
-        self._known = strangers | {root}
+        self._short_lived: dict[int, dict[bytes, Frame]] = {}  # The places of some that ended before they were found.
+        self._known = existing | {root}
         self._numbers = itertools.count(1)
         self._newest = b""
         self._looked = self._thorough = self._tidied = self._grouped = self._cost = 0.0
@@ -38,8 +175,8 @@ class Observer:
 
     @property
     def pause(self) -> float:
-        """Until the next look. A short run needs many, and a wide one makes each dear."""
-        affordable = self._cost / (_BUDGET * min(self.history.cpus, 4))
+        """The seconds until the next look. A short run needs many looks, and many threads make each costly."""
+        affordable = self._cost / (_MOST_CPU_SHARE * min(self.history.cpus, 4))
         return min(max(min(0.025 + 0.015 * self._looked, 0.1), affordable), 2.0)
 
     def look(self, last: bool = False) -> None:
@@ -51,7 +188,7 @@ class Observer:
         newest = procfs.newest_id()
         if news := newest != self._newest or not newest:
             self._newest = newest
-            piece.births += self.find_newcomers()
+            piece.spawned += self.find_newcomers()
         for process in list(self.live.values()):
             self._look_at(process, piece, now, seconds, thorough, news)
         if thorough:
@@ -63,7 +200,7 @@ class Observer:
             self._look_at_quotas(piece, now, now - self._thorough)
             self._thorough = now
         self._looked = now
-        self._read_inbox()
+        self._read_pipe()
         if now - self._tidied > 2:
             self._tidied = now
             if self.history.tidy({thread.number for p in self.live.values() for thread in p.threads.values()}):
@@ -71,8 +208,8 @@ class Observer:
                     process.stacks.clear()
         self._cost += 0.2 * (min(time.thread_time() - spent, 3 * self._cost + 1e-3) - self._cost)
 
-    def ask_the_silent(self) -> None:
-        """Gets the stacks of processes whose probe cannot get the GIL, because a native call holds it.
+    def dump_silent_stacks(self) -> None:
+        """Get the stacks of processes whose probe cannot get the GIL, because a native call holds it.
 
         faulthandler can crash a process whose Python code is running. So one whose probe is always slow to get its
         turn, among many busy threads, is left alone. So is one that was only stopped, or starved of a CPU: a probe that
@@ -81,7 +218,7 @@ class Observer:
         now = time.monotonic() - self._began
         silent = [p for p in self.live.values() if p.probe and now - p.heard > max(1, 10 * p.usual_gap)]
         suspects = [(process, process.heard, process.probe_turns()) for process in silent[:16]]
-        while suspects and time.monotonic() - self._began < now + _PATIENCE:
+        while suspects and time.monotonic() - self._began < now + _SILENCE_SECONDS:
             time.sleep(0.03)
             turns = {process.pid: process.probe_turns() for process, _, _ in suspects}
             self.look()
@@ -91,7 +228,7 @@ class Observer:
                 gone = process.pid not in self.live or self._is_ending(process)
                 if process.heard != heard or gone or procfs.is_stopped(process.pid):
                     suspects.remove(suspect)
-                elif not before or turns[process.pid] >= before + _WAKINGS:  # Some kernels do not count them.
+                elif not before or turns[process.pid] >= before + _STUCK_WAKINGS:  # Some kernels do not count them.
                     suspects.remove(suspect)
                     self._ask(process)
 
@@ -100,7 +237,7 @@ class Observer:
 
     def _ask(self, process: LiveProcess) -> None:
         if procfs.signal_thread(process.pid, process.probe, DUMP_SIGNAL):
-            stacks = dict(self._inbox.take_dump())
+            stacks = dict(self._pipe.take_dump())
             for thread in process.threads.values():
                 if stack := stacks.get(thread.ident):
                     self._file_stack(thread, self.history.index_of(stack), self._looked, self._looked - process.heard)
@@ -111,7 +248,7 @@ class Observer:
         self._known, before = ids, len(self.live)
         for pid, stat in sorted(fresh.items(), key=lambda item: (item[1].started, item[0])):
             # One whose parent has already ended is known by its environment.
-            if stat.parent in self.live or procfs.inherited(pid, str(self._inbox.folder)):
+            if stat.parent in self.live or procfs.inherited(pid, str(self._pipe.folder)):
                 self._adopt(pid, stat)
         return len(self.live) - before
 
@@ -148,7 +285,7 @@ class Observer:
         if thorough or young or process.pid not in process.threads:
             before, stat = process.stat, procfs.stat(str(process.pid))
             if stat is None or stat.started != before.started:
-                return self._bury(process, now)
+                return self._forget(process, now)
             process.stat = stat
             if stat.name != before.name or not process.named:
                 self._name(process)
@@ -167,7 +304,7 @@ class Observer:
                 cell.waits[key] = cell.waits.get(key, 0) + 1
             cell.mapped = process.mapped or cell.mapped
 
-    def _look_at_memory(self, process: LiveProcess, cell: Cell, before: procfs.Stat, now: float) -> None:
+    def _look_at_memory(self, process: LiveProcess, cell: ThreadUsage, before: procfs.Stat, now: float) -> None:
         if memory := procfs.memory(process.pid):
             cell.private_change += abs(memory.private - process.memory.private)
             cell.shared_change += abs(memory.shared - process.memory.shared)
@@ -190,7 +327,7 @@ class Observer:
             self.history.places[mount] = MountPoint(mount, process.mounts[mount], path)
         return mount
 
-    def _bury(self, process: LiveProcess, now: float) -> None:
+    def _forget(self, process: LiveProcess, now: float) -> None:
         del self.live[process.pid]
         self._gone.append(process)
         self._known.discard(process.pid)
@@ -221,35 +358,35 @@ class Observer:
                     piece.quota = min(quota, piece.quota or quota)
         piece.throttled += worst * seconds
 
-    def _read_inbox(self) -> None:
-        for line in self._inbox.lines():
+    def _read_pipe(self) -> None:
+        for line in self._pipe.lines():
             with contextlib.suppress(ValueError, KeyError, SyntaxError, TypeError):  # Its definitions were lost.
                 kind, pid, rest = line.split(b" ", 2)
                 process = self.live.get(int(pid)) or next((p for p in self._gone if p.pid == int(pid)), None)
                 if process is None and kind == b"H":  # It began since we last listed processes.
-                    self.history.at(self._looked).births += self.find_newcomers() or 1
+                    self.history.at(self._looked).spawned += self.find_newcomers() or 1
                     process = self.live.get(int(pid))
                 if process:
                     self._hear(process, kind, rest)
                 else:
-                    self._hear_stray(int(pid), kind, rest)
+                    self._hear_short_lived(int(pid), kind, rest)
 
-    def _hear_stray(self, pid: int, kind: bytes, rest: bytes) -> None:
+    def _hear_short_lived(self, pid: int, kind: bytes, rest: bytes) -> None:
         if kind == b"H":
-            self._strays[pid] = {}
-            if len(self._strays) > 256:
-                del self._strays[next(iter(self._strays))]
+            self._short_lived[pid] = {}
+            if len(self._short_lived) > 256:
+                del self._short_lived[next(iter(self._short_lived))]
         elif kind == b"F":
             number, text = rest.split(b" ", 1)
-            self._strays[pid][number] = self._parse_frame(text)
+            self._short_lived[pid][number] = self._parse_frame(text)
         elif kind == b"S":
             _, stamp, seconds, numbers = rest.split(b" ", 3)
-            index = self._index_of(numbers, self._strays[pid])
-            self.history.at(float(stamp) - self._began).strays.add_stack(index, float(seconds))
+            index = self._index_of(numbers, self._short_lived[pid])
+            self.history.at(float(stamp) - self._began).short_lived.add_stack(index, float(seconds))
 
     def _index_of(self, numbers: bytes, places: dict[bytes, Frame]) -> int:
         frames = (places[number] for number in numbers.split())
-        return self.history.index_of(tuple(f for f in frames if not f.file.startswith(str(self._inbox.folder))))
+        return self.history.index_of(tuple(f for f in frames if not f.file.startswith(str(self._pipe.folder))))
 
     def _hear(self, process: LiveProcess, kind: bytes, rest: bytes) -> None:
         history = self.history

@@ -20,10 +20,12 @@ _PAUSES = {"sleep", "sched_yield"}
 _HARMLESS = _CLOCKS | _PAUSES | {"len", "all", "any", "sum", "bool", "join", "get_lock"}
 _PICKLING = re.compile(r"(\w*[Pp]ickle|dill)\.(dump|load)s?$")
 _ACTIVE = (ast.NamedExpr, ast.BinOp, ast.comprehension, ast.Await, ast.Yield, ast.YieldFrom)
-_LARGEST = 2 << 20
+_LARGEST_BYTES = 2 << 20
 
 
 class Statement(NamedTuple):
+    """What the statement on one line does, as far as its text shows."""
+
     calls: tuple[str, ...] = ()  # The last part of each name, the outermost call first.
     enters: bool = False  # It is the head of a `with`.
     polls: bool = False  # It only asks, over and over, whether something has happened.
@@ -35,8 +37,9 @@ class Statement(NamedTuple):
 
 
 class SourceCode:
+    """Reads and parses each source file once. `code` is the text that "<string>" stands for, as under `python -c`."""
+
     def __init__(self, code: str = "") -> None:
-        """`code` is what "<string>" stands for."""
         self._code = code
         self._text = functools.cache(self._read)
         self._tree = functools.cache(self._parse)
@@ -45,7 +48,7 @@ class SourceCode:
         self.spins_event_loop = functools.cache(self._spins_event_loop)
 
     def glance(self, file: str, line: int) -> Statement:
-        """Without parsing the file, which for a library's can take long."""
+        """Return what a line's text alone shows. It does not parse the file, which for a library's can take long."""
         text = "".join(self._text(file).split("\n")[line - 1 : line]).strip()
         return Statement(tuple(re.findall(r"(\w+)\(", text)), text.startswith("with "))
 
@@ -53,7 +56,7 @@ class SourceCode:
         if file == "<string>":
             return self._code
         try:
-            if not os.path.isfile(file) or os.path.getsize(file) > _LARGEST:
+            if not os.path.isfile(file) or os.path.getsize(file) > _LARGEST_BYTES:
                 return ""
             with open(file, encoding="utf-8-sig", errors="replace") as opened:
                 return opened.read()
@@ -75,7 +78,7 @@ class SourceCode:
         return {node.name for node in functions} - {node.name for node in functions if not _only_reports(node.body)}
 
     def _spins_event_loop(self, file: str) -> bool:
-        """Whether a coroutine polls with no pause. Samples then fall in the event loop, where the GIL is released."""
+        """Return whether a coroutine polls with no pause. Its samples then fall in the event loop, not in its code."""
         return any(
             _only_waits(loop, self._getters(file))
             and any(isinstance(n, ast.Await) and ast.unparse(n).endswith("sleep(0)") for n in ast.walk(loop))
@@ -117,7 +120,7 @@ def _covers(node: ast.AST, line: int) -> bool:
 
 
 def _head(statement: ast.AST) -> Iterator[ast.AST]:
-    """Its expressions, with those of any statements on the same line."""
+    """Yield a statement's expressions, with those of any statements on the same line."""
     for child in ast.iter_child_nodes(statement):
         if not isinstance(child, ast.stmt | ast.ExceptHandler) or _covers(child, getattr(statement, "lineno", 0)):
             yield from ast.walk(child)
@@ -143,7 +146,7 @@ def _asks(call: ast.Call) -> bool:
 
 
 def _only_looks(value: ast.expr) -> bool:
-    """Whether it computes nothing and changes nothing."""
+    """Return whether an expression computes nothing and changes nothing."""
     return all(
         _asks(node) or _name(node) in ("len", "bool") if isinstance(node, ast.Call) else not isinstance(node, _ACTIVE)
         for node in ast.walk(value)
@@ -212,7 +215,7 @@ def _is_trivial(value: ast.expr | None) -> bool:
 
 
 def _retries_a_lock(path: list[ast.AST]) -> bool:
-    """Whether the innermost of these is in the handler of a failed attempt at a lock, or at a lock file."""
+    """Return whether the innermost of these nodes handles a failed attempt at a lock, or at a lock file."""
     for attempt, handler in itertools.pairwise(path):
         if isinstance(attempt, ast.Try) and isinstance(handler, ast.ExceptHandler):
             text = " ".join(map(ast.unparse, filter(None, (*attempt.body, handler.type))))
@@ -222,7 +225,7 @@ def _retries_a_lock(path: list[ast.AST]) -> bool:
 
 
 def _only_waits(loop: ast.While, getters: set[str]) -> bool:
-    """Whether the loop computes nothing, and can end only through something outside it."""
+    """Return whether the loop computes nothing, and can end only through something outside it."""
     parts = list(_walk_blocks(loop))
     tests = [loop.test, *(part.test for part in parts if isinstance(part, ast.If))]
     tested = {ast.unparse(node) for test in tests for node in ast.walk(test)}

@@ -8,19 +8,20 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from headrace.diagnostics.history import History
-from headrace.diagnostics.observer import Observer
-from headrace.diagnostics.probe_pipe import Inbox
-from headrace.diagnostics.process_deltas import inline_code, title
+from headrace.diagnostics.explain.history import History
+from headrace.diagnostics.explain.observer import Observer, inline_code, title
+from headrace.diagnostics.explain.probe_pipe import ProbePipe
 from headrace.errors import HeadraceError
 from headrace.system import procfs
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _PASSED_ON = _ENDING | {signal.SIGUSR1, signal.SIGUSR2}
-_GRACE = 3.0  # Seconds between asking a command to end and killing it.
+_GRACE_SECONDS = 3.0  # Seconds between asking a command to end and killing it.
 
 
 class CannotStart(HeadraceError):
+    """The command could not be started. `exit_code` is the one that a shell would give."""
+
     def __init__(self, program: str, error: OSError) -> None:
         hint = " For a script, put the interpreter first: -- python SCRIPT." if program.endswith(".py") else ""
         super().__init__(f"{program} cannot be run: {error.strerror}.{hint}")
@@ -28,6 +29,8 @@ class CannotStart(HeadraceError):
 
 
 class CommandRun(NamedTuple):
+    """A command that has ended, with what was observed of it."""
+
     title: str
     history: History
     status: int  # Negative for the signal that ended it.
@@ -41,21 +44,21 @@ class CommandRun(NamedTuple):
 def watch(
     command: Sequence[str], seconds: float | None = None, meanwhile: Callable[[], object] | None = None
 ) -> CommandRun:
-    """Call it from the main thread. After `seconds`, the command and all that it started are ended.
+    """Run a command until it ends, or end it and all that it started after `seconds`. Call it from the main thread.
 
     `meanwhile` is called once the command is under way, for work that would otherwise be waited for at its end.
     """
     allowed = procfs.affinity(0)
     history = History(len(allowed), "CPU affinity", allowed, os.cpu_count() or 1)
     history.code = inline_code(list(command))
-    with _held_signals() as mask, Inbox() as inbox, contextlib.closing(_Witness()) as witness:
-        strangers, began = procfs.process_ids(), time.monotonic()
+    with _held_signals() as mask, ProbePipe() as pipe, contextlib.closing(_SignalWitness()) as witness:
+        existing, began = procfs.process_ids(), time.monotonic()
         try:
             restored = signal.SIGPIPE, signal.SIGXFSZ  # Python ignores them.
-            pid = os.posix_spawnp(command[0], list(command), inbox.environment(), setsigmask=mask, setsigdef=restored)
+            pid = os.posix_spawnp(command[0], list(command), pipe.environment(), setsigmask=mask, setsigdef=restored)
         except OSError as error:
             raise CannotStart(command[0], error) from None
-        observer = Observer(history, inbox, pid, began, strangers)
+        observer = Observer(history, pipe, pid, began, existing)
         timed_out = _follow(observer, pid, witness, began + (seconds or float("inf")), meanwhile)
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     from headrace.system.limits import cpu_limit  # Not before the command has started: psutil is slow to import.
@@ -67,13 +70,13 @@ def watch(
 
 
 def _follow(
-    observer: Observer, pid: int, witness: "_Witness", deadline: float, meanwhile: Callable[[], object] | None
+    observer: Observer, pid: int, witness: "_SignalWitness", deadline: float, meanwhile: Callable[[], object] | None
 ) -> bool:
-    """True if the time ran out."""
+    """Observe the command and pass signals on to it, until it ends. Return whether the time ran out first."""
     while not _has_ended(pid):
         if (left := deadline - time.monotonic()) <= 0:
             observer.look(last=True)
-            observer.ask_the_silent()
+            observer.dump_silent_stacks()
             observer.history.cut_short = True
             _end_all(observer, pid)
             return True
@@ -86,7 +89,7 @@ def _follow(
             if received.si_signo in _ENDING:
                 observer.history.cut_short = True
                 observer.history.interrupted = observer.history.interrupted or observer.history.seconds
-                observer.ask_the_silent()
+                observer.dump_silent_stacks()
             if not witness.also_got(received.si_signo) and received.si_pid != pid:
                 os.kill(pid, received.si_signo)
     observer.look(last=True)
@@ -94,7 +97,7 @@ def _follow(
 
 
 def _has_ended(pid: int) -> bool:
-    """It is left unreaped, so that its totals can still be read."""
+    """Return whether a child has ended. It is left unreaped, so that its totals can still be read."""
     return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
 
@@ -108,14 +111,14 @@ def _end_all(observer: Observer, root: int) -> None:
         for pid in {root, *remaining()}:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, number)
-        deadline = time.monotonic() + _GRACE
+        deadline = time.monotonic() + _GRACE_SECONDS
         while remaining() and time.monotonic() < deadline:
             time.sleep(0.01)
 
 
 @contextlib.contextmanager
 def _held_signals() -> Iterator[set[int]]:
-    """Blocks them, so that they can be waited for. Gives the mask from before."""
+    """Block the signals that are passed on, so that they can be waited for. Yield the earlier mask."""
     reaping = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Were it ignored, the exit code would be lost.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON | {signal.SIGCHLD})
     try:
@@ -127,9 +130,11 @@ def _held_signals() -> Iterator[set[int]]:
         signal.signal(signal.SIGCHLD, reaping)
 
 
-class _Witness:
-    """An idle process beside the command. A signal that reached it reached the command too, as Ctrl-C does, and must
-    not be sent a second time."""
+class _SignalWitness:
+    """An idle process beside the command, which shows whether a signal went to the whole group.
+
+    Such a signal, as from Ctrl-C, has reached the command too, and must not be sent a second time.
+    """
 
     def __init__(self) -> None:
         self._start()

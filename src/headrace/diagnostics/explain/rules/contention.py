@@ -1,11 +1,11 @@
-"""Rules about threads that wait for each other."""
+"""These rules find threads that wait for each other."""
 
 import statistics
 from collections.abc import Callable
 
-from headrace.diagnostics.history import FOLDED
-from headrace.diagnostics.interval import Interval, largest, sums
-from headrace.diagnostics.time_accounting import HELD_UP, RUNNING
+from headrace.diagnostics.explain.history import FOLDED
+from headrace.diagnostics.explain.interval import Interval, largest, sums
+from headrace.diagnostics.explain.time_accounting import HELD_UP, RUNNING
 from headrace.engine.causes import symptoms
 from headrace.engine.causes.ranking import Finding, speedup_from_saving
 from headrace.engine.causes.symptoms import Symptom
@@ -39,7 +39,7 @@ def lock_backlog(run: Interval) -> Finding | None:
 
 
 def _backlog(run: Interval, state: str, symptom: Callable[[float], Symptom]) -> Finding | None:
-    """A worker that looks like a straggler, but is late only because the others had their turns first."""
+    """Find a worker that looks like a straggler, but is late only because the others had their turns first."""
     if not run.workers or (lost := run.time_before(state, run.workers[0])) < 0.6 * run.seconds:
         return None
     if not (late := straggler(run)):
@@ -53,7 +53,9 @@ def lock(run: Interval) -> Finding | None:
     if not waiters or waiters == [run.main]:
         return None
     items = run.items.items()
-    handing = sum(s for i, s in items if i.state in RUNNING and run.reader.read(i.stack).awaits == "lock") / run.effort
+    handing = (
+        sum(s for i, s in items if i.state in RUNNING and run.classifier.read(i.stack).awaits == "lock") / run.effort
+    )
     if run.saturated and run.busy > 0.8 * run.cpus and handing < 0.25:  # The CPUs are the limit, not the lock.
         return None
     queue = sum(waited.values()) / run.seconds
@@ -100,17 +102,17 @@ def straggler(run: Interval) -> Finding | None:
 
 
 def _overlap(run: Interval, workers: set[int]) -> float:
-    """The share of the stretch in which more than one of them ran."""
+    """Return the share of the interval in which more than one of the workers ran."""
     ran = (sum(s for i, s in account.items() if i.thread in workers and i.state in RUNNING) for account in run.accounts)
     pairs = zip(run.slices, ran, strict=True)
     return sum(piece.seconds for piece, seconds in pairs if seconds > 1.2 * piece.seconds) / run.seconds
 
 
 def _peers(run: Interval, number: int) -> list[int]:
-    """The threads or processes that were started beside this one, to do the same or a shorter job."""
+    """Return the threads or processes that were started beside this one, to do the same or a shorter job."""
     history = run.history
     one = history.threads[number]
-    entry = run.reader.read(one.stack or 0).entry
+    entry = run.classifier.read(one.stack or 0).entry
     found = []
     for candidate, other in history.threads.items():
         if one.first:
@@ -121,14 +123,14 @@ def _peers(run: Interval, number: int) -> list[int]:
         overlap = min(one.ended or history.seconds, other.ended or history.seconds) - max(one.born, other.born)
         together = abs(one.born - other.born) < 0.06 or overlap > (0.12 if other.born < 5 else 0.25)
         finished = other.ended is not None and other.ended < run.start + 0.5 * run.seconds
-        alike = finished or run.reader.read(other.stack or 0).entry == entry
+        alike = finished or run.classifier.read(other.stack or 0).entry == entry
         if candidate != number and related and together and alike:
             found.append(candidate)
     return found
 
 
 def consumer(run: Interval) -> Finding | None:
-    read, threads = run.reader.read, run.history.threads
+    read, threads = run.classifier.read, run.history.threads
     steps = ("work", "step", "sleep", "gil")
     outside = sums(
         (i.thread, s) for i, s in run.items.items() if i.state in steps and i.stack and not read(i.stack).loader

@@ -6,8 +6,8 @@ A rule reads the measurements of one `Interval`, and returns a `Finding` or None
 
 from collections.abc import Callable
 
-from headrace.diagnostics.interval import Interval
-from headrace.diagnostics.rules import contention, cpus, data, overheads, waits
+from headrace.diagnostics.explain.interval import Interval
+from headrace.diagnostics.explain.rules import contention, cpus, data, overheads, waits
 from headrace.engine.causes.ranking import Finding
 
 RULES: list[Callable[[Interval], Finding | None]] = [

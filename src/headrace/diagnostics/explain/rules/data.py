@@ -1,13 +1,15 @@
-"""Rules about how data is read, written and moved."""
+"""These rules look at how data is read, written and moved."""
 
-from headrace.diagnostics.interval import Interval, Sums
-from headrace.diagnostics.rules.overheads import fault_time, uses_mapped_file
-from headrace.diagnostics.time_accounting import HELD_UP, RUNNING
+from headrace.diagnostics.explain.interval import Interval, Sums
+from headrace.diagnostics.explain.rules.overheads import fault_time, uses_mapped_file
+from headrace.diagnostics.explain.time_accounting import HELD_UP, RUNNING
 from headrace.engine.causes import symptoms
 from headrace.engine.causes.ranking import Finding, speedup_from_saving
 from headrace.storage.local import is_remote
 
-_BULK = 3e8  # Bytes a second. Reading that is slower than this with no wait for storage goes in small pieces.
+_BULK_BYTES_PER_SECOND = (
+    3e8  # Bytes a second. Activity that is slower than this with no wait for storage goes in small pieces.
+)
 
 
 def storage(run: Interval) -> Finding | None:
@@ -47,7 +49,9 @@ def mapped_files(run: Interval) -> Finding | None:
 
 def row_by_row(run: Interval) -> Finding | None:
     spent, indexing = run.time("rows"), run.by_thread("indexing")
-    spent += sum(s for t, s in indexing.items() if run.totals[t].read + run.totals[t].written < 3 * _BULK * s)
+    spent += sum(
+        s for t, s in indexing.items() if run.totals[t].read + run.totals[t].written < 3 * _BULK_BYTES_PER_SECOND * s
+    )
     share = min(spent / run.effort, 1)
     moving = run.time("moving") / run.effort  # Workers are often there only because rows are slow.
     decisive = share > 0.4 or (share > 0.5 * moving and share + moving > 0.6)
@@ -67,7 +71,7 @@ def tiny_calls(run: Interval) -> Finding | None:
             continue
         if calls > 10_000 * cell.cpu and moved < 8300 * calls:
             spent += max(in_calls, own * min(2.5 * cell.system / cell.cpu, 1))
-        elif moved < _BULK * in_calls * cell.cpu / run.running[thread] and calls > 200 * cell.cpu:
+        elif moved < _BULK_BYTES_PER_SECOND * in_calls * cell.cpu / run.running[thread] and calls > 200 * cell.cpu:
             spent, buffered = spent + in_calls, True
         else:
             continue
@@ -96,7 +100,10 @@ def serialization(run: Interval) -> Finding | None:
 
 
 def _without_moving(run: Interval, movers: Sums[int]) -> float:
-    """The seconds left. Threads that no longer wait for each other's bytes end with the busiest, or fill the CPUs."""
+    """Return the seconds that the interval would take with no pickling.
+
+    Threads that no longer wait for each other's bytes end with the busiest of them, or fill the CPUs.
+    """
     own, away = run.by_thread(*RUNNING, *HELD_UP), run.by_thread("sleep", "network")
     left = {thread: own[thread] - 0.95 * movers[thread] for thread in own}
     # One that only sleeps, as a monitor does, holds nobody up.

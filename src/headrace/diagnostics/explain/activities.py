@@ -6,17 +6,17 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from headrace.diagnostics.history import Frame, Stack
-from headrace.diagnostics.source_code import SourceCode, Statement
+from headrace.diagnostics.explain.history import Frame, Stack
+from headrace.diagnostics.explain.source_code import SourceCode, Statement
 
-_OURS = str(Path(__file__).parents[2])
+_OURS = str(Path(__file__).parents[3])
 _INSTALLED = re.compile(
     rf"(?:.*/(?:site|dist)-packages/|.*/lib(?:64)?/python\d[\d.]*t?/|{re.escape(_OURS)}/(?=headrace/))"
 )
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
-    """Matched against "module:function". A pattern with no colon stands for a package and all that is in it."""
+    """Compile patterns for "module:function". A pattern with no colon stands for a package and all that is in it."""
     return re.compile("|".join(rf"(?:{each})$" if ":" in each else rf"(?:{each})[.:]" for each in patterns))
 
 
@@ -94,7 +94,9 @@ _LIGHT = _WRAPPERS | _CONVERSIONS | {"tensor", "as_tensor", "from_numpy", "array
 _LIGHT |= {"LongTensor", "FloatTensor", "Tensor", "long", "slice", "stack", "list", "astype", "clone", "copy"}
 
 
-class Reading(NamedTuple):
+class Activity(NamedTuple):
+    """What a stack says about its thread: what it does there when it runs, and what it awaits when it is blocked."""
+
     doing: str = "work"  # Or step, rows, indexing, moving, polling, startup or io.
     awaits: str = ""  # What a wait is here: lock, maybe_lock, lock_or_sleep, full, idle, starved, child or starting.
     parks: frozenset[str] = frozenset()  # The keys of _PARKING for which this looks like the place.
@@ -106,7 +108,7 @@ class Reading(NamedTuple):
 
 @functools.lru_cache(4096)
 def library_path(file: str) -> str | None:
-    """Such as "h5py/_hl/dataset.py". None for the user's own code."""
+    """Return a library file's path in its package, such as "h5py/_hl/dataset.py", or None for the user's code."""
     if file.startswith("<frozen "):
         return file[8:-1].replace(".", "/") + ".py"
     if match := _INSTALLED.match(file):
@@ -115,12 +117,14 @@ def library_path(file: str) -> str | None:
 
 
 def _qualified(frame: Frame) -> str:
-    """Empty for the user's own code, whose names decide nothing."""
+    """Return "module:function" for a library's frame, and nothing for the user's, whose names decide nothing."""
     path = library_path(frame.file)
     return f"{path.removesuffix('.py').removesuffix('/__init__').replace('/', '.')}:{frame.function}" if path else ""
 
 
 class StackClassifier:
+    """Gives the `Activity` of each stack in a history: `read(index)` works it out once."""
+
     def __init__(self, stacks: list[Stack], code: str) -> None:
         self._stacks, self._code, self._source = stacks, code, SourceCode(code)
         self.read = functools.cache(self._read)
@@ -128,9 +132,9 @@ class StackClassifier:
     def is_users(self, frame: Frame) -> bool:
         return bool(self._code) if frame.file == "<string>" else library_path(frame.file) is None
 
-    def _read(self, index: int) -> Reading:
+    def _read(self, index: int) -> Activity:
         if not (stack := self._stacks[index]):
-            return Reading()
+            return Activity()
         names = ["" if self.is_users(frame) else _qualified(frame) for frame in stack]
         # A forked child still has its parent's frames beneath its own.
         top = next((i for i, name in enumerate(names) if _ENTRIES.match(name)), len(names))
@@ -152,7 +156,7 @@ class StackClassifier:
         if leaf.enters or (called and _COORDINATION.match(called[0])):
             parks.add("signal")
         rests = doing != "polling" and bool(leaf.calls) and _RESTING.issuperset(leaf.calls)
-        return Reading(doing, awaits, frozenset(parks), rests, loader, depth < len(names), entry)
+        return Activity(doing, awaits, frozenset(parks), rests, loader, depth < len(names), entry)
 
 
 def _doing(names: list[str], called: list[str], own: Statement, leaf: Statement, function: str) -> str:

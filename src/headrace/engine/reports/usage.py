@@ -19,14 +19,16 @@ from headrace.system import nvml, usage
 
 MOST_PROCESSES = 64  # With tracks of their own. Any later ones share the next number.
 _TRAFFIC = ("read", "written")
-_INTERVAL = 0.1  # Seconds.
-_GPU_INTERVAL = 0.25
-_COST = 1 / 1000  # The most that looking takes of the time, however many processes and threads there are.
+_INTERVAL_SECONDS = 0.1
+_GPU_INTERVAL_SECONDS = 0.25
+_MOST_COST_SHARE = 1 / 1000  # The most that looking takes of the time, however many processes and threads there are.
 
 
-class Sampler:
+class UsageSampler:
+    """Reads the counters of the processes and GPUs that it follows, each time that `sample` is called."""
+
     def __init__(self, timeline: Timeline) -> None:
-        self.due = _INTERVAL / 2
+        self.due = _INTERVAL_SECONDS / 2
         self.pids = [os.getpid()]  # By number.
         self._timeline, self._time, self._gpu_time, self._gpu_due = timeline, 0.0, 0.0, 0.0
         self._living = {os.getpid(): 0}
@@ -62,7 +64,7 @@ class Sampler:
         for number in set(self._living.values()):
             add(("alive", number), self._time, now, now - self._time)
         self._counts = {key: value for key, (_, value) in readings.items()}
-        self._time, self.due = now, now + max(_INTERVAL, (time.thread_time() - started) / _COST)
+        self._time, self.due = now, now + max(_INTERVAL_SECONDS, (time.thread_time() - started) / _MOST_COST_SHARE)
         if self.gpus and now >= self._gpu_due:
             self._sample_gpus(now)
 
@@ -70,7 +72,7 @@ class Sampler:
         return {key: value for key, (_, value) in self._read([pid]).items()}
 
     def _read(self, pids: Iterable[int]) -> dict[Hashable, tuple[Hashable, float]]:
-        """Each counter, with the track that it feeds."""
+        """Return each counter's value, with the track that it feeds."""
         readings: dict[Hashable, tuple[Hashable, float]] = {}
         for pid in pids:
             number = self._living[pid]
@@ -91,11 +93,14 @@ class Sampler:
             if (share := nvml.busy_share(index)) is not None:
                 self._timeline.add(("gpu", index), since, now, share * (now - since))
                 self._timeline.add(("gpu seen", index), since, now, now - since)
-        self._gpu_time, self._gpu_due = now, now + max(_GPU_INTERVAL, (time.perf_counter() - started) / _COST)
+        self._gpu_time, self._gpu_due = (
+            now,
+            now + max(_GPU_INTERVAL_SECONDS, (time.perf_counter() - started) / _MOST_COST_SHARE),
+        )
 
 
 def callers_gpus() -> list[str]:
-    """The GPU that the caller's training step runs on, if it has begun to use one."""
+    """Return the GPU that the caller's training step runs on, if it has begun to use one."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     with contextlib.suppress(AttributeError, RuntimeError):
         if cuda and cuda.is_initialized():

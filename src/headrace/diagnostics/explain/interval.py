@@ -1,4 +1,4 @@
-"""The measurements of one stretch of a run, in the terms that rules ask about."""
+"""Adds up the measurements of one interval of a run, in the terms that rules ask about."""
 
 import contextlib
 import itertools
@@ -8,16 +8,16 @@ from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from functools import cached_property
 from typing import TypeVar
 
-from headrace.diagnostics.activities import StackClassifier, library_path
-from headrace.diagnostics.history import Cell, Frame, History, MountPoint, TimeSlice
-from headrace.diagnostics.time_accounting import HELD_UP, RUNNING, Account, ThreadActivity
+from headrace.diagnostics.explain.activities import StackClassifier, library_path
+from headrace.diagnostics.explain.history import Frame, History, MountPoint, ThreadUsage, TimeSlice
+from headrace.diagnostics.explain.time_accounting import HELD_UP, RUNNING, Account, ThreadActivity
 from headrace.engine.causes.symptoms import CpuUse
 
 Key = TypeVar("Key", bound=Hashable)
 
 
 class Sums(dict[Key, float]):
-    """What is absent counts as zero, and stays absent."""
+    """Totals by key. A key that is absent counts as zero, and stays absent."""
 
     def __missing__(self, key: Key) -> float:
         return 0.0
@@ -42,16 +42,18 @@ def label(frame: Frame, line: bool = True) -> str:
 
 
 class Interval:
+    """The measurements of the slices from `first` to `stop`. It is all that a rule sees."""
+
     def __init__(
-        self, history: History, reader: StackClassifier, accounts: list[Account], first: int, stop: int
+        self, history: History, classifier: StackClassifier, accounts: list[Account], first: int, stop: int
     ) -> None:
-        self.history, self.reader = history, reader
+        self.history, self.classifier = history, classifier
         self.slices, self.accounts = history.slices[first:stop], accounts[first:stop]
         self.start = sum(piece.seconds for piece in history.slices[:first])
         self.seconds = sum(piece.seconds for piece in self.slices) or 1e-9
         self._earlier = accounts[:first]
         self.items = sums(pair for account in self.accounts for pair in account.items())
-        self.totals: defaultdict[int, Cell] = defaultdict(Cell)
+        self.totals: defaultdict[int, ThreadUsage] = defaultdict(ThreadUsage)
         for piece in self.slices:
             for thread, cell in piece.cells.items():
                 if thread in history.threads:
@@ -60,20 +62,23 @@ class Interval:
                     total.mapped, total.affinity = cell.mapped or total.mapped, cell.affinity or total.affinity
 
     def time(self, *states: str, threads: Container[int] | None = None) -> float:
+        """Return the thread-seconds that were spent in these states."""
         return sum(seconds for _, seconds in self._select(states, threads))
 
     def by_thread(self, *states: str) -> Sums[int]:
+        """Return each thread's seconds in these states."""
         return sums((item.thread, seconds) for item, seconds in self._select(states, None))
 
     def time_before(self, state: str, thread: int) -> float:
-        """In the run up to this stretch."""
+        """Return the seconds that a thread had spent in a state before this interval."""
         return sum(s for account in self._earlier for i, s in account.items() if (i.thread, i.state) == (thread, state))
 
     def total(self, counter: str, threads: Container[int] | None = None) -> float:
+        """Return the sum of one of the kernel's `Counters`."""
         return sum(getattr(cell, counter) for n, cell in self.totals.items() if threads is None or n in threads)
 
     def part_of_time(self, test: Callable[[float], bool]) -> float:
-        """The share of the stretch in which the number of runnable threads passed the test."""
+        """Return the share of the interval in which the number of runnable threads passed the test."""
         pairs = zip(self.slices, self.demands, strict=True)
         return sum(piece.seconds for piece, demand in pairs if test(demand)) / self.seconds
 
@@ -86,17 +91,17 @@ class Interval:
         return self.by_thread(*RUNNING)
 
     @cached_property
-    def births(self) -> int:
-        return sum(piece.births for piece in self.slices)
+    def spawned(self) -> int:
+        return sum(piece.spawned for piece in self.slices)
 
     @cached_property
     def unseen(self) -> float:
         """The CPU time of processes too short-lived to be looked at."""
-        return max(sum(piece.cpu for piece in self.slices) - self.total("cpu"), 0) if self.births > 2 else 0
+        return max(sum(piece.cpu for piece in self.slices) - self.total("cpu"), 0) if self.spawned > 2 else 0
 
     @cached_property
     def busy(self) -> float:
-        """In CPUs."""
+        """The mean number of CPUs that were busy."""
         return (self.total("cpu") + self.unseen) / self.seconds
 
     @cached_property
@@ -154,7 +159,7 @@ class Interval:
         return next((n for n in firsts if processes[threads[n].process].python), firsts[0] if firsts else 0)
 
     def colleagues(self, thread: int) -> list[int]:
-        """The threads of its process."""
+        """Return the threads of this thread's process."""
         threads = self.history.threads
         return [number for number in self.totals if threads[number].process == threads[thread].process]
 
@@ -165,7 +170,7 @@ class Interval:
         return self.history.places[largest(mounts)] if mounts else None
 
     def where(self, *states: str, threads: Container[int] | None = None) -> str | None:
-        """The user's line under which most of that time was spent, then the library's."""
+        """Return the user's line under which most time was spent in these states, and then the library's."""
         stacks = sums((item.stack, seconds) for item, seconds in self._select(states, threads) if item.stack)
         if sum(stacks.values()) < 0.1 * min(self.time(*states, threads=threads), self.seconds):
             stacks.clear()  # Nearly all of it was in native threads, which the main thread's line set going.
@@ -177,25 +182,25 @@ class Interval:
             frame = largest(sums(pair for pair in mine if (pair[0].file, pair[0].function) == function))
         leaves = sums((self._library_frame(index), stacks[index]) for index in stacks if own[index] == frame)
         leaf = largest(leaves) if leaves else None
-        leaf = None if leaf and frame and self.reader.is_users(leaf) else leaf
+        leaf = None if leaf and frame and self.classifier.is_users(leaf) else leaf
         frame = frame or self._line_of_main()
         return ", in ".join(label(each) for each in dict.fromkeys((frame, leaf)) if each) or None
 
     def _own_frame(self, stack: int) -> Frame | None:
-        mine = list(filter(self.reader.is_users, self.history.stacks[stack]))
+        mine = list(filter(self.classifier.is_users, self.history.stacks[stack]))
         if len(mine) > 1 and mine[0].function in ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>"):
             return mine[0]._replace(function=mine[1].function)
         return mine[0] if mine else None
 
     def _library_frame(self, stack: int) -> Frame:
-        """The module being imported, or else the innermost frame but for the plumbing that every wait ends in."""
+        """Return the module being imported, or else the innermost frame outside the plumbing of waits."""
         frames = self.history.stacks[stack]
-        called = itertools.takewhile(lambda frame: not self.reader.is_users(frame), frames)
+        called = itertools.takewhile(lambda frame: not self.classifier.is_users(frame), frames)
         modules = [frame for frame in called if frame.function == "<module>" and frame.file.startswith("/")]
-        if modules and self.reader.read(stack).doing == "startup":  # Unlike the one that `python -m` runs.
+        if modules and self.classifier.read(stack).doing == "startup":  # Unlike the one that `python -m` runs.
             return modules[-1]
         for frame, caller in itertools.pairwise(frames):
-            if library_path(frame.file) not in ("threading.py", "selectors.py") or self.reader.is_users(caller):
+            if library_path(frame.file) not in ("threading.py", "selectors.py") or self.classifier.is_users(caller):
                 return frame
         return frames[0]
 
@@ -206,7 +211,7 @@ class Interval:
 
 
 def demand_in(history: History, account: Account, piece: TimeSlice) -> float:
-    """Runnable thread-seconds. Threads that queue for a CPU only to find the GIL taken do not count."""
+    """Return a slice's runnable thread-seconds, without threads that queue for a CPU only to find the GIL taken."""
     running: defaultdict[int, float] = defaultdict(float)  # By process, as are the next two.
     queued, gil = running.copy(), running.copy()
     for item, seconds in account.items():

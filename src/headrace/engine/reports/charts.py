@@ -1,63 +1,37 @@
-"""Lays a run's report and its timeline out as a page."""
+"""Lays a run's totals and timeline out as the charts of a page."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from headrace.engine.causes.ranking import RankedVerdict
-from headrace.engine.pages.model import Lane, Page, PageTable, Series, TimeSpan
-from headrace.engine.reports.forecast import Evidence
-from headrace.engine.reports.timeline import TimelineSnapshot
-from headrace.engine.reports.timeline_states import states
-from headrace.engine.workers.base import describe
-from headrace.units import count, format_seconds, format_size
-
-if TYPE_CHECKING:
-    from headrace.engine.reports.report import Report
-
-_FAILURES_SHOWN = 200
+from headrace.engine.pages.model import Lane, Page, Series, TimeSpan
+from headrace.engine.reports.forecast import RunTotals
+from headrace.engine.reports.timeline import TimelineSnapshot, stage_states
+from headrace.units import count
 
 
-class Details(NamedTuple):
-    """What a page needs beyond the report's fields."""
+class Charts(NamedTuple):
+    """What a run's page draws, beyond the report's own fields. It is not stored in a report's JSON."""
 
-    run: Evidence
+    run: RunTotals
     history: TimelineSnapshot
     findings: Sequence[RankedVerdict]
     pids: Sequence[int]
     gpus: Sequence[int]
 
-
-def page_of(report: "Report", details: Details) -> Page:
-    facts = {"Time": format_seconds(report.seconds), "Tasks": f"{report.done:,} run"}
-    if report.reused:
-        facts["Tasks"] += f", {report.reused:,} found finished"
-    if report.budget is not None:
-        facts["CPUs"] = str(report.cpus)
-        facts["Memory"] = f"{format_size(report.peak_memory)} at most, of {format_size(report.budget)}"
-    if report.gpu_idle is not None:
-        facts["GPU idle"] = f"{report.gpu_idle:.0%}"
-    if report.failures:
-        facts["Failed"] = count(len(report.failures), "item")
-    if report.clipped:
-        facts["Clipped"] = count(report.clipped, "sample")
-    title = report.summary or " \N{RIGHTWARDS ARROW} ".join(stage.name for stage in report.stages) or "An empty run"
-    return Page(
-        title,
-        report.seconds,
-        report.verdict,
-        facts,
-        details.findings,
-        lanes=[*_stage_lanes(details), *_process_lanes(details)] if report.stages else [],
-        series=list(_series(details)) if report.stages else [],
-        stacks=_stacks(details.run),
-        tables=list(_tables(report)),
-        notes=report.notes,
-    )
+    def added_to(self, page: Page) -> Page:
+        """Return the page with the findings, the timeline, the plots and the flame graph."""
+        page = dataclasses.replace(page, findings=self.findings, stacks=_stacks(self.run))
+        if not self.run.stages:
+            return page
+        lanes = [*_stage_lanes(self), *_process_lanes(self)]
+        return dataclasses.replace(page, lanes=lanes, series=list(_series(self)))
 
 
-def _stage_lanes(details: Details) -> Iterator[Lane]:
-    run, history = details.run, details.history
-    for index, seconds in enumerate(states(history, [(stage.began, stage.ended) for stage in run.stages])):
+def _stage_lanes(charts: Charts) -> Iterator[Lane]:
+    run, history = charts.run, charts.history
+    for index, seconds in enumerate(stage_states(history, [(stage.began, stage.ended) for stage in run.stages])):
         stage, busy = run.stages[index], seconds.pop("busy")
         inside, cpu = history.track((index, "inside")), history.track((index, "cpu"))
         # Busy is split as its thread's time was, unless a GPU or native threads may have been at work meanwhile.
@@ -77,14 +51,14 @@ def _stage_lanes(details: Details) -> Iterator[Lane]:
         yield Lane("Stages", "your loop", _spans(history, {"busy": held, "starved": starved}))
 
 
-def _process_lanes(details: Details) -> Iterator[Lane]:
-    """As a share of one CPU, or of as many as the process ever kept busy."""
-    history = details.history
-    names = ["this process", *(f"worker {pid}" for pid in details.pids[1:]), "later workers"]
+def _process_lanes(charts: Charts) -> Iterator[Lane]:
+    """Yield a lane for each process, as a share of one CPU, or of as many as it ever kept busy."""
+    history = charts.history
+    names = ["this process", *(f"worker {pid}" for pid in charts.pids[1:]), "later workers"]
     for number, name in enumerate(names):
         alive, cpu, queued = (history.track((kind, number)) for kind in ("alive", "cpu", "queued"))
         if rates := [(a + b) / time for a, b, time in zip(cpu, queued, alive, strict=True) if time > 1e-6]:
-            scale = min(details.run.cpus, max(1, round(max(rates))))
+            scale = min(charts.run.cpus, max(1, round(max(rates))))
             busy = [min(time, each / scale) for each, time in zip(cpu, alive, strict=True)]
             waiting = [min(time - used, each / scale) for each, used, time in zip(queued, busy, alive, strict=True)]
             idle = [time - a - b for time, a, b in zip(alive, busy, waiting, strict=True)]
@@ -103,9 +77,9 @@ def _spans(history: TimelineSnapshot, seconds: Mapping[str, Sequence[float]], de
     return spans
 
 
-def _series(details: Details) -> Iterator[Series]:
-    run, history = details.run, details.history
-    numbers, alive = range(len(details.pids) + 1), history.track(("alive", 0))
+def _series(charts: Charts) -> Iterator[Series]:
+    run, history = charts.run, charts.history
+    numbers, alive = range(len(charts.pids) + 1), history.track(("alive", 0))
 
     def rates(amounts: Sequence[float], seconds: Sequence[float] = alive) -> list[tuple[float, float]]:
         return [(start, a / b) for start, a, b in zip(history.edges, amounts, seconds, strict=False) if b > 1e-6]
@@ -118,14 +92,14 @@ def _series(details: Details) -> Iterator[Series]:
     for name in ("read", "written"):
         if name in history.tracks:
             yield Series("I/O", name, "bytes/s", rates(history.track(name)))
-    for index in details.gpus:
+    for index in charts.gpus:
         yield Series(
             "GPU", f"GPU {index}", "share", rates(*(history.track((k, index)) for k in ("gpu", "gpu seen"))), 1
         )
 
 
-def _stacks(run: Evidence) -> dict[tuple[str, ...], float]:
-    """Where the workers' time went. Their own stacks are not sampled: `headrace explain` does that."""
+def _stacks(run: RunTotals) -> dict[tuple[str, ...], float]:
+    """Return where the workers' time went, by stage. Their own stacks are not sampled: `headrace explain` does that."""
     stacks: dict[tuple[str, ...], float] = {("your loop",): run.consumer}
     for stage in run.stages:
         computing = min(stage.cpu, stage.seconds)
@@ -139,16 +113,3 @@ def _stacks(run: Evidence) -> dict[tuple[str, ...], float]:
         for name, seconds in parts.items():
             stacks[stage.name, name] = stacks.get((stage.name, name), 0) + max(0.0, seconds)
     return stacks
-
-
-def _tables(report: "Report") -> Iterator[PageTable]:
-    stages = [
-        [stage.name, f"{stage.items:,}", *stage.shares(report.seconds), stage.place, stage.reason]
-        for stage in report.stages
-    ]
-    yield PageTable("Stages", ["Stage", "Items", "Busy", "Starved", "Blocked", "Where", "Why there"], stages)
-    gains = [[str(gain), f"{gain.speedup:.1f}\N{MULTIPLICATION SIGN}"] for gain in report.gains]
-    yield PageTable("What more would gain", ["With", "Predicted speed"], gains)
-    failures = [[str(each.item), each.stage, describe(each.error)] for each in report.failures[:_FAILURES_SHOWN]]
-    title = "Failures" if len(failures) == len(report.failures) else f"The first {len(failures)} failures"
-    yield PageTable(title, ["Item", "Stage", "Error"], failures)
