@@ -5,6 +5,7 @@ import json
 import os
 import signal
 
+import matplotlib
 import numpy as np
 import pytest
 from PIL import Image
@@ -166,3 +167,13 @@ def test_a_preview_can_be_drawn_of_next_to_nothing(data, tmp_path):
         assert picture.size == (1600, 1280)
     with pytest.raises(hr.UsageError, match="PNG"):
         hr.recording(data, rate=10).preview(tmp_path / "look.bin")
+
+
+def test_a_preview_ignores_the_users_style_and_shows_any_name(tmp_path):
+    raw = tmp_path / "鼠 $\\x$.dat"
+    noise(3000, 4).tofile(raw)
+    with matplotlib.rc_context({"savefig.bbox": "tight", "savefig.dpi": 30, "text.usetex": True}):
+        hr.recording(raw, rate=30_000, channels=4).highpass(300).preview(tmp_path / "look.png")
+        assert matplotlib.rcParams["savefig.dpi"] == 30
+    with Image.open(tmp_path / "look.png") as picture:
+        assert picture.size == (1600, 1280)

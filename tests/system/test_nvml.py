@@ -15,7 +15,7 @@ STAND_IN = r"""
 #define HANDLE 0x7f0000000000L  /* Too large for an int, as real handles are. */
 typedef struct { unsigned long long total, free, used; } Memory;
 typedef struct { unsigned gpu, memory; } Rates;
-int nvmlInit_v2(void) { return 0; }
+int nvmlInitWithFlags(unsigned flags) { return 0; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = 3; return 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *device) { *device = HANDLE + index; return index < 2 ? 0 : 4; }
 int nvmlDeviceGetUUID(long device, char *text, unsigned size) {

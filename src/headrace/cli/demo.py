@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(given: argparse.Namespace) -> int:
     from headrace.api.recording import recording
     from headrace.engine.options import Options
-    from headrace.recordings.picture import draw_comparison
+    from headrace.recordings.preview import draw_comparison
     from headrace.recordings.sidecar import Encoding
     from headrace.recordings.synthetic import write_spikeglx
 

@@ -1,37 +1,38 @@
-"""NVIDIA's GPUs and how busy they are, from the driver's own library. It starts no CUDA context."""
+"""NVIDIA's GPUs and how busy they are, from the driver through nvidia-ml-py. Asking starts no CUDA context."""
 
-import ctypes
+import contextlib
 import functools
-import sys
 from typing import NamedTuple
-
-_LIBRARY = "nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1"
-_TEXT = 96  # NVML's longest name or UUID.
 
 
 class Device(NamedTuple):
+    """A GPU as the driver numbers it, which is in PCI order."""
+
     index: int  # type: ignore[assignment]
     uuid: str
     name: str
     memory: int
 
 
-def devices() -> list[Device]:
-    """All that this process may open, whatever CUDA_VISIBLE_DEVICES says. Empty without a driver."""
-    total, found = ctypes.c_uint(), []
-    for index in range(total.value if _call("nvmlDeviceGetCount_v2", ctypes.byref(total)) else 0):
-        if handle := _handle(index):
-            uuid, name = ctypes.create_string_buffer(_TEXT), ctypes.create_string_buffer(_TEXT)
-            memory = (ctypes.c_ulonglong * 3)()  # Total, free and used.
-            _call("nvmlDeviceGetUUID", handle, uuid, _TEXT)
-            _call("nvmlDeviceGetName", handle, name, _TEXT)
-            _call("nvmlDeviceGetMemoryInfo", handle, memory)
-            found.append(Device(index, uuid.value.decode(), name.value.decode(errors="replace"), memory[0]))
-    return found
+@functools.cache
+def devices() -> tuple[Device, ...]:
+    """Return every GPU that this process may open, whatever CUDA_VISIBLE_DEVICES says. With no driver there is none."""
+    import pynvml
+
+    found = []
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(pynvml.NVMLError):  # A control group may forbid some of them.
+                handle, memory = pynvml.nvmlDeviceGetHandleByIndex(index), 0
+                with contextlib.suppress(pynvml.NVMLError):  # Under MIG, or with unified memory, it is not told.
+                    memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
+                found.append(Device(index, pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), memory))
+    return tuple(found)
 
 
 def find(name: str) -> Device | None:
-    """By an index, or the start of a UUID, as in CUDA_VISIBLE_DEVICES."""
+    """Return the GPU with this index, or whose UUID starts so, as CUDA_VISIBLE_DEVICES names them."""
     for device in devices():
         if name == str(device.index) or (name.startswith("GPU-") and device.uuid.startswith(name)):
             return device
@@ -39,26 +40,12 @@ def find(name: str) -> Device | None:
 
 
 def busy_share(index: int) -> float | None:
-    """For how much of the last second or less any process's kernel ran. None where it cannot say, as under MIG."""
-    percent = (ctypes.c_uint * 2)()  # Of the cores, and of the memory bus.
-    handle = _handle(index)
-    return percent[0] / 100 if handle and _call("nvmlDeviceGetUtilizationRates", handle, percent) else None
+    """Return the share of the last second in which any process's kernel ran on one of `devices()`.
 
+    Return None where the driver cannot say, as under MIG.
+    """
+    import pynvml
 
-def _handle(index: int) -> ctypes.c_void_p | None:
-    handle = ctypes.c_void_p()
-    return handle if _call("nvmlDeviceGetHandleByIndex_v2", index, ctypes.byref(handle)) else None
-
-
-def _call(name: str, *arguments: object) -> bool:
-    function = getattr(_library(), name, None)
-    return function is not None and function(*arguments) == 0
-
-
-@functools.cache
-def _library() -> ctypes.CDLL | None:
-    try:
-        library = ctypes.CDLL(_LIBRARY)
-        return library if library.nvmlInit_v2() == 0 else None
-    except (OSError, AttributeError):
-        return None
+    with contextlib.suppress(pynvml.NVMLError):
+        return float(pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByIndex(index)).gpu) / 100
+    return None
