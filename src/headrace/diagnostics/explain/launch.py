@@ -16,7 +16,7 @@ from headrace.system import procfs
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _PASSED_ON = _ENDING | {signal.SIGUSR1, signal.SIGUSR2}
-_GRACE_SECONDS = 3.0  # Seconds between asking a command to end and killing it.
+_GRACE_SECONDS = 3.0  # The time between asking a command to end and killing it.
 
 
 class CannotStart(HeadraceError):

@@ -19,7 +19,7 @@ from headrace.system.procfs_waits import Wait, wait_of
 _PYTHON = re.compile(r"python|pypy", re.IGNORECASE)
 _MOST_CPU_SHARE = 0.008  # Of the command's CPUs, for looking.
 _STUCK_WAKINGS = 20  # Of a probe that is still without the GIL. One turn among running threads takes fewer.
-_SILENCE_SECONDS = 3.0  # Seconds in which to see them.
+_SILENCE_SECONDS = 3.0  # The time in which to see those wakings.
 
 
 @dataclass

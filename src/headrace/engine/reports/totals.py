@@ -21,7 +21,7 @@ from headrace.engine.reports.timeline import Timeline, TimelineSnapshot
 from headrace.engine.reports.usage import UsageSampler, callers_gpus
 
 _MOST_QUEUED_EVENTS = 256
-_FULL_SAMPLE_SECONDS = 0.2  # Seconds for which a sample of every process outweighs one of this process alone.
+_FULL_SAMPLE_SECONDS = 0.2  # How long a sample of every process outweighs one of this process alone.
 _Alike = dict[Hashable, list[tuple[float, events.JobEnded]]]  # Each job with when it ended.
 
 
