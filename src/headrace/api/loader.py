@@ -25,7 +25,7 @@ from headrace.engine.reports.progress import showing_progress
 from headrace.engine.reports.report import Report, ReportRecorder
 from headrace.engine.trace import Holding, Trace
 from headrace.errors import UsageError
-from headrace.system import launchers
+from headrace.system import compat, launchers
 
 Format = Literal["numpy", "torch", "arrow"]
 _inherited: list[object] = []  # What came with a fork. To finalize it would wait for threads that only the parent has.
@@ -75,7 +75,7 @@ class Loader:
             self._close_stream()
             self._open_stream()
             self._stream.set_draw_seeds(seeds)
-        trainers_epoch = launchers.lightning_epoch(sys._getframe().f_back)
+        trainers_epoch = compat.lightning_epoch(sys._getframe().f_back)
         if trainers_epoch is not None and not self._epoch_is_named:
             self._least_epoch = trainers_epoch
         follows_look = self._only_looked()

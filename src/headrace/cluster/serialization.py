@@ -27,7 +27,7 @@ from headrace.engine.state.values import CODE
 from headrace.engine.workers.base import describe
 from headrace.engine.workers.thread_context import ThreadContext
 from headrace.errors import HeadraceError, UsageError
-from headrace.transport.pickling import reduce_code
+from headrace.system.compat import reduce_code
 
 _lent: Counter[str] = Counter()  # Entries of `sys.path`, and how many writes in this process need each.
 _lending = threading.Lock()

@@ -25,7 +25,7 @@ import numpy as np
 
 from headrace.datasets.ordering import Membership
 from headrace.errors import UsageError
-from headrace.system import launchers
+from headrace.system import compat, launchers
 
 PATIENCE_SECONDS = 20.0
 _TIMEOUT = datetime.timedelta(minutes=30)  # As for torch's own collectives.
@@ -235,7 +235,7 @@ def _store_of(member: Membership) -> Any:
     """Return the default group's store, through a connection of our own in a child of the rank's process."""
     torch, group = importlib.import_module("torch"), launchers.process_group()
     if group and not launchers.dataloader_worker() and not any(group is each for each in _inherited):
-        return launchers.default_store()
+        return compat.default_store()
     if not member.store:
         raise RankLeft("the process group's store cannot be reached from a child process")
     location, port = member.store

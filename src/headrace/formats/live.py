@@ -10,6 +10,7 @@ import pyarrow as pa
 from headrace.errors import InputError
 from headrace.formats.formatted import with_columns
 from headrace.formats.schemas import chosen
+from headrace.system import compat
 from headrace.tables.rows import ArrowRows
 
 
@@ -27,7 +28,7 @@ def open_live(source: Any, columns: Sequence[str] | None) -> ArrowRows:
     if is_dataset(source):
         # Its table knows nothing of shuffle, select or filter, and its files know nothing of renaming.
         table, columns = source.data.table, columns or _shown(source)
-        order = None if source._indices is None else source._indices.column(0).to_numpy()
+        order = compat.dataset_row_order(source)
     table = table.select(chosen(table.schema.names, columns, name))
     batches = [batch for batch in (table.to_batches() if isinstance(table, pa.Table) else [table]) if batch.num_rows]
     try:
@@ -47,8 +48,7 @@ def runs_code(dataset: Any, columns: Sequence[str] | None) -> bool:
     """Whether its rows come from a transform, or from decoding images or sound."""
     if dataset.format["type"] == "custom":
         return True
-    decoded = getattr(dataset.features, "_column_requires_decoding", {})
-    return any(decoded.get(name) for name in columns or _shown(dataset))
+    return not compat.decoded_columns(dataset).isdisjoint(columns or _shown(dataset))
 
 
 class Transformed:

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import inspect
-import pickle
 import sys
 import threading
 from collections.abc import Callable
@@ -12,16 +11,13 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba import extending, types
-from numba.core import compiler, serialize
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
 
 from headrace.storage.disk_cache import cache_folder, read_entry, write_entry
+from headrace.system import compat
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Kernels work in buffers that they are given. With no allocation there are no reference counts in the loops.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {**compat.NUMBA_WITHOUT_RUNTIME, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INLINED = {**_OPTIONS, "forceinline": True}
 _compiling = threading.Lock()
 
@@ -63,19 +59,16 @@ class Kernel:
         # Numba's own cache misses changes to helpers in other files, and numbers its files through a shared index,
         # which the jobs of an array would race for. Here each entry is one file, named by all that it depends on.
         folder = cache_folder()
-        context = cpu_target.target_context
         key = (_source_digest(Path(inspect.getfile(self._function)).parent), str(signature), numba.__version__)
-        name = hashlib.sha256(repr((key, sys.version, context.codegen().magic_tuple())).encode()).hexdigest()[:32]
+        name = hashlib.sha256(repr((key, sys.version, compat.numba_target())).encode()).hexdigest()[:32]
         path = folder / f"{self._function.__name__}-{name}.kernel" if folder else None
         if path and (stored := read_entry(path)):
-            with global_compiler_lock:
-                return compiler.CompileResult._rebuild(context, *pickle.loads(stored))
+            return compat.load_compiled(stored)
         dispatcher = numba.njit(nogil=True, **_OPTIONS)(self._function)
         dispatcher.compile(signature)
         result = dispatcher.overloads[signature]
         if path:
-            with global_compiler_lock:
-                write_entry(path, serialize.dumps(result._reduce()), "A kernel")
+            write_entry(path, compat.dump_compiled(result), "A kernel")
         return result
 
 

@@ -12,10 +12,11 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, overload, register_model
 
-_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+from headrace.system import compat
+
+_TRIPLE, _, _FEATURES = compat.numba_target()
 _X86 = _TRIPLE.startswith("x86_64")
 REGISTER_BYTES = 64 if "+avx512bw" in _FEATURES else 32
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
@@ -190,7 +191,7 @@ def _define_operator(symbol: Callable[..., Any], operation: Callable[..., Any]) 
     def choose(a, b):  # type: ignore[no-untyped-def]  # Numba wants the signature of the lambda
         return (lambda a, b: operation(a, b)) if isinstance(a, Vector) and a == b else None
 
-    overload(symbol, jit_options={"forceinline": True, "_nrt": False})(choose)
+    overload(symbol, jit_options={"forceinline": True, **compat.NUMBA_WITHOUT_RUNTIME})(choose)
 
 
 _add = _lanewise("fadd", "add")

@@ -8,11 +8,10 @@ import contextlib
 import os
 import sys
 from collections.abc import Mapping
-from types import FrameType
 from typing import Any, NamedTuple
 
 from headrace.errors import UsageError
-from headrace.system import batch_schedulers
+from headrace.system import batch_schedulers, compat
 
 # Each launcher's variables for the rank and for the number of ranks. The innermost launcher comes first.
 _TORCH = ("RANK", "WORLD_SIZE")
@@ -56,17 +55,12 @@ def process_group() -> Any:
     return None
 
 
-def default_store() -> Any:
-    """Return the key-value store of the default process group. Only recent versions of torch have a public way."""
-    return sys.modules["torch.distributed"].distributed_c10d._get_default_store()
-
-
 def store_address(environment: Mapping[str, str] = os.environ) -> StoreAddress | None:
     """Return the address of the default process group's store: its own, or else the one that the launcher gave."""
     if not process_group():
         host, port = environment.get("MASTER_ADDR"), batch_schedulers.number(environment, "MASTER_PORT")
         return StoreAddress(host, port) if host and port else None
-    store = default_store()
+    store = compat.default_store()
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     if hasattr(store, "port"):
@@ -80,20 +74,6 @@ def dataloader_worker() -> DataLoaderWorker | None:
     if not (data and (worker := data.get_worker_info())):
         return None
     return DataLoaderWorker(worker.id, worker.num_workers, isinstance(worker.dataset, data.IterableDataset))
-
-
-def lightning_epoch(caller: FrameType | None) -> int | None:
-    """Return the epoch of the Lightning trainer whose own code runs in this frame, or None if it is other code.
-
-    Lightning draws from a loader that has no length before it names the epoch, and offers no way to ask.
-    """
-    if caller and caller.f_globals.get("__name__", "").startswith(("lightning.pytorch.", "pytorch_lightning.")):
-        while caller:
-            if caller.f_globals.get("__name__", "").endswith(".trainer.trainer"):
-                with contextlib.suppress(KeyError, AttributeError):  # Its current_epoch lags just after a resume.
-                    return int(caller.f_locals["self"].fit_loop.epoch_progress.current.processed)
-            caller = caller.f_back
-    return None
 
 
 def rank_and_world(environment: Mapping[str, str] = os.environ) -> tuple[int, int]:

@@ -20,6 +20,7 @@ from headrace.datasets.windows import BlockLayout
 from headrace.errors import InputError
 from headrace.formats.formatted import FormattedStore, formatted_columns
 from headrace.formats.live import Transformed, files_of, is_dataset
+from headrace.system import compat
 from headrace.system.limits import cpu_limit, memory_limit
 from headrace.system.process import release_freed_memory
 from headrace.tables.dictionary_types import has_dictionary, types_within
@@ -150,7 +151,7 @@ class Records:
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
         if is_dataset(origin):
-            return [origin._fingerprint, len(origin), self._columns or origin.format["columns"]]
+            return [compat.dataset_fingerprint(origin), len(origin), self._columns or origin.format["columns"]]
         checksum = 0
         for batch in open_data(origin, self._columns, 1).batches():
             checksum = zlib.crc32(batch.serialize(), checksum)

@@ -1,19 +1,20 @@
 """The life of one end of a channel: its lock, its closing, and its move to a child process."""
 
 import contextlib
-import functools
+import gc
 import math
 import numbers
 import os
 import threading
+import types
 import weakref
 from time import monotonic
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from headrace.errors import UsageError
+from headrace.system import compat
 from headrace.system.finalizers import quiet_at_exit
-from headrace.transport import launching
 from headrace.transport.arena import Descriptor
 from headrace.transport.handshake import SHARED_MEMORY, SOCKET
 from headrace.transport.links import Link, Parting
@@ -133,8 +134,8 @@ class End(Generic[LinkT]):
         return {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        name, after_spawn = type(self).__name__, launching.after_spawn()
-        if after_spawn is None:
+        name, spawn = type(self).__name__, compat.spawn_in_progress()
+        if spawn is None:
             raise UsageError(
                 f"A {name} can be pickled only as an argument of a multiprocessing.Process. "
                 "To reach a process that is already running, use hr.listen and hr.connect."
@@ -145,7 +146,7 @@ class End(Generic[LinkT]):
             raise UsageError(f"This {name} is in the middle of a message. Pass it on when that has been received.")
         self._get_ready()
         self._over, self._ready = _MOVED, False
-        after_spawn(functools.partial(self._link.close, Parting.FORGET))
+        weakref.finalize(spawn, self._link.close, Parting.FORGET)  # A copy that stayed would hide the child's death.
         return _arrive, (type(self), self._link, self._options())
 
 
@@ -161,10 +162,30 @@ def _arrive(kind: type[End[Any]], link: Link, options: dict[str, Any]) -> End[An
 
 _ends: weakref.WeakValueDictionary[int, End[Any]] = weakref.WeakValueDictionary()
 _fork = threading.local()
+_MOST_OBJECTS = 100_000  # That are searched for ends.
+_NOT_SEARCHED = (type, types.ModuleType, types.FrameType, str, bytes, int, float)
 
 
 def _all_ends() -> list[End[Any]]:
     return [end for reference in _ends.valuerefs() if (end := reference())]
+
+
+def _ends_within(process: object) -> list[End[Any]]:
+    """Return the ends that a `multiprocessing.Process` refers to, however deeply."""
+    found, seen, queue = [], {id(process)}, list[Any]([process])
+    for obj in queue:
+        if issubclass(type(obj), End):
+            found.append(obj)
+            continue
+        # A function brings what it has captured, but not every global of its module.
+        is_function = type(obj) is types.FunctionType
+        referents = [obj.__closure__, obj.__defaults__] if is_function else gc.get_referents(obj)
+        for referent in referents[: _MOST_OBJECTS // 10]:
+            is_new = id(referent) not in seen and not issubclass(type(referent), _NOT_SEARCHED)
+            if is_new and len(queue) < _MOST_OBJECTS:
+                seen.add(id(referent))
+                queue.append(referent)
+    return found
 
 
 def _before_fork() -> None:
@@ -172,9 +193,8 @@ def _before_fork() -> None:
     movable = [end for end in _all_ends() if end._can_move()]
     if not movable:
         return
-    passed = launching.passed_to_fork(End)
-    if passed is not None:
-        _fork.moving = [end for end in passed if end in movable]
+    if (process := compat.process_being_forked()) is not None:
+        _fork.moving = [end for end in _ends_within(process) if end in movable]
         return
     for end in movable:
         if not end._ready:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from headrace.system import compat
 from headrace.transport.errors import MessageError
 
 if TYPE_CHECKING:
@@ -156,7 +157,8 @@ class _Pickler(pickle.Pickler):
 @functools.cache
 def _cloud_pickler() -> type[_Pickler]:
     import cloudpickle
-    from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_CLASS as tracked
+
+    tracked = compat.tracked_class_ids()
 
     class CloudPickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, obj: Any) -> Any:
@@ -164,19 +166,13 @@ def _cloud_pickler() -> type[_Pickler]:
                 if obj not in tracked:
                     _own_classes.add(obj)
                 elif obj not in _own_classes:
-                    return _tracked_class, (tracked[obj],)
+                    return compat.tracked_class, (tracked[obj],)
             if isinstance(obj, CodeType):
-                return reduce_code(obj)
+                return compat.reduce_code(obj)
             reduced = _Pickler.reducer_override(self, obj)
             return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
     return CloudPickler
-
-
-def reduce_code(code: CodeType) -> Any:
-    """As cloudpickle does, but it keeps the file's name, which a traceback needs and newer versions drop."""
-    make, fields = sys.modules["cloudpickle"].Pickler.dispatch_table[CodeType](code)
-    return make, tuple(code.co_filename if type(each) is str and each == "<dynamic-code>" else each for each in fields)
 
 
 def refer_to_received_classes() -> None:
@@ -186,10 +182,6 @@ def refer_to_received_classes() -> None:
     """
     global _own_classes
     _own_classes = weakref.WeakSet()
-
-
-def _tracked_class(identifier: str) -> Any:
-    return sys.modules["cloudpickle.cloudpickle"]._DYNAMIC_CLASS_TRACKER_BY_ID[identifier]
 
 
 def _reduce_array(array: "NDArray[Any]", parts: _PickleParts) -> Any:

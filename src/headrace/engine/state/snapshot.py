@@ -31,6 +31,7 @@ from headrace.engine.state.values import (
     is_shared,
     tensor_type,
 )
+from headrace.system import compat
 
 Digests = Mapping[str, int | None]  # By variable. None stands for one that is gone.
 
@@ -210,7 +211,7 @@ def _tensor_state(tensor: Any) -> tuple[Any, ...]:
         if flat.is_cpu:
             sample = crc32(flat[:: len(flat) // _SAMPLED_ELEMENTS + 1].contiguous().view(torch.uint8).numpy().data)
     gradient = tensor.grad if tensor.is_leaf else None
-    return str(tensor.dtype), 0 if tensor.is_inference() else tensor._version, sample, gradient
+    return str(tensor.dtype), compat.tensor_version(tensor), sample, gradient
 
 
 def _described(value: Any) -> str:

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 
 from headrace.engine.workers import logs, native_threads, stack_dump
 from headrace.engine.workers.server import DriverConnection
+from headrace.system import compat
 from headrace.system.process import start_mark
 from headrace.transport.channel import Receiver, Sender
 
@@ -87,7 +88,7 @@ class Child:
             theirs.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             # In a group of its own, Ctrl-C reaches only the driver, and ending a worker ends what it has started.
             self.process = subprocess.Popen(
-                [sys.executable, *_interpreter_flags(), "-P", "-c", _BOOT, json.dumps(settings)],
+                [sys.executable, *compat.interpreter_flags(), "-P", "-c", _BOOT, json.dumps(settings)],
                 env={**_recycling(terms.capacity), **os.environ, **threads, **terms.environment},
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
@@ -156,11 +157,6 @@ class Child:
         if self.process.returncode is None:  # Once it is reaped, its id may be another's.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 send(self.process.pid, number)
-
-
-def _interpreter_flags() -> list[str]:
-    """Such as -O, which changes what a function does. multiprocessing passes them on in the same way."""
-    return list(getattr(subprocess, "_args_from_interpreter_flags", list)())
 
 
 def _recycling(capacity: int) -> dict[str, str]:

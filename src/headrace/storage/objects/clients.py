@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from headrace.errors import UsageError
 from headrace.storage.objects.store import ObjectStore, scrubbed
 from headrace.storage.objects.urls import shown, split
+from headrace.system import compat
 from headrace.system.extras import need
 
 _S3 = ("s3", "s3a")
@@ -53,7 +54,7 @@ def parse(url: str, options: Mapping[str, Any]) -> tuple[Address, str]:
             if not isinstance(options.get(name) or {}, Mapping):
                 raise UsageError(f"In storage_options, {name} must be a dict, as for s3fs.")
         return Address(scheme, "", dict(options)), key
-    key, within = kind._strip_protocol(url), kind._get_kwargs_from_urls(url)
+    key, within = compat.split_url(kind, url)
     origin = split(shown(url))[1].partition("/")[0] if within and key.startswith("/") else ""
     return Address(scheme, origin, {**within, **options}), key.rstrip("/")
 

@@ -22,6 +22,7 @@ from headrace.storage.objects.retries import (
     StorageError,
 )
 from headrace.storage.objects.store import Deliver, Entry, ObjectStore, concurrently, scrubbed
+from headrace.system import compat
 
 T = TypeVar("T")
 
@@ -172,7 +173,7 @@ class S3Store(ObjectStore):
     async def _send(self, method: str, key: str, *, keyed: bool = True, **arguments: Any) -> Any:
         bucket, _, name = key.partition("/")
         named = {"Key": name} if keyed else {}
-        return await self.system._call_s3(method, self.system.req_kw, Bucket=bucket, **named, **arguments)
+        return await compat.call_s3(self.system, method, Bucket=bucket, **named, **arguments)
 
     def _run(self, key: str, request: Callable[[], Awaitable[T]], size: int) -> T:
         async def in_time() -> T:

@@ -12,13 +12,13 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from headrace.jit.compiler import Kernel, inline
+from headrace.system.compat import ARRAY_DATA_OFFSET_BYTES
 
 # What `locate` knows of one column in one record batch.
 FIELDS = OFFSETS, OFFSET_BYTES, VALUES, VALUE_COUNT, VALIDITY, FIRST_BIT = range(6)
 # How `pad_rows` converts: not at all, or from one of these to int64.
 WIDENED = tuple(map(np.dtype, ("i1", "u1", "i2", "u2", "i4", "u4")))
 AS_IS = -1
-_DATA = object.__basicsize__  # Where an ndarray keeps its address, by NumPy's C interface. Python is slow to ask.
 _AHEAD = 4  # Rows between a prefetch and its use.
 
 
@@ -141,7 +141,10 @@ def pad_rows(addresses: Any, lengths: Any, jobs: Any, size: Any, targets: Any, w
                 _prefetch_row(addresses[column, index + _AHEAD], lengths[column, index + _AHEAD] * value_bytes)
             batch = index // size
             width, source, count = widths[job, batch], addresses[column, index], lengths[column, index]
-            target = _at(targets[job, batch] + _DATA, np.int64)[0] + (index - batch * size) * width * stride
+            target = (
+                _at(targets[job, batch] + ARRAY_DATA_OFFSET_BYTES, np.int64)[0]
+                + (index - batch * size) * width * stride
+            )
             if conversion == AS_IS:
                 _copy_bytes(target, source, count * stride)
             elif conversion == 0:
