@@ -56,6 +56,7 @@ class Budget:
         self.value_bytes = [0.0] * len(work.stages)  # What each stage makes of one value.
         self.copies = 2  # Of a piece's data at once: in, out, and with processes also on its way.
         self.piece_bytes = 1  # The most that a piece is allowed to grow to, give or take one value.
+        self.item_bytes = 1  # The most that all the pieces of one item may take at once.
         self.unbuilt = {index for index, stage in enumerate(work.stages) if is_class_stage(stage.function)}
         self.shipped = [0] * len(work.stages)  # What a stage's function takes to a worker process.
         self.instances = [0] * len(work.stages)  # What a class stage's instance holds.

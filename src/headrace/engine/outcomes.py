@@ -14,6 +14,7 @@ from headrace.engine.sizes import size_of_all
 from headrace.engine.trace import JobEnded
 from headrace.engine.tuner import Tuner
 from headrace.engine.workers.base import Outcome
+from headrace.engine.workers.fan_out import PausedItem
 
 
 class Outcomes:
@@ -56,7 +57,8 @@ class Outcomes:
             budget.report_overrun(job.stages, used)
         changed = self._pool_manager.probed(job) or costs != budget.costs()
         for stage, timing in zip(job.stages, event.timings, strict=False):
-            if self._scheduler.demands[stage] == job.demand:  # Or else the stage has moved since.
+            # The stage may have moved since. And one that has paused an item must stay where its generator is.
+            if self._scheduler.demands[stage] == job.demand and not (outcome.paused and stage == job.stages[-1]):
                 changed |= self._tuner.stages[stage].observe(timing, event, self._pool_manager.widths[stage], left)
         for stage in job.stages if borrowed and self._gpus.devices else ():  # All of them, so that they stay together.
             changed |= self._tuner.stages[stage].borrows(len(self._gpus.devices), left)
@@ -64,9 +66,11 @@ class Outcomes:
             changed |= self._tuner.observe_together(job.stages, event, left)
         return changed
 
-    def needs_callers_thread(self, job: Job, outcome: Outcome) -> bool:
+    def needs_callers_thread(self, job: Job, given: Chunk, outcome: Outcome) -> bool:
         """A SQLite connection, a signal handler or an event loop refuses other threads, and says so."""
-        for failure in outcome.chunk.failures if job.demand.pool != INLINE else ():
+        if not outcome.chunk.failures or job.demand.pool == INLINE or PausedItem in map(type, given.values):
+            return False  # A paused item cannot be tried again.
+        for failure in outcome.chunk.failures:
             for stage in job.stages:
                 tuner = self._tuner.stages[stage]
                 movable = tuner.stage.executor == "auto" and not tuner.stage.timeout and not tuner.stage.gpus

@@ -112,6 +112,7 @@ class PoolManager:
         pairs = zip(self._tuner.stages, self.placements, strict=True)
         most = max(each.task_bytes * tuner.task_seconds(each) / each.task_seconds for tuner, each in pairs)
         self._budget.piece_bytes = max(1, min(int(most), room))
+        self._budget.item_bytes = max(1, self._budget.total // (6 * self._budget.copies * scheduler.cpus))
         if self.guards.in_lockstep:
             scheduler.window = 1
         self._allow_for_the_unmeasured(first_task=first_task)

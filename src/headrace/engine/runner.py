@@ -259,7 +259,9 @@ class Run:
         assert piece.terms
         tuners, care = self._tuner.stages[job.stages.start : job.stages.stop], piece.terms.care
         seconds = 4 * max(tuner.task_seconds(self._pool_manager.placements[job.stages.start]) for tuner in tuners)
-        limits = Limits(seconds, self._budget.piece_bytes, self._work.seed, care, self.draw_seeds)
+        limits = Limits(
+            seconds, self._budget.piece_bytes, self._work.seed, care, self.draw_seeds, piece.terms.item_bytes
+        )
         if worker is not self._pool_manager.inline or not care:
             return worker.run(job.stages, piece.chunk, limits)
         if len(piece.chunk.keys) > 1 and any(each.alone for each in care.values()):
@@ -300,7 +302,7 @@ class Run:
     def _job_ended(self, job: Job, piece: InFlight, outcome: Outcome | BaseException) -> None:
         assert piece.terms
         scheduler, borrowed = self._scheduler, self._gpus.job_ended(job)
-        if isinstance(outcome, BaseException) or self._outcomes.needs_callers_thread(job, outcome):
+        if isinstance(outcome, BaseException) or self._outcomes.needs_callers_thread(job, piece.chunk, outcome):
             self._budget.forget(job.piece)
             scheduler.finish(job, [Next(job.stages.start)])
             self._take_problem(outcome if isinstance(outcome, BaseException) else None)
@@ -415,7 +417,7 @@ class Run:
 
     def _hand_out(self, job: Job) -> None:
         executor = self._pool_manager.placements[job.stages[0]].executor
-        self._pieces[job.piece].terms = self._guards.terms(job.stages, executor)
+        self._pieces[job.piece].terms = self._guards.terms(job.stages, executor, self._budget.item_bytes)
         if executor in ("inline", "thread") and not all(self._work.stages[stage].builtin for stage in job.stages):
             self._budget.watch(job.piece)
         self._pieces[job.piece].handed_out = time.perf_counter()

@@ -184,8 +184,15 @@ class Scheduler:
         # What really exists is charged whether it fits or not. A result needs no more than itself.
         finished = not others and first.stage == len(self._ready) and (piece in self._paid or len(task.pieces) == 1)
         self._reserve(piece, held if finished else max(held, self._reserved(piece) or 0))
-        children = [(*piece, index) for index in range(len(leaves))] if others else [piece]
         at = bisect.bisect_left(task.pieces, piece)
+        children = [(*piece, index) for index in range(len(leaves))] if others else [piece]
+        # The last of its siblings is followed by more of them. Otherwise an endless item's paths would grow for ever.
+        if (
+            others
+            and len(piece) > 1
+            and all(each[: len(piece) - 1] != piece[:-1] for each in task.pieces[at + 1 : at + 2])
+        ):
+            children = [(*piece[:-1], piece[-1] + index) for index in range(len(leaves))]
         task.pieces[at : at + 1] = children
         if others and piece in self._paid:
             self._paid[children[0]] = self._paid.pop(piece)

@@ -131,18 +131,28 @@ class Keying:
             self._marks = _marks()
 
 
+class GeneratorStates:
+    """The states that the global generators have when it is made."""
+
+    def __init__(self) -> None:
+        self._python, self._numpy, self._torch = _states()
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        if self._numpy is not None:
+            sys.modules["numpy.random"].set_state(self._numpy)
+        if self._torch is not None:
+            sys.modules["torch"].set_rng_state(self._torch)
+
+
 @contextlib.contextmanager
 def _restored() -> Iterator[None]:
     """Give the generators back as they were, so that the caller's own numbers do not depend on where a stage ran."""
-    python, numpy, torch = _states()
+    states = GeneratorStates()
     try:
         yield
     finally:
-        random.setstate(python)
-        if numpy is not None:
-            sys.modules["numpy.random"].set_state(numpy)
-        if torch is not None:
-            sys.modules["torch"].set_rng_state(torch)
+        states.restore()
 
 
 def seed_afresh() -> None:

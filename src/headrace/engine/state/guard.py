@@ -47,7 +47,7 @@ class Guard:
         self.generation = 0  # Of the copies.
         self.look_seconds = 0.0
         self.jobs = self._changes = self._misses = self._quiet = 0
-        self._for_good = self._unlooked = self._slow = False
+        self._for_good = self._unlooked = self._slow = self._is_paused = self._has_ended_an_item = False
         self._looked = 0.0
         self._expected: Digests = {}
         self._seen: Digests = {}
@@ -106,6 +106,8 @@ class Guard:
         local = executor in ("inline", "thread")
         may_be_dropped = first and executor == "thread" and self.is_speculative
         probes = not self.jobs or (self._slow and not local)
+        gives_up = not local or (executor == "thread" and self.is_speculative)
+        pauses = self.stage.kind == "flat_map" and not (gives_up and (self._chosen or self.stays_away))
         return Care(
             copies_input=local and (self._copies_input or may_be_dropped),
             unaliases=self.may_change or self.stage.kind == "flat_map",
@@ -113,6 +115,9 @@ class Guard:
             draws=None if executor == "thread" else "keyed" if self.draws else "probed" if probes else "watched",
             generation=self.generation,
             alone=self.is_in_lockstep or bool(self.stays_away and self.held),
+            pauses=pauses,
+            pauses_early=executor == "inline" and not self._has_ended_an_item,
+            gives_up=pauses and gives_up,
         )
 
     def saw(self, seconds: float, look_seconds: float | None, *, drew: bool) -> None:
@@ -121,6 +126,17 @@ class Guard:
         self._slow = seconds > _SLOW_ITEM_SECONDS
         if look_seconds is not None:
             self.look_seconds = min(look_seconds, 2 * self.look_seconds or look_seconds)
+
+    def fanned_out(self, paused: int | None, most: float) -> None:
+        """Take how a job of a `flat_map` ended: in the middle of an item that has given so many bytes, or after one."""
+        self._is_paused = paused is not None
+        self._has_ended_an_item |= paused is None
+        if paused and paused > most:
+            self._hold(
+                f"one item gives more than {format_size(int(most))}, so its pieces are taken as they are needed. To "
+                "let it use more CPUs, give it smaller items, or the run more memory=",
+                for_good=True,
+            )
 
     def ran_inline(self, drift: Digests | None) -> None:
         """Take the state after a job in the caller, or None if nobody looked."""
@@ -290,7 +306,7 @@ class Guard:
                     partner._hold(f"it has state in common with stage {self.stage.name}, or lies between two that have")
 
     def _release_if_settled(self) -> None:
-        if self._for_good or self._quiet < (_QUIET_JOBS if self._changes else 1):
+        if self._for_good or self._is_paused or self._quiet < (_QUIET_JOBS if self._changes else 1):
             return
         if self._is_class:  # A worker's own instance must come to the same state by running an item.
             self._expected = self._seen

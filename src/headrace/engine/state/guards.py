@@ -19,6 +19,7 @@ class JobTerms(NamedTuple):
     care: Mapping[int, Care]
     eras: Mapping[int, int]
     speculative: bool
+    item_bytes: float
 
 
 class Guards:
@@ -38,13 +39,14 @@ class Guards:
     def in_lockstep(self) -> bool:
         return any(guard.is_in_lockstep for guard in self.of.values())
 
-    def terms(self, stages: range, executor: str) -> JobTerms:
+    def terms(self, stages: range, executor: str, item_bytes: float) -> JobTerms:
         guards = {index: self.of[index] for index in stages if index in self.of}
         return JobTerms(
             executor,
             {index: guard.care(executor, first=index == stages.start) for index, guard in guards.items()},
             {index: guard.era for index, guard in guards.items()},
             executor != "inline" and any(guard.is_speculative for guard in guards.values()),
+            item_bytes,
         )
 
     def accept(self, stages: range, terms: JobTerms, outcome: Outcome, items: Sequence[Any]) -> bool:
@@ -54,6 +56,9 @@ class Guards:
             if guard := self.of.get(index):
                 look = outcome.looks.get(index)
                 guard.saw(timing.seconds / max(1, timing.values), look and look.seconds, drew=index in outcome.drew)
+                if terms.care[index].pauses:
+                    guard.fanned_out(outcome.paused, terms.item_bytes)
+                    accepted &= not (outcome.paused and terms.care[index].gives_up)
                 if terms.executor == "inline":
                     guard.ran_inline(look and look.after)
                 elif accepted and (terms.executor != "thread" or guard.is_speculative):

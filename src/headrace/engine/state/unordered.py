@@ -28,6 +28,7 @@ class UnorderedFunction:
         self._turn, self._local = threading.RLock(), threading.local()
         self._watch = Watch(function)
         self._draws = self._watch.latest.draws
+        self._takes_turns = True
         self._begin()
 
     def __call__(self, make_argument: Callable[[], NDArray[Any]], key: int) -> NDArray[Any]:

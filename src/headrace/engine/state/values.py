@@ -8,7 +8,7 @@ import inspect
 import sys
 import threading
 import types
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 from headrace.engine.code import is_library_module
@@ -174,19 +174,20 @@ def unaliased(function: Callable[..., Any], keep: Container[int], *, fans_out: b
             _Detacher(arguments, keep).detach(box)
         return box[0]
 
-    def call_for_pieces(*arguments: Any) -> list[Any]:
+    def call_for_pieces(*arguments: Any) -> Iterable[Any]:
         box, detacher = [function(*arguments)], _Detacher(arguments, keep)
         if type(box[0]) in (list, tuple):
             detacher.detach(box)
             return list(box[0])
-        pieces = []
+        return one_by_one(box, detacher)
+
+    def one_by_one(box: list[Any], detacher: _Detacher) -> Iterator[Any]:
         for piece in box.pop():
             box.append(piece)
             if type(piece) not in ATOMS:
                 del piece
                 detacher.detach(box)
-            pieces.append(box.pop())
-        return pieces
+            yield box.pop()
 
     return call_for_pieces if fans_out else call
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,11 +18,13 @@ from headrace.engine.state.snapshot import Digests, Watch
 from headrace.engine.state.values import copies_of, unaliased
 from headrace.engine.trace import Timing
 from headrace.engine.workers import calling, native_threads
+from headrace.engine.workers.fan_out import CannotSkip, Paused, PausedItem, PieceLimits, in_slices
 from headrace.errors import HeadraceError, StageError
 from headrace.system.children import pinned_thread
 from headrace.system.process import cpu_seconds, footprint, seconds_queued
 
 _LOOK_EVERY = 0.001  # Seconds. No item can fill much memory in less.
+_MOMENT_SECONDS = 0.1
 
 
 class Care(NamedTuple):
@@ -33,6 +36,9 @@ class Care(NamedTuple):
     draws: Mode | None = None
     generation: int = 0  # A worker whose copy of the function is of another needs a new one.
     alone: bool = False  # Each item passes the job's later stages before the next begins, and none runs beside it.
+    pauses: bool = False  # A `flat_map` stops at an item that gives more than `Limits.item_bytes`.
+    pauses_early: bool = False  # Or at one that is not done after a moment, since it may never be.
+    gives_up: bool = False  # The job is then dropped, since its generator cannot go on elsewhere.
 
 
 _NO_CARE = Care()
@@ -58,6 +64,7 @@ class Limits(NamedTuple):
     seed: tuple[int, ...] = ()  # Of the pass that the job belongs to. A worker outlives passes, so it comes each time.
     care: Mapping[int, Care] = {}
     draw_seeds: Sequence[int] = ()
+    item_bytes: float = math.inf  # The most that the pieces of one item may take at once.
 
 
 @dataclass
@@ -72,6 +79,7 @@ class Outcome:
     resident: int = 0  # What that process holds between jobs.
     looks: dict[int, Look] = field(default_factory=dict)  # For each stage that was to be verified.
     drew: set[int] = field(default_factory=set)  # The stages that drew from a global generator.
+    paused: int | None = None  # If the last stage stopped in the middle of an item: the bytes that this has given.
     helped: float = 0.0  # The CPU time of native libraries' own threads during an inline job.
     reads: Reads = field(default_factory=dict)  # The files and variables that the user's code read.
 
@@ -174,7 +182,16 @@ class LocalWorker:
             outcome.source_ended |= made.ended
             if made.ended and not made.tried:
                 break
-            pass_on(outcome, index, given, len(given.keys) if made.ended else made.tried, skip=self._skip)
+            tried = len(given.keys) if made.ended else made.tried
+            if made.paused:
+                outcome.paused, tried = made.paused.size, tried - 1
+                if care.gives_up:
+                    outcome.chunk, tried = Chunk((), ()), len(given.keys)
+                else:
+                    given = Chunk(
+                        given.keys, [*given.values[:tried], made.paused, *given.values[tried + 1 :]], given.failures
+                    )
+            pass_on(outcome, index, given, tried, skip=self._skip)
             size = size_of_all(outcome.chunk.values) if stage.kind == "filter" else made.size
             outcome.timings.append(Timing(made.tried, seconds, cpu, size, made.largest))
         outcome.queued = 0.0 if ours else seconds_queued() - queued
@@ -201,6 +218,12 @@ class LocalWorker:
             chunk = Chunk(chunk.keys, copies_of(chunk.values, captured), chunk.failures)
         if care.unaliases and stage.kind != "filter":
             function = unaliased(function, captured, fans_out=stage.kind == "flat_map")
+        if care.pauses:
+            early, keyed = care.pauses_early and not self._skip, care.draws in ("keyed", "probed")
+            most = PieceLimits(
+                limits.size if early else limits.item_bytes, limits.size, _MOMENT_SECONDS if early else math.inf
+            )
+            function = in_slices(function, most, keyed=keyed, skip=self._skip)
         scope = f"{','.join(map(str, limits.seed))}:{stage.name}"
         keying = care.draws and Keying(care.draws, limits.draw_seeds, scope, on_gpu=bool(stage.gpus))
         with keying.job() if keying else contextlib.nullcontext(), self._recording(stage, chunk.values):
@@ -271,6 +294,16 @@ class LocalWorker:
             except EndOfSource:
                 made.ended = True
                 return made.of(results, len(results))
+            except Paused as paused:
+                append(paused.pieces)
+                made.paused = paused.item
+                return made.of(results, len(results))
+            except CannotSkip as caught:
+                raise StageError(
+                    f"Stage {stage.name} failed on item {chunk.keys[len(results)]}, which cannot be skipped, since its "
+                    f"first {caught.args[0]:,} pieces have been passed on. Catch the error inside the generator, or "
+                    "give the run enough memory= for all the pieces of an item."
+                ) from caught.__cause__
             except KeyboardInterrupt:
                 raise
             except BaseException as caught:
@@ -294,6 +327,7 @@ class _Made:
         self.failed: dict[int, Failure] = {}
         self.tried = self.size = self.largest = 0
         self.ended = False  # The source has no more.
+        self.paused: PausedItem | None = None  # The last item, if it may give more.
         self._weighed, self._counted = weighed, 0
 
     def of(self, results: list[Any], tried: int) -> "_Made":
@@ -314,7 +348,9 @@ def _assemble(stage: Stage, given: Chunk, made: _Made, *, skip: bool) -> Chunk:
     if stage.kind == "filter":
         return Chunk(list(itertools.compress(keys, results)), list(itertools.compress(values, results)), failures)
     if stage.kind == "flat_map":
-        pieces = [(*as_path(key), at) for key, each in zip(keys, results, strict=True) for at in range(len(each))]
+        firsts = [value.taken if type(value) is PausedItem else 0 for value in values[: len(results)]]
+        places = zip(keys, firsts, results, strict=True)
+        pieces = [(*as_path(key), at) for key, first, each in places for at in range(first, first + len(each))]
         return Chunk(pieces, list(itertools.chain.from_iterable(results)), failures)
     if stage.kind == "keyed":
         return Chunk([key for key, _ in results], [value for _, value in results], failures)

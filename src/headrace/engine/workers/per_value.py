@@ -23,6 +23,7 @@ def item_by_item(whole: Outcome, stage: int, run: Callable[[Chunk], Outcome], li
         whole.queued += part.queued
         whole.source_ended |= part.source_ended
         whole.drew |= part.drew
+        whole.paused = whole.paused or part.paused
         for index, look in part.looks.items():
             first = whole.looks.get(index, look._replace(seconds=0.0))
             whole.looks[index] = Look(first.before, look.after, max(first.seconds, look.seconds))
@@ -32,7 +33,7 @@ def item_by_item(whole: Outcome, stage: int, run: Callable[[Chunk], Outcome], li
         if part.scratch is not None:
             whole.scratch = max(whole.scratch or 0, part.scratch)
         seconds, size = sum(total.seconds for total in totals), totals[-1].size if totals else 0
-        if (failures and not skip) or seconds > limits.seconds or size > limits.size:
+        if (failures and not skip) or whole.paused or seconds > limits.seconds or size > limits.size:
             break
     whole.chunk = Chunk(keys, values, failures)
     whole.timings += totals
@@ -50,7 +51,8 @@ def one_by_one(
     then: Callable[[Any], Any] | None = None,
 ) -> Outcome:
     """Take each value through all the stages before the next, and look at their state once. `then` gets each result."""
-    unverified = limits._replace(care={index: care._replace(verifies=False) for index, care in limits.care.items()})
+    cares = {index: care._replace(verifies=False, pauses=care.gives_up) for index, care in limits.care.items()}
+    unverified = limits._replace(care=cares)
     watches = {index: worker.watch(index) for index in stages if index in limits.care and limits.care[index].verifies}
 
     def run(one: Chunk) -> Outcome:
