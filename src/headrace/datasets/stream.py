@@ -40,6 +40,7 @@ from headrace.engine.budget import ask_for, held_already, too_small
 from headrace.engine.options import Allowance, Options
 from headrace.engine.plan import Failure, Stage
 from headrace.engine.relay import Relay
+from headrace.engine.resource_pool import ResourcePool
 from headrace.engine.state.snapshot import share_state
 from headrace.engine.trace import Trace
 from headrace.engine.workers.base import describe
@@ -91,10 +92,12 @@ class Stream:
             self.node.stages += last
         on_gpus = [names[0] for run in self._runs if (names := [stage.name for stage in run.stages if stage.gpus])]
         if len(on_gpus) > 1:
-            self.relay.notes.warn(
+            self.relay.notes.note(
                 f"Stages {on_gpus[0]} and {on_gpus[1]} are parted by batch, pack or mix, so each has GPU processes of "
-                "its own, and they may use a device at the same time. To prevent that, put them side by side."
+                "its own, and their own cache on a device. They take turns with it. Side by side, they would share one."
             )
+        several = len(self._runs) > 1 or shape.written
+        self._pool = ResourcePool(options.cpus or self._allowance.cpus) if several else None
         self.spare = self._share_out(written=shape.written)
 
     def length(self, logical_plan: LogicalPlan | None = None) -> int:
@@ -125,7 +128,7 @@ class Stream:
 
     def options_within(self, memory: int | None) -> Options:
         """For a run that has this share of the budget."""
-        return dataclasses.replace(self._options, memory=memory, whole_process=False, code=self.code)
+        return dataclasses.replace(self._options, memory=memory, whole_process=False, code=self.code, pool=self._pool)
 
     def uneven(self) -> str | None:
         """What makes ranks advance through their records at different rates."""

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypedDict
 
 from headrace.engine.cluster_protocol import Cluster, Share
 from headrace.engine.parts import Part
+from headrace.engine.resource_pool import ResourcePool
 from headrace.engine.trace import Trace
 from headrace.errors import UsageError
 from headrace.system.limits import cpu_limit, memory_limit
@@ -54,6 +55,7 @@ class Options:
     part: Part | None = None
     cluster: Cluster | None = None  # On a cluster's driver,
     share: Share | None = None  # and on one of its workers.
+    pool: ResourcePool | None = None  # Where it is one of several runs of a pipeline.
     notes: tuple[str, ...] = ()  # On how these were understood.
 
     @property

@@ -30,12 +30,13 @@ from headrace.engine.outcomes import Outcomes, let_frames_go
 from headrace.engine.plan import Chunk, Task, Work
 from headrace.engine.pool_manager import PoolManager
 from headrace.engine.reads import ReadEvent
+from headrace.engine.resource_pool import JobResources
 from headrace.engine.scheduler import Job, Next, Piece, Scheduler
 from headrace.engine.state.draws import move_on
 from headrace.engine.trace import Began, Consumed, GpuHeld, JobEnded, TaskEnded, Trace
 from headrace.engine.tuner import Tuner
 from headrace.engine.workers import native_threads
-from headrace.engine.workers.base import Limits, Outcome, Recalled, Unplaceable, Worker, describe
+from headrace.engine.workers.base import Interrupted, Limits, Outcome, Recalled, Unplaceable, Worker, describe
 from headrace.engine.workers.per_value import one_by_one
 from headrace.engine.workers.pools import Pool, WorkerSlot
 from headrace.engine.workers.thread_context import draw_seeds
@@ -240,20 +241,42 @@ class Run:
         outcome: Outcome | BaseException
         if not (piece := self._pieces.get(job.piece)):
             return
-        piece.worker, piece.thread = worker, threading.get_ident()
-        loan = Loan(
-            lambda stage: self._gpus.borrow(job, stage or getattr(worker, "busy_with", "")),
-            lambda: self._gpus.give_back(job),
-        )
+        pool = self._options.pool
         try:
-            with offering(loan), self._kept_to(job.demand.cores, worker):
-                outcome = self._run_job(job, piece, worker)
+            with JobResources(pool, self, self._check_open) if pool else contextlib.nullcontext() as shared:
+                if shared:
+                    piece.handed_out += shared.acquire(job.demand.cpus, job.device)
+                piece.worker, piece.thread = worker, threading.get_ident()
+                with offering(self._loan(job, worker, shared)), self._kept_to(job.demand.cores, worker):
+                    outcome = self._run_job(job, piece, worker)
         except BaseException as error:
             outcome = error
         with self._lock:
             then()
             piece.worker = None
             self._guarded(lambda: self._job_ended(job, piece, outcome))
+
+    def _check_open(self) -> None:
+        if self._closed or self._error:
+            raise Interrupted
+
+    def _loan(self, job: Job, worker: Worker, shared: JobResources | None) -> Loan:
+        """Return what `hr.gpu()` borrows from: first the run's own slots, and then the pipeline's pool."""
+
+        def borrow(stage: str | None) -> int:
+            if shared:
+                shared.pause()
+            ordinal = self._gpus.borrow(job, stage or getattr(worker, "busy_with", ""))
+            if shared:
+                shared.borrow(self._scheduler.lent[job.piece])
+            return ordinal
+
+        def give_back() -> None:
+            if shared:
+                shared.give_back()
+            self._gpus.give_back(job)
+
+        return Loan(borrow, give_back)
 
     def _run_job(self, job: Job, piece: InFlight, worker: Worker) -> Outcome:
         assert piece.terms
