@@ -38,7 +38,8 @@ class CpuUse(NamedTuple):
     cpus: int
 
     def __str__(self) -> str:
-        return f"{min(self.busy, self.cpus):.1f} of {count(self.cpus, 'CPU')} were busy"
+        verb = "was" if self.cpus == 1 else "were"
+        return f"{min(self.busy, self.cpus):.1f} of {count(self.cpus, 'CPU')} {verb} busy"
 
 
 class StagePlacement(NamedTuple):
@@ -339,7 +340,7 @@ def gil_contention(
     wanted = "" if runnable is None else f"{runnable:.1f} wanted to run, and "
     evidence = f"{threads or 'Many'} threads took turns at the GIL: {wanted}{use}."
     if threads == 1:
-        evidence = f"It holds the GIL, so {use}."
+        evidence = f"{use}, and it holds the GIL."
     if not placement:
         return evidence, _LEAVE_THE_GIL
     if placement.is_explicit:
@@ -399,19 +400,21 @@ def late_for_gil(seconds: float) -> _Words:
 
 
 @_symptom_of(Cause.STRAGGLER)
-def uneven_work(
-    share: float, use: CpuUse, working: int, workers: int, *, item_seconds: tuple[float, float] | None = None
-) -> _Words:
-    """Word workers that outlast the rest. For a stage, `item_seconds` has its slowest item's time and a usual one's."""
-    evidence = (
+def uneven_work(share: float, use: CpuUse, working: int, workers: int) -> _Words:
+    return (
         f"{count(working, 'worker')} of {workers} had work for {_percent(share)} of the time, when the others had "
-        f"none left: {use}."
+        f"none left: {use}.",
+        "Split the largest tasks, start them first, and hand tasks out one at a time (chunksize=1).",
     )
-    if not item_seconds:
-        return evidence, "Split the largest tasks, start them first, and hand tasks out one at a time (chunksize=1)."
-    slowest, usual = map(format_seconds, item_seconds)
-    evidence += f" One item took {slowest}, where the others took {usual} each."
-    return evidence, "Split large items with flat_map, or put them first."
+
+
+@_symptom_of(Cause.STRAGGLER)
+def slow_item(slowest_seconds: float, usual_seconds: float) -> _Words:
+    return (
+        f"One item took {format_seconds(slowest_seconds)}, where the others took {format_seconds(usual_seconds)} each, "
+        "and workers stood idle meanwhile.",
+        "Split large items with flat_map, or put them first.",
+    )
 
 
 @_symptom_of(Cause.WAITING)
@@ -459,7 +462,8 @@ def one_thread(share: float, use: CpuUse, *, placement: StagePlacement | None = 
         advice = 'It has one worker because of executor="inline". Leave the choice to Headrace.'
     else:
         advice = f"It has one worker: {placement.reason}."
-    return f"One thread at a time worked for {_percent(share)} of the time: {use}.", advice
+    who = "Its one worker was busy" if placement else "One thread at a time worked"
+    return f"{who} for {_percent(share)} of the time, and {use}.", advice
 
 
 # Nothing is wrong, or nothing shows.

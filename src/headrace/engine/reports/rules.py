@@ -112,10 +112,9 @@ def _straggler(run: RunTotals) -> Finding | None:
     workers, others = stage.placed.workers, stage.seconds - stage.slowest
     if workers < 2 or stage.items < 2 or run.load(stage) > 0.8 or stage.slowest < 3 * others / (stage.items - 1):
         return None
-    share, item_seconds = stage.slowest / run.seconds, (stage.slowest, others / (stage.items - 1))
-    alone = max(0.0, stage.slowest - others / (workers - 1)) / run.seconds
+    symptom = symptoms.slow_item(stage.slowest, others / (stage.items - 1))
     gain = run.seconds / max(run.seconds - stage.slowest * (1 - 1 / workers), stage.seconds / workers)
-    return _found(symptoms.uneven_work(alone, _use(run), 1, workers, item_seconds=item_seconds), stage, share, gain)
+    return _found(symptom, stage, stage.slowest / run.seconds, gain)
 
 
 def _compute(run: RunTotals) -> Finding | None:
