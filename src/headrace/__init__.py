@@ -20,6 +20,7 @@ _LAZY = {
     "Pipeline": "headrace.api.pipeline",
     "items": "headrace.api.pipeline",
     "mix": "headrace.api.pipeline",
+    "stream": "headrace.api.pipeline",
     "records": "headrace.api.records",
     "files": "headrace.api.files",
     "gpu": "headrace.api.gpu",
@@ -64,6 +65,7 @@ __all__ = [
     "mix",
     "recording",
     "records",
+    "stream",
     "write_all",
 ]
 
@@ -72,7 +74,7 @@ if _TYPE_CHECKING:
     from headrace.api.files import files
     from headrace.api.gpu import gpu
     from headrace.api.loader import Loader
-    from headrace.api.pipeline import Pipeline, items, mix
+    from headrace.api.pipeline import Pipeline, items, mix, stream
     from headrace.api.recording import Recording, recording
     from headrace.api.records import records
     from headrace.api.write_all import write_all

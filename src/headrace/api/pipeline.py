@@ -7,7 +7,7 @@ import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, Unpack, cast
 
 from headrace.api.loader import Format, Loader
 from headrace.api.pickling import pickled_by_value
@@ -15,8 +15,17 @@ from headrace.api.storage_options import warn_if_unused
 from headrace.cluster.options import write_options
 from headrace.datasets.collate import rows_of
 from headrace.datasets.items import SequenceSource
+from headrace.datasets.iterables import IterableSource
 from headrace.datasets.logical_plan import Batch, LogicalPlan, Mixture, Pack, Pad, Step
 from headrace.datasets.ordering import Shard, Shuffle
+from headrace.datasets.sources import (
+    IndexedAdapter,
+    IndexedSource,
+    StreamAdapter,
+    StreamSource,
+    is_indexed_source,
+    is_stream_source,
+)
 from headrace.engine.items import Indexed
 from headrace.engine.options import (
     Options,
@@ -35,8 +44,10 @@ from headrace.storage.objects.urls import is_url
 from headrace.units import parse_size
 
 
-def items(sequence: Indexed) -> "Pipeline":
-    """A pipeline over anything with `len` and indexing. It uses `__getitems__` where that exists."""
+def items(sequence: Indexed | IndexedSource) -> "Pipeline":
+    """Return a pipeline over an `IndexedSource`, or anything with `len` and indexing (or `__getitems__`)."""
+    if is_indexed_source(sequence):
+        return Pipeline(LogicalPlan(IndexedAdapter(cast(IndexedSource, sequence))))
     try:
         usable = len(sequence) >= 0 and hasattr(sequence, "__getitem__")
     except TypeError:
@@ -44,9 +55,23 @@ def items(sequence: Indexed) -> "Pipeline":
     if not usable:
         raise UsageError(
             f"items needs something with len() and indexing, which a {type(sequence).__name__} lacks. "
-            "Pass list(...) of it."
+            "Pass list(...) of it, or use hr.stream."
         )
-    return Pipeline(LogicalPlan(SequenceSource(sequence)))
+    return Pipeline(LogicalPlan(SequenceSource(cast(Indexed, sequence))))
+
+
+def stream(source: StreamSource | Iterable[Any] | Callable[[], Iterable[Any]]) -> "Pipeline":
+    """Return a pipeline over an iterable, a function that returns one, or a `StreamSource`.
+
+    An iterable resumes by its own `state_dict` where it has one, and else by passing over the rows that were consumed.
+    """
+    if is_stream_source(source):
+        return Pipeline(LogicalPlan(StreamAdapter(cast(StreamSource, source))))
+    if isinstance(source, (str, bytes, os.PathLike)):
+        raise UsageError(f"stream needs rows, and got the text or path {source!r:.80}. Use hr.records to read files.")
+    if not isinstance(source, Iterable) and not callable(source):
+        raise UsageError(f"stream needs an iterable, a function that gives one or a StreamSource, not {source!r:.80}.")
+    return Pipeline(LogicalPlan(IterableSource(source)))
 
 
 def mix(
@@ -77,14 +102,18 @@ def mix(
 class Pipeline:
     """Lazy, immutable and picklable: each method returns a new pipeline.
 
-    Make one with `headrace.items`, `records`, `files` or `mix`.
+    Make one with `headrace.items`, `records`, `files`, `stream` or `mix`.
     """
 
     _logical_plan: LogicalPlan
     _loops: list[None] = field(default_factory=list, init=False)
 
     def shuffle(self, seed: int = 0, *, window: int | None = None) -> "Pipeline":
-        """A new order each epoch. `window` is how many records are mixed at once where they lie in blocks."""
+        """Give the values in a new order each epoch.
+
+        `window` is how many are mixed at once where they cannot be read at random: records in blocks, a stream's rows,
+        and what follows `flat_map`, `pack` or `batch`.
+        """
         window = None if window is None else whole_number(window, "window", least=1)
         return Pipeline(self._logical_plan.shuffled(Shuffle(whole_number(seed, "seed"), window)))
 
@@ -244,7 +273,7 @@ class Pipeline:
         return write_each(listed(self._logical_plan, checked), template, save, checked, version=version, inputs=inputs)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._loops and any(ordering.shuffle for _, ordering in self._logical_plan.sources()):
+        if self._loops and self._logical_plan.is_shuffled():
             warn(
                 "Each loop over a shuffled pipeline runs epoch 0, so this one repeats the last one's order. "
                 "For a new order each time, make loader = pipeline.loader() once, and loop over that."

@@ -10,6 +10,7 @@ import hashlib
 import itertools
 import os
 import threading
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import Any
@@ -90,6 +91,11 @@ def of_items(sequence: Any) -> dict[str, str]:
 def of_rows(table: Any) -> dict[str, str]:
     """Return a digest of rows from all over a table, which are looked at one at a time since they may be large."""
     return {"items": digest([_outline(row, _DEPTH) for row in _spread(table, _TABLE_ROWS)])}
+
+
+def of_value(value: object) -> str:
+    """Return a short digest that tells most values apart, in microseconds."""
+    return f"{zlib.crc32(ascii(_outline(value, _DEPTH)).encode()):08x}"
 
 
 def _at_once() -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, overload
 
 from headrace.datasets.chunks import Node, State, Tap
-from headrace.datasets.logical_plan import Batch, IndexedSource, SourceReader
+from headrace.datasets.logical_plan import Batch, RandomAccessSource, SourceReader
 from headrace.datasets.ordering import Ordering
 from headrace.datasets.orders import Order
 from headrace.engine.items import RangePlan
@@ -96,7 +96,7 @@ class _Positions:
 class SourceFeed:
     """Its state is how many records this rank has consumed, and how many others did before the ranks last changed."""
 
-    source: IndexedSource
+    source: RandomAccessSource
     ordering: Ordering
     reader: SourceReader
     batch: Batch | None

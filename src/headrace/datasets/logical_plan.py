@@ -1,5 +1,6 @@
 """A pipeline as data: its source, the order to read it in, and its steps."""
 
+import abc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -130,17 +131,15 @@ class SourceReader:
         """After each pass, however it ended."""
 
 
-class IndexedSource(Protocol):
+class _Recognizable(Protocol):
+    """What a plan asks of every source: how to open it, and how a state or a write tells that it is the same."""
+
     @property
     def length(self) -> int: ...
 
     @property
     def layout(self) -> BlockLayout | None:
-        """None where any record can be read alone."""
-
-    @property
-    def fallible(self) -> bool:
-        """Whether reading runs the user's code, whose failures may be skipped."""
+        """The blocks that its records can only be decoded in, if there are any."""
 
     @property
     def files(self) -> Sequence[Path]: ...
@@ -149,21 +148,42 @@ class IndexedSource(Protocol):
     def row_types(self) -> RowTypes: ...
 
     def open(self, cpus: int, memory: int) -> "Opened":
-        """Does what is slow, the first time."""
+        """Do whatever is slow, the first time that it is called."""
 
-    def reader(self, request: Request) -> SourceReader: ...
-
-    def rows(self) -> Any:
-        """As something with `len` and indexing."""
-
-    def likeness(self) -> Any:
-        """JSON that tells it from other data at a glance, and is the same after a move."""
+    def likeness(self) -> object:
+        """Return JSON that tells it from other data at a glance, and is the same after a move."""
 
     def contents(self, *, files: bool) -> dict[str, str]:
         """Return named digests for a loader's state: with `files` of what is stored, and else of what is in memory."""
 
-    def identity(self) -> Any:
-        """JSON that changes with any change to it."""
+    def identity(self) -> object:
+        """Return JSON that changes with any change to it."""
+
+
+class RandomAccessSource(_Recognizable, Protocol):
+    """A plan's source whose `length` counts records, which an `Ordering` arranges one by one."""
+
+    @property
+    def fallible(self) -> bool:
+        """Whether reading runs the user's code, whose failures may be skipped."""
+
+    def reader(self, request: Request) -> SourceReader: ...
+
+    def rows(self) -> Any:
+        """Return the records as something with `len` and indexing."""
+
+
+class SplitSource(_Recognizable):
+    """A plan's source whose `length` counts splits, each of which can only be read in order."""
+
+    is_users_code = False  # Then it is read in the caller's thread, and a write records the files that it opens.
+
+    @abc.abstractmethod
+    def read(self, split: int, state: Any, epoch: int) -> Iterator[tuple[list[Any], Any]]:
+        """Yield the rows of a split that follow `state`, in chunks, each with the state after it."""
+
+
+PlanSource = RandomAccessSource | SplitSource
 
 
 @dataclass(frozen=True)
@@ -181,12 +201,12 @@ class Mixture:
     until: Literal["first", "all"]
 
 
-Step = Stage | Batch | Pack
+Step = Stage | Batch | Pack | Shuffle  # A shuffle is a step only where it cannot order the source.
 
 
 @dataclass(frozen=True, repr=False)
 class LogicalPlan:
-    source: IndexedSource | Mixture
+    source: PlanSource | Mixture
     ordering: Ordering = field(default_factory=Ordering)
     steps: tuple[Step, ...] = ()
 
@@ -199,12 +219,21 @@ class LogicalPlan:
         )
 
     def shuffled(self, shuffle: Shuffle) -> "LogicalPlan":
-        """Order belongs to the source. Steps that take one record at a time give the same in any order."""
-        for step in self.steps:
-            if not isinstance(step, Stage) or step.kind == "flat_map":
-                raise UsageError(f"shuffle orders a source's records. Call it before {_named(step)}.")
-        if all(ordering.shuffle for _, ordering in self.sources()):
+        """Return the plan with its source shuffled, or with a shuffle window after steps that regroup the records.
+
+        Steps that take one record at a time give the same in any order, so a shuffle passes back through them.
+        """
+        is_shuffled = all(ordering.shuffle for _, ordering in self.sources())
+        regrouping = list(filter(_regroups, self.all_steps() if is_shuffled else self.steps))
+        if isinstance(regrouping[-1], Shuffle) if regrouping else is_shuffled:
             raise UsageError("This pipeline is shuffled already. Call shuffle once.")
+        if regrouping and not shuffle.window:
+            raise UsageError(
+                f"shuffle orders a source's records. Call it before {_named(regrouping[0])}, or pass window=N to mix N "
+                "of the values that follow at a time."
+            )
+        if regrouping:
+            return replace(self, steps=(*self.steps, shuffle))
         if not isinstance(source := self.source, Mixture):
             return replace(self, ordering=Ordering(shuffle, self.ordering.shard, bool(self.ordering.shard)))
         logical_plans = tuple(
@@ -242,7 +271,8 @@ class LogicalPlan:
         else:
             types = self.source.row_types
         for step in self.steps[:steps]:
-            types = types if isinstance(step, Stage) and step.kind == "filter" else types.after_map()
+            keeps_rows = isinstance(step, Shuffle) or (isinstance(step, Stage) and step.kind == "filter")
+            types = types if keeps_rows else types.after_map()
         return types
 
     def with_tail(self) -> "LogicalPlan":
@@ -256,7 +286,7 @@ class LogicalPlan:
     def batched(self) -> bool:
         """Whether its values are batches. After a `flat_map` they count as rows."""
         for step in reversed(self.steps):
-            if not isinstance(step, Stage) or step.kind == "flat_map":
+            if _regroups(step) and not isinstance(step, Shuffle):
                 return isinstance(step, Batch)
         return isinstance(self.source, Mixture) and self.source.logical_plans[0].batched()
 
@@ -267,7 +297,7 @@ class LogicalPlan:
                 yield from logical_plan.walk()
         yield self
 
-    def sources(self) -> Iterator[tuple[IndexedSource, Ordering]]:
+    def sources(self) -> Iterator[tuple[PlanSource, Ordering]]:
         return ((each.source, each.ordering) for each in self.walk() if not isinstance(each.source, Mixture))
 
     def all_steps(self) -> list[Step]:
@@ -283,17 +313,32 @@ class LogicalPlan:
         if isinstance(self.source, Mixture):
             return "mix"
         uneven = None
+        if isinstance(source := self.source, SplitSource):
+            if source.length == 1 or self.ordering != Ordering():
+                return "reading a stream" + " that is shuffled or sharded" * (source.length > 1)
+            uneven = "a stream"
         for at, step in enumerate(self.steps, 1):
+            if isinstance(step, Shuffle):
+                return _named(step)
             if isinstance(step, Pack) and at < len(self.steps):
                 return f"pack before {_named(self.steps[at])}"
             if isinstance(step, Batch) and uneven:
-                return f"{_named(step)} after {_named(uneven)}"
+                return f"{_named(step)} after {uneven}"
             if not isinstance(step, Stage) or step.kind != "map":
-                uneven = step
+                uneven = _named(step)
         return None
 
+    def is_shuffled(self) -> bool:
+        steps = self.all_steps()
+        return any(ordering.shuffle for _, ordering in self.sources()) or any(isinstance(it, Shuffle) for it in steps)
+
     def uncounted(self) -> str | None:
-        """The first step after which the number of values is not known beforehand."""
+        """Return what keeps the number of values from being known beforehand: a stream, or else a step."""
+        streams = (repr(source) for source, _ in self.sources() if isinstance(source, SplitSource))
+        return next(streams, None) or self.uncounted_step()
+
+    def uncounted_step(self) -> str | None:
+        """Return the first step that gives a number of values which is not known beforehand."""
         for step in self.all_steps():
             if isinstance(step, Pack):
                 return "pack"
@@ -302,7 +347,13 @@ class LogicalPlan:
         return None
 
 
+def _regroups(step: Step) -> bool:
+    return not isinstance(step, Stage) or step.kind == "flat_map"
+
+
 def _named(step: Step) -> str:
+    if isinstance(step, Shuffle):
+        return f"shuffle(window={step.window})"
     if isinstance(step, Stage):
         return f"{step.name}()" if step.builtin else f"{step.kind}({step.name})"
     return f"batch({step.size})" if isinstance(step, Batch) else f"pack({step.length})"

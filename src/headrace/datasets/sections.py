@@ -103,6 +103,8 @@ def _reach(state: State) -> int:
     """How many records had been touched, in all the sources together. It never falls."""
     if not state:
         return 0
+    if "reach" in state:
+        return int(state["reach"])
     if "of" in state:
         return sum(map(_reach, state["of"]))
     if "through" in state:

@@ -74,6 +74,11 @@ class StagedNode:
                 self._stop()
                 raise
 
+    def wake(self) -> None:
+        """Have the run start on tasks that its feed has added."""
+        if self._run:
+            self._run.wake()
+
     def wind_down(self) -> None:
         self.feed.wind_down()
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from headrace.checkpoint.fingerprints.digests import digest
 from headrace.datasets.chunks import Cursor
-from headrace.datasets.logical_plan import Batch
 from headrace.datasets.stream import Stream
 from headrace.errors import InputError, UsageError
 from headrace.storage.documents import COUNT, Format
@@ -80,16 +79,13 @@ def _place_in(stream: Stream, document: Any, details: dict[str, Any]) -> LoaderP
     if cursor.at is None and not place.steps:
         return place
     for (rank, world), (our_rank, our_world) in zip(document["ranks"], _ranks(stream), strict=True):
-        bucketed = any(
-            isinstance(step, Batch) and step.bucket_by is not None for step in stream.logical_plan.all_steps()
-        )
         if (cause := stream.uneven()) and (rank, world) != (our_rank, our_world):
             if world == our_world and not place.finished and (found := _place_of_peer(stream, place, rank, our_rank)):
                 return found
             why = f"Because of {cause}, ranks advance unevenly. Keep their number"
             why += " and load each one's own state" * (not stream.training_shards())
-        elif bucketed and world != our_world:
-            why = "With bucket_by, records are not consumed in order. Keep the number of ranks"
+        elif world != our_world and (cause := stream.unordered()):
+            why = f"With {cause}, records are not consumed in order. Keep the number of ranks"
         else:
             continue
         if place.finished:

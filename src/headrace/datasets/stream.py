@@ -21,20 +21,24 @@ from headrace.datasets.content_digests import NAMED
 from headrace.datasets.feeds import NodeFeed, SourceFeed
 from headrace.datasets.logical_plan import (
     Batch,
-    IndexedSource,
     LogicalPlan,
     Mixture,
     Pack,
+    PlanSource,
+    RandomAccessSource,
     Request,
     RowTypes,
     Shape,
     SourceReader,
+    SplitSource,
     Step,
 )
 from headrace.datasets.mixing import MixNode, mixed_length
 from headrace.datasets.open_budget import open_sources
-from headrace.datasets.ordering import Ordering, Shard
+from headrace.datasets.ordering import Ordering, Shard, Shuffle
+from headrace.datasets.shuffling import ShuffleNode
 from headrace.datasets.staged import StagedNode
+from headrace.datasets.streaming import SplitFeed, StreamNode, StrideNode, divides_splits, reach_in
 from headrace.datasets.window_memory import window_memory
 from headrace.engine.budget import ask_for, held_already, too_small
 from headrace.engine.options import Allowance, Options
@@ -53,7 +57,10 @@ _FRAGMENTS = 48_000_000  # What a write takes to turn values into fragments.
 _AMPLE = 64_000_000  # For each CPU, with which no task need be smaller than its reader would like.
 _CODE = 60_000_000  # Of Arrow, that a conversion touches.
 _USERS_SHARE = 4  # A run with a user's function gets so many times the memory of one without.
-_sampled: "weakref.WeakKeyDictionary[IndexedSource, tuple[int, dict[str, str]]]" = weakref.WeakKeyDictionary()
+_READ_AHEAD = 64_000_000  # The most that a stream holds in rows that it has read ahead.
+_STREAM_WINDOW = 8192  # Rows, where a stream's shuffle names no window. Saved states rest on it.
+_NODE_NAMES = {MixNode: "mix", Packing: "pack", ShuffleNode: "shuffle", StreamNode: "stream", StrideNode: "stream"}
+_sampled: "weakref.WeakKeyDictionary[PlanSource, tuple[int, dict[str, str]]]" = weakref.WeakKeyDictionary()
 
 
 class Stream:
@@ -69,6 +76,7 @@ class Stream:
     ) -> None:
         self.logical_plan, self._options, self._shape = logical_plan, options, shape
         self._runs: list[StagedNode] = []
+        self._in_windows = 0  # The bytes that are set aside for shuffle windows.
         self._given_seeds: set[StagedNode] = set()
         self._allowance = Allowance.of(dataclasses.replace(options, cpus=None), Trace())
         self.budget = self._allowance.memory
@@ -123,7 +131,7 @@ class Stream:
     def keep_to(self, positions: Sequence[range]) -> None:
         """Later passes read only these runs of the one source's positions. Each starts where a batch does."""
         feed = self._runs[0].feed
-        assert isinstance(feed, SourceFeed)
+        assert isinstance(feed, (SourceFeed, SplitFeed))
         feed.only = positions
 
     def options_within(self, memory: int | None) -> Options:
@@ -132,7 +140,20 @@ class Stream:
 
     def uneven(self) -> str | None:
         """What makes ranks advance through their records at different rates."""
-        return self.logical_plan.uncounted() or ('on_error="skip"' if self._options.on_error == "skip" else None)
+        if cause := self.logical_plan.uncounted_step():
+            return cause
+        for source, ordering in self.logical_plan.sources():
+            if isinstance(source, SplitSource) and divides_splits(source, ordering):
+                return f"the splits of {source!r}"
+        return 'on_error="skip"' if self._options.on_error == "skip" else None
+
+    def unordered(self) -> str | None:
+        """Return what keeps the records that all ranks have consumed from being a prefix of one order."""
+        plan = self.logical_plan
+        for step in plan.all_steps():
+            if isinstance(step, Shuffle) or (isinstance(step, Batch) and step.bucket_by is not None):
+                return "a shuffle window" if isinstance(step, Shuffle) else "bucket_by"
+        return "a stream" if any(isinstance(source, SplitSource) for source, _ in plan.sources()) else None
 
     def training_shards(self) -> list[Shard]:
         """Return the shards whose ranks are to take equally many steps."""
@@ -178,7 +199,8 @@ class Stream:
         for step in self.logical_plan.all_steps():
             if isinstance(step, Batch):
                 sizes.append(step.size)
-            elif isinstance(step, Stage) and step.kind == "flat_map" and sizes:  # A place within a batch is stored.
+            # After these, a place within a batch, or among batches, is stored.
+            elif sizes and (isinstance(step, Shuffle) or (isinstance(step, Stage) and step.kind == "flat_map")):
                 order.append(list(sizes))
         return {"data": digest(data), "order": digest(order)}
 
@@ -199,6 +221,9 @@ class Stream:
                 self._build(each, (*path, at), functions_follow=follow) for at, each in enumerate(source.logical_plans)
             ]
             node = MixNode(parts, source, self.relay.notes.note)
+        elif isinstance(source, SplitSource):
+            seed = (*_seed_of(logical_plan), *path)
+            node = self._streamed(source, logical_plan.ordering, seed)
         else:
             seed = (*_seed_of(logical_plan), *path)
             maps, batch = self._planned_batch(source, steps)
@@ -226,6 +251,8 @@ class Stream:
         for at, step in enumerate(steps):
             if isinstance(step, Pack):
                 node = Packing(node, step)
+            elif isinstance(step, Shuffle):
+                node = self._shuffled(node, step, (step.seed, *path, "step"))
             elif isinstance(step, Batch):
                 in_place = self._shape.written and not self.logical_plan.sequential()
                 node = self._staged((GroupingInPlace if in_place else Grouping)(node, step), seed)
@@ -236,13 +263,32 @@ class Stream:
                 node.stages.append(step)
         return node
 
+    def _streamed(self, source: SplitSource, ordering: Ordering, seed: tuple[int, ...]) -> Node:
+        """Return the nodes that read a stream, keep this rank's share of it, and shuffle that."""
+        self._runs.append(reads := StagedNode(SplitFeed(source), seed, min(_READ_AHEAD, max(0, self._room() // 8))))
+        node: Node = StreamNode(source, ordering, reads, reach_in(self.logical_plan) if self._shape.written else None)
+        if ordering.shard:
+            node = StrideNode(node, source, ordering)
+        return self._shuffled(node, ordering.shuffle, seed) if ordering.shuffle else node
+
+    def _shuffled(self, node: Node, shuffle: Shuffle, seed: tuple[int | str, ...]) -> Node:
+        """The size of values is not known beforehand, so the plan's windows share half of the budget."""
+        plan = self.logical_plan
+        windows = sum(isinstance(step, Shuffle) for step in plan.all_steps())
+        windows += sum(isinstance(source, SplitSource) and bool(order.shuffle) for source, order in plan.sources())
+        memory = max(0, self._room() + self._in_windows - self._writing) // (2 * windows)
+        self._in_windows += memory
+        return ShuffleNode(
+            node, shuffle.window or _STREAM_WINDOW, seed, memory, lambda more: self._ask_for(5 * windows * more // 2)
+        )
+
     def _staged(self, node: Node, seed: tuple[int, ...]) -> StagedNode:
         if not isinstance(node, StagedNode):
-            name = {MixNode: "mix", Packing: "pack"}.get(type(node), "group")
+            name = _NODE_NAMES.get(type(node), "group")
             self._runs.append(node := StagedNode(NodeFeed(node, name), seed, traced=self._shape.written))
         return node
 
-    def _planned_batch(self, source: IndexedSource, steps: Sequence[Step]) -> tuple[list[Stage], Batch | None]:
+    def _planned_batch(self, source: RandomAccessSource, steps: Sequence[Step]) -> tuple[list[Stage], Batch | None]:
         """A batch whose records are known beforehand, with the maps before it. Either way gives the same batches."""
         maps: list[Stage] = []
         for step in steps:
@@ -251,7 +297,7 @@ class Stream:
                 too_few_to_share = maps and source.length < 4 * step.rows * self._allowance.cpus
                 row_by_row = may_lose_rows or too_few_to_share or share_state([stage.function for stage in maps])
                 return ([], None) if row_by_row else (maps, step)
-            if isinstance(step, Pack) or step.kind != "map" or step.timeout or step.gpus or step.memory:
+            if not isinstance(step, Stage) or step.kind != "map" or step.timeout or step.gpus or step.memory:
                 break
             maps.append(step)
         return [], None
@@ -265,9 +311,9 @@ class Stream:
         return ask_for(self.budget + more, self._allowance, self.before)
 
     def _room(self) -> int:
-        return self.budget - self.before - self._held - sum(run.fixed_memory for run in self._runs)
+        return self.budget - self.before - self._held - self._in_windows - sum(run.fixed_memory for run in self._runs)
 
-    def _window_memory(self, source: IndexedSource, ordering: Ordering, reader: SourceReader) -> int:
+    def _window_memory(self, source: RandomAccessSource, ordering: Ordering, reader: SourceReader) -> int:
         room = self._room() - _SPARE - self._writing
         if not source.layout:
             return 0
@@ -284,7 +330,7 @@ class Stream:
         room = self._room()
         spare = max(2 * room // (sum(weights) + 2), min(_FRAGMENTS, 2 * room // 3)) if written else 0
         each = max(1, (room - spare) // sum(weights))
-        alone = len(self._runs) == 1 and not written and not self._held
+        alone = len(self._runs) == 1 and not written and not self._held and not self._in_windows
         self.relay.budget = None if alone else self.budget
         for run, weight in zip(self._runs, weights, strict=True):
             memory = self._options.memory if alone else each * weight + run.fixed_memory
@@ -312,9 +358,11 @@ class Listed(NamedTuple):
 def listed(logical_plan: LogicalPlan, options: Options) -> Listed:
     """For work that treats each item alone."""
     source, stages = logical_plan.source, tuple(step for step in logical_plan.steps if isinstance(step, Stage))
+    if isinstance(source, SplitSource):
+        raise UsageError("write_each needs all its items beforehand. Use write, or hr.items(list(...)) for the stream.")
     if isinstance(source, Mixture) or len(stages) < len(logical_plan.steps):
         raise UsageError(
-            "write_each makes an output for each item, so it cannot follow batch, pack or mix. "
+            "write_each makes an output for each item, so it cannot follow batch, pack, mix or a shuffle window. "
             "Use write, or give hr.items a list of groups."
         )
     allowance, (rank, world) = (
@@ -373,12 +421,16 @@ def _order_of(logical_plan: LogicalPlan) -> list[object]:
             steps.append(
                 ["buckets", step.size, step.drop_last, None if callable(step.bucket_by) else str(step.bucket_by)]
             )
+        elif isinstance(step, Shuffle):
+            steps.append(["shuffle", step.seed, step.window])
         elif isinstance(step, Stage) and step.kind != "map":
             steps.append(step.kind)
     if isinstance(source, Mixture):
         return [steps, [weight / sum(source.weights) for weight in source.weights], source.seed, source.until]
-    blocks = None
-    if layout := source.layout:
+    blocks: object = None
+    if isinstance(source, SplitSource):
+        blocks = ["stream", ordering.shuffle and (ordering.shuffle.window or _STREAM_WINDOW)]
+    elif layout := source.layout:
         window = ordering.window(layout)
         blocks = [layout.counts.tolist(), window, layout.side_by_side(window)] if ordering.shuffle else True
     return [steps, ordering.shuffle and ordering.shuffle.seed, ordering.fixed_share, blocks]

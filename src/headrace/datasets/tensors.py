@@ -9,7 +9,7 @@ import numpy as np
 
 from headrace.datasets.containers import map_leaves
 from headrace.datasets.items import sample_of
-from headrace.datasets.logical_plan import LogicalPlan, StoredColumn
+from headrace.datasets.logical_plan import LogicalPlan, SplitSource, StoredColumn
 from headrace.engine.plan import Stage
 from headrace.errors import InputError, UsageError
 from headrace.units import count
@@ -148,10 +148,12 @@ class Tensors:
     def _made_by_functions(self) -> frozenset[np.dtype[Any]]:
         """The narrow integer types that no source gives, so that only a function can have chosen them."""
         sources = [source for source, _ in self._logical_plan.sources()]
-        if not self._logical_plan.runs_functions() or any(source.fallible for source in sources):
+        if not self._logical_plan.runs_functions():
             return frozenset()
         given = set[np.dtype[Any]]()
         for source in sources:
+            if isinstance(source, SplitSource) or source.fallible:  # What it gives is not known beforehand.
+                return frozenset()
             if columns := source.row_types.columns:
                 given.update(column.dtype for column in columns.values())
             elif not source.layout:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from headrace.datasets.logical_plan import IndexedSource, SourceReader
+from headrace.datasets.logical_plan import RandomAccessSource, SourceReader
 from headrace.datasets.ordering import Ordering
 from headrace.datasets.windows import Window, WindowMemory
 from headrace.engine.trace import Trace
@@ -17,7 +17,7 @@ _LARGE_RECORD_BYTES, _LARGE_WINDOWS_BYTES = 8_000, 64_000_000
 
 
 def window_memory(
-    source: IndexedSource,
+    source: RandomAccessSource,
     ordering: Ordering,
     budget: int,
     room: int,

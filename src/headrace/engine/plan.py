@@ -86,6 +86,7 @@ class Stage:
     shareable: bool = True  # Whether several threads may call the one function at once.
     weighed: bool = True  # False where its output lies within `Work.task_memory`.
     builtin: bool = False  # Ours: it starts no native threads, and its HeadraceErrors end the run as they are.
+    calls_user: bool = False  # It is ours and calls the user's code, such as a generator, whose reads are recorded.
     version: str | None = None  # Stands for the function's code in fingerprints.
     rng: int | None = None  # The function also gets a generator, keyed by `Work.seed`, the value's key and this.
     grouped: bool = False  # Each value is a list under a `Group` key, and the function is mapped over its members.

@@ -4,8 +4,11 @@ Each name is defined in the layer that uses it, and only exported here. Start wi
 conformance suite for each protocol.
 """
 
+from headrace.datasets.sources import IndexedSource, StreamSource
 from headrace.system.plugins import register
 
 __all__ = [
+    "IndexedSource",
+    "StreamSource",
     "register",
 ]

@@ -16,7 +16,8 @@ from headrace.checkpoint.inputs import InputFiles, paths_among, sample_of, tree_
 from headrace.checkpoint.journal import JobSpec
 from headrace.checkpoint.staging import Staging
 from headrace.datasets.items import SequenceSource
-from headrace.datasets.logical_plan import Batch, IndexedSource, LogicalPlan, Mixture, Step
+from headrace.datasets.iterables import IterableSource
+from headrace.datasets.logical_plan import Batch, LogicalPlan, Mixture, PlanSource, Step
 from headrace.datasets.sections import Grid
 from headrace.datasets.stream import Stream
 from headrace.engine.plan import Stage
@@ -62,7 +63,7 @@ class WriteIdentity:
         self._sink, self._trace = sink, trace
         self._has_version, self._code = version is not None, list[CodeIdentity]()
         self._stored: list[
-            tuple[IndexedSource, Any]
+            tuple[PlanSource, Any]
         ] = []  # The sources that read files of their own, with their identities.
         self._in_the_way: list[Path] = []
         self.files = input_files(logical_plan)
@@ -90,8 +91,13 @@ class WriteIdentity:
         if changed or self._look_at_named(sampled=False)[0] != self._statuses:
             raise InputError("An input changed while it was being read. Run the job again, with overwrite=True.")
 
-    def _source(self, source: IndexedSource) -> tuple[Any, Any]:
+    def _source(self, source: PlanSource) -> tuple[Any, Any]:
         """Return what stands for a source now, and what did in the former fingerprint."""
+        if isinstance(source, IterableSource):
+            code = CodeIdentity(source.origin)
+            refuse_inputs(self._sink, Staging(self._sink.path).folder, code.open_files, whole_folders=False)
+            self._code += [code] * (not self._has_version)
+            return (None, None) if self._has_version else (code.digest, code.digest)
         if not isinstance(source, SequenceSource):
             identity = source.identity()
             self._stored += [(source, identity)] * bool(source.files)
@@ -152,7 +158,7 @@ class WriteIdentity:
         return digest(entries)
 
 
-def _named_by(source: IndexedSource) -> Iterator[str]:
+def _named_by(source: PlanSource) -> Iterator[str]:
     if isinstance(source, SequenceSource) and not source.fallible:
         rows = source.rows()
         yield from map(rows.text, range(len(rows))) if hasattr(rows, "as_released") else paths_among(rows)

@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.datasets.batching import Packing
-from headrace.datasets.logical_plan import Batch, IndexedSource, LogicalPlan, Pack
+from headrace.datasets.logical_plan import Batch, LogicalPlan, Pack, PlanSource
 from headrace.datasets.sections import Grid, Sections
 from headrace.datasets.stream import Stream
+from headrace.datasets.streaming import positions_of
 from headrace.engine.plan import Stage, Task, Work
 from headrace.tables.dictionary_types import with_wide_dictionaries
 from headrace.tables.encoders import check_fits
@@ -28,7 +29,7 @@ _LEAST, _MOST = 64, 16384
 
 def grid_of(logical_plan: LogicalPlan, tasks: int | None) -> Grid:
     """Of at most so many tasks."""
-    counts = [(source, ordering.count(source.length, *ordering.place())) for source, ordering in logical_plan.sources()]
+    counts = [(source, positions_of(logical_plan, source, ordering)) for source, ordering in logical_plan.sources()]
     batch = (
         None
         if logical_plan.sequential()
@@ -39,7 +40,7 @@ def grid_of(logical_plan: LogicalPlan, tasks: int | None) -> Grid:
     return Grid(records, unit * max(1, -(-records // (unit * (tasks or _usual_tasks(logical_plan, counts))))))
 
 
-def _usual_tasks(logical_plan: LogicalPlan, counts: Sequence[tuple[IndexedSource, int]]) -> int:
+def _usual_tasks(logical_plan: LogicalPlan, counts: Sequence[tuple[PlanSource, int]]) -> int:
     """Tasks are what machines share and what a kill loses, and each costs a file and a millisecond.
 
     What a function costs is not known, so with one there are more for a longer source, whatever its size.

@@ -239,7 +239,8 @@ class LocalWorker:
 
     def _recording(self, stage: Stage, items: Sequence[Any] = ()) -> AbstractContextManager[None]:
         recorder = self._recorder if stage.version is None else self._versioned
-        return recorder.recording(items) if stage.recorded and not stage.builtin else contextlib.nullcontext()
+        is_users = not stage.builtin or stage.calls_user
+        return recorder.recording(items) if stage.recorded and is_users else contextlib.nullcontext()
 
     def _function(self, index: int) -> Callable[..., Any]:
         if (function := self._functions.get(index)) is None:

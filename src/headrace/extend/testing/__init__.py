@@ -4,4 +4,9 @@ Each suite is a function that takes an implementation, and raises `AssertionErro
 Call it from a test of your own. The suites need no test framework.
 """
 
-__all__: list[str] = []
+from headrace.extend.testing.sources import check_indexed_source, check_stream_source
+
+__all__ = [
+    "check_indexed_source",
+    "check_stream_source",
+]
