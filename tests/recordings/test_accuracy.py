@@ -138,7 +138,7 @@ def test_whole_shifts_move_samples_exactly():
 
 
 def test_the_delay_is_shorter_where_the_chain_keeps_less():
-    from headrace.recordings.delays import design_delay
+    from headrace.recordings.fusion import design_delay
 
     narrow, wide = (
         len(design_delay(SHIFTS, [design], 10**6, np.float32).taps)

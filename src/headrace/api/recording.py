@@ -16,7 +16,7 @@ from headrace.cluster.options import write_options
 from headrace.engine.options import Options, RunArguments, WriteArguments, one_of, positive_number, whole_number
 from headrace.engine.reports.report import Report
 from headrace.errors import UsageError, warn
-from headrace.recordings import bridge, spatial_steps, steps
+from headrace.recordings import bridge
 from headrace.recordings.metadata import Metadata, sample_type
 from headrace.recordings.readers.candidate import Segment
 from headrace.recordings.readers.headerless import Described, open_array
@@ -25,6 +25,12 @@ from headrace.recordings.readers.opening import check_agrees, open_path
 from headrace.recordings.readers.zarr_tables import refuse_absent_chunks
 from headrace.recordings.sidecar import Encoding, FormatName
 from headrace.recordings.source import SignalSource, SyncSource
+from headrace.recordings.steps.astype import AsType, check_rounding
+from headrace.recordings.steps.base import SignalStep
+from headrace.recordings.steps.filter import Butterworth, Notch
+from headrace.recordings.steps.map import MapBlocks
+from headrace.recordings.steps.phase_shift import PhaseShift
+from headrace.recordings.steps.selection import BadChannels, Select, Slice, sample_range, unprocessed, with_probe
 from headrace.recordings.timing import Gap
 from headrace.storage.objects.paths import locate, pinned
 from headrace.storage.objects.urls import is_object, refuse_url, text_of
@@ -41,7 +47,6 @@ class SpikeInterfaceRecording(Protocol):
 
 
 Single = Union[str, "os.PathLike[str]", NDArray[Any], "Recording", "SpikeInterfaceRecording"]
-BadChannels = ArrayLike | builtins.slice | Mapping[str, str] | Mapping[int, str] | None
 
 
 def recording(
@@ -121,11 +126,14 @@ def _path(path: "str | os.PathLike[str]", storage_options: Mapping[str, Any] | N
 
 
 class Recording:
-    """Lazy, immutable and picklable: each step returns a new recording. Make one with `headrace.recording`."""
+    """Lazy, immutable and picklable: each step returns a new recording. Make one with `headrace.recording`.
 
-    def __init__(self, source: SignalSource, applied: tuple[steps.Step, ...] = ()) -> None:
+    A step that has a kernel of its own is imported when it is called, since looking at a recording needs no Numba.
+    """
+
+    def __init__(self, source: SignalSource, applied: tuple[SignalStep, ...] = ()) -> None:
         self._source, self._steps = source, applied
-        self._metadata: Metadata = applied[-1].after if applied else source.metadata
+        self._metadata: Metadata = applied[-1].metadata if applied else source.metadata
         self._compiled: Chain | None = None
 
     @property
@@ -181,7 +189,7 @@ class Recording:
 
     def times(self, start: int | None = 0, stop: int | None = None) -> NDArray[np.float64]:
         """Return the time of each of these samples, in seconds on the acquisition's clock."""
-        return self._metadata.times(*steps.sample_range(self._metadata, start, stop))
+        return self._metadata.times(*sample_range(self._metadata, start, stop))
 
     @property
     def gaps(self) -> list[Gap]:
@@ -198,34 +206,34 @@ class Recording:
         """The sync channels over the same samples, unfiltered. None where there are none."""
         if not self._metadata.sync_ids:
             return None
-        timed = [step for step in self._steps if isinstance(step, (steps.Slicing, steps.Decimating))]
-        is_decimated = any(isinstance(step, steps.Decimating) for step in timed)
+        timed = [step for step in self._steps if step.name in ("slice", "decimate")]
+        is_decimated = any(step.name == "decimate" for step in timed)
         # Only a sync channel keeps its short pulses through a decimation, so there it stays one until the end.
         sync = Recording(self._source).select(0) if is_decimated else Recording(SyncSource(self._source))
         for step in timed:
-            if isinstance(step, steps.Slicing):
-                sync = sync.slice(step.start, step.start + step.after.samples)
+            if isinstance(step, Slice):
+                sync = sync.slice(step.offset, step.offset + step.metadata.samples)
             else:
                 sync = sync.decimate(step.factor, antialias=False)
         return Recording(SyncSource(sync._chain())) if is_decimated else sync
 
     def bandpass(self, low: float, high: float, order: int = 5) -> "Recording":
         """A Butterworth filter, run forwards and backwards so that it shifts no phase. Frequencies are in Hz."""
-        return self._then(steps.butterworth(self._metadata, "bandpass", (low, high), order))
+        return self._then(Butterworth(self._metadata, "bandpass", (low, high), order))
 
     def highpass(self, freq: float, order: int = 5) -> "Recording":
-        return self._then(steps.butterworth(self._metadata, "highpass", (freq,), order))
+        return self._then(Butterworth(self._metadata, "highpass", (freq,), order))
 
     def lowpass(self, freq: float, order: int = 5) -> "Recording":
-        return self._then(steps.butterworth(self._metadata, "lowpass", (freq,), order))
+        return self._then(Butterworth(self._metadata, "lowpass", (freq,), order))
 
     def notch(self, freq: float, q: float = 30) -> "Recording":
         """Removes a band `freq / q` wide, forwards and backwards."""
-        return self._then(steps.notch(self._metadata, freq, q))
+        return self._then(Notch(self._metadata, freq, q))
 
     def phase_shift(self, shifts: ArrayLike | None = None) -> "Recording":
         """Delays each channel by its shift in samples, by default `sample_shifts`, so that all are simultaneous."""
-        return self._then(steps.phase_shift(self._metadata, shifts))
+        return self._then(PhaseShift(self._metadata, shifts))
 
     def reference(
         self,
@@ -238,9 +246,12 @@ class Recording:
 
         With `radius`, in µm, it is over the other channels within that distance, or in the ring `(inner, outer)`.
         """
+        from headrace.recordings.steps.local_reference import LocalReference
+        from headrace.recordings.steps.reference import Reference
+
         if radius is not None:
-            return self._then(spatial_steps.local_reference(self._metadata, operator, by, radius))
-        return self._then(steps.reference(self._metadata, operator, by))
+            return self._then(LocalReference.in_ring(self._metadata, operator, by, radius))
+        return self._then(Reference(self._metadata, operator, by))
 
     def interpolate_bad_channels(
         self, bad: BadChannels = None, *, sigma: float | None = None, seed: int = 0
@@ -249,19 +260,27 @@ class Recording:
 
         The weights fall off over `sigma` µm, by default the distance between rows of contacts.
         """
-        return self._then(spatial_steps.interpolate_bad_channels(self._metadata, bad, sigma, seed))
+        from headrace.recordings.steps.bad_channels import InterpolateBadChannels
+
+        return self._then(InterpolateBadChannels(self._metadata, bad, sigma, seed))
 
     def destripe(self, bad: BadChannels = None, *, highpass: float = 300, seed: int = 0) -> "Recording":
         """IBL's recipe: a high-pass, the phase shift, bad channels interpolated, and a high-pass along each shank."""
-        return self._then(spatial_steps.destripe(self._metadata, bad, highpass, seed))
+        from headrace.recordings.steps.destripe import Destripe
+
+        return self._then(Destripe(self._metadata, bad, highpass, seed))
 
     def whiten(self, radius: float | None = None, *, scale: float = 1, seed: int = 0) -> "Recording":
         """Decorrelates all channels, or each from those within `radius` µm. The noise then has the size `scale`."""
-        return self._then(spatial_steps.whiten(self._metadata, radius, scale, seed))
+        from headrace.recordings.steps.whiten import Whiten
+
+        return self._then(Whiten(self._metadata, radius, scale, seed))
 
     def decimate(self, factor: int, *, antialias: bool = True) -> "Recording":
         """Keeps every `factor`-th sample, after a low-pass at the new Nyquist frequency."""
-        return self._then(steps.decimate(self._metadata, factor, antialias))
+        from headrace.recordings.steps.decimate import Decimate
+
+        return self._then(Decimate(self._metadata, factor, antialias))
 
     def blank_saturation(
         self, level: float | None = None, *, jump: float | None = None, proportion: float = 0.2
@@ -271,22 +290,24 @@ class Recording:
         It looks at the source's samples, wherever it stands among the steps. The default level is the ADC's limit.
         A change of `jump` from one sample to the next counts too.
         """
-        return self._then(spatial_steps.blank_saturation(self._source.metadata, self._steps, level, jump, proportion))
+        from headrace.recordings.steps.blank_saturation import BlankSaturation
+
+        return self._then(BlankSaturation(self._source.metadata, self._steps, level, jump, proportion))
 
     def with_probe(self, probe: Any, shanks: ArrayLike | None = None) -> "Recording":
         """Say where the channels are: `(channels, 2)` in µm, or a probeinterface `Probe` or `ProbeGroup`.
 
         A path may name probeinterface's JSON, Kilosort's `.mat` or JSON, or a `.prb` file, which is never run.
         """
-        return self._then(*spatial_steps.with_probe(self._metadata, probe, shanks))
+        return self._then(*with_probe(self._metadata, probe, shanks))
 
     def select(self, indices: ArrayLike | builtins.slice) -> "Recording":
         """These channels, in this order: indices, ids, a slice or a mask."""
-        return self._then(steps.select(self._metadata, indices))
+        return self._then(Select(self._metadata, indices))
 
     def slice(self, start: int | None = 0, stop: int | None = None) -> "Recording":
         """In samples. Earlier steps still see what lies outside it, and later ones do not."""
-        return self._then(steps.slice_samples(self._metadata, start, stop))
+        return self._then(Slice(self._metadata, start, stop))
 
     def astype(self, dtype: DTypeLike, *, gain: float | None = None) -> "Recording":
         """Change the samples' type. To an integer type it rounds, half to even, and saturates.
@@ -295,8 +316,8 @@ class Recording:
         With `gain`, the samples are scaled to that many µV per bit.
         """
         if gain is None:
-            steps.check_rounding(self._metadata, self._steps, dtype)
-        return self._then(steps.astype(self._metadata, dtype, gain))
+            check_rounding(self._metadata, self._steps, dtype)
+        return self._then(AsType(self._metadata, dtype, gain))
 
     def map(
         self, fn: Callable[[NDArray[np.float32]], ArrayLike], margin: int = 0, *, version: object = None
@@ -305,7 +326,7 @@ class Recording:
 
         `version` stands in for the function's code in the job's fingerprint.
         """
-        return self._then(steps.map_blocks(self._metadata, fn, margin, version))
+        return self._then(MapBlocks(self._metadata, fn, margin, version))
 
     def split_by_shank(self) -> dict[int, "Recording"]:
         if self.shanks is None:
@@ -314,21 +335,23 @@ class Recording:
 
     def detect_bad_channels(self, *, seed: int = 0, **options: Unpack[RunArguments]) -> dict[str, str]:
         """The ids of the bad channels, each with its label: "dead", "noise" or "out" (of the brain)."""
-        step = steps.Step(
-            "detect_bad_channels()", self._metadata, fit=spatial_steps.bad_channels(self._metadata, None, seed)
-        )
+        from headrace.recordings.steps.bad_channels import BadChannelStep
+
+        step = BadChannelStep(self._metadata, None, seed)
         return dict(self._then(step).fitted(**options)[-1]["bad_channels"])
 
     def fitted(self, **options: Unpack[RunArguments]) -> list[dict[str, Any]]:
         """The statistics of each step that fits any, as they are stored with the output."""
-        self._chain().fit(Options.parse(options))
-        return copy.deepcopy(self._chain().fitted())
+        from headrace.recordings import fitting
+
+        fitting.fit(self._chain(), Options.parse(options))
+        return copy.deepcopy(fitting.fitted(self._chain()))
 
     def read(self, start: int | None = 0, stop: int | None = None, **options: Unpack[RunArguments]) -> NDArray[Any]:
         """The same values as these rows of the written file."""
         from headrace.recordings import reading
 
-        return reading.read(self._chain(), *steps.sample_range(self._metadata, start, stop), Options.parse(options))
+        return reading.read(self._chain(), *sample_range(self._metadata, start, stop), Options.parse(options))
 
     def events(
         self, line: int | str | None = None, *, threshold: float | None = None, **options: Unpack[RunArguments]
@@ -399,9 +422,9 @@ class Recording:
         write_preview(self._unprocessed()._chain(), self._chain(), _path(path), options)
 
     def _unprocessed(self) -> "Recording":
-        return Recording(self._source, tuple(steps.unprocessed(self._source.metadata, self._steps)))
+        return Recording(self._source, tuple(unprocessed(self._source.metadata, self._steps)))
 
-    def _then(self, *added: steps.Step) -> "Recording":
+    def _then(self, *added: SignalStep) -> "Recording":
         return Recording(self._source, (*self._steps, *added))
 
     def _chain(self) -> "Chain":

@@ -68,14 +68,14 @@ class Call(NamedTuple):
 
 def _for_part(name: str, value: Any, part: "Recording", whole: "Recording") -> Any:
     """An argument that names channels, or has a value for each, keeps those of `part`."""
-    from headrace.recordings import spatial_steps
+    from headrace.recordings.steps.bad_channels import named_bad_channels
 
     own = set(part.channel_ids)
     if name == "indices":
         return [each for each in whole.select(value).channel_ids if each in own]
     if name == "bad" and value is not None:
-        found = spatial_steps.bad_channels(whole._metadata, value, 0).found or {}
-        return {each: label for each, label in found["bad_channels"].items() if each in own}
+        found = named_bad_channels(whole._metadata, value)
+        return {each: label for each, label in found.items() if each in own}
     if name in ("shifts", "by") and isinstance(value, (list, tuple)):
         if len(value) != whole.channels:
             raise UsageError(f"{name} must have a value for each of the {whole.channels} channels, of all shanks.")

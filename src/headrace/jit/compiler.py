@@ -59,7 +59,7 @@ class Kernel:
         # Numba's own cache misses changes to helpers in other files, and numbers its files through a shared index,
         # which the jobs of an array would race for. Here each entry is one file, named by all that it depends on.
         folder = cache_folder()
-        key = (_source_digest(Path(inspect.getfile(self._function)).parent), str(signature), numba.__version__)
+        key = (_source_digest(Path(inspect.getfile(self._function))), str(signature), numba.__version__)
         name = hashlib.sha256(repr((key, sys.version, compat.numba_target())).encode()).hexdigest()[:32]
         path = folder / f"{self._function.__name__}-{name}.kernel" if folder else None
         if path and (stored := read_entry(path)):
@@ -78,8 +78,11 @@ def _type_of(example: Any) -> Any:
 
 
 @functools.cache
-def _source_digest(folder: Path) -> str:
-    """Of all that a kernel in that folder may call. One in a subfolder of `kernels` may use the helpers above it."""
-    above = sorted(folder.parent.glob("*.py")) if folder.parent.name == "kernels" else []
-    files = [*above, *sorted(folder.glob("*.py")), Path(__file__), Path(__file__).with_name("simd.py")]
+def _source_digest(source: Path) -> str:
+    """Return a digest of all that a kernel in that file may call.
+
+    That is the files beside it. A signal step's kernel calls only its own file and those in `kernels`.
+    """
+    folder = source.parent.with_name("kernels") if source.parent.name == "steps" else source.parent
+    files = [source, *sorted(folder.glob("*.py")), Path(__file__), Path(__file__).with_name("simd.py")]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

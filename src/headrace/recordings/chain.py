@@ -9,25 +9,27 @@ Where the rate changes, the steps up to there are a chain of their own, and the 
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.engine.options import Options
-from headrace.engine.trace import Trace
-from headrace.recordings.decimation import Decimation
-from headrace.recordings.identity import function_digest
-from headrace.recordings.lowering import lower
+from headrace.checkpoint.fingerprints.digests import CodeIdentity
+from headrace.recordings.fusion import OperationBuilder, SliceOperation
 from headrace.recordings.metadata import FLOAT32
-from headrace.recordings.operations import Map, Operation, SliceOperation, Span
+from headrace.recordings.operations import Operation, WatchingOperation
 from headrace.recordings.source import PartSpan, Rows, SignalSource, Wrapper, cut_rows, rows_room
-from headrace.recordings.spatial_operations import Mute
-from headrace.recordings.steps import Decimating, MapStep, Slicing, Step, unrounded
+from headrace.recordings.steps.astype import unrounded
+from headrace.recordings.steps.base import SignalStep
+from headrace.recordings.steps.decimate import Decimate, Decimation, DecimationInput
+from headrace.recordings.windows import Span
 from headrace.recordings.workspace import Workspace
 
 _PAGE_ROWS = 4096  # Any multiple of this many rows is a whole number of pages.
 _BLOCK_ROWS = 8192  # Large enough that margins cost little, and small enough that a strip stays near the core.
+# While a job is identified, the digests of its user's code. Chains within other sources have no other way to get them.
+code_digests: ContextVar[dict[SignalStep, str] | None] = ContextVar("code_digests", default=None)
 
 
 def whole_pages(rows: int) -> int:
@@ -43,31 +45,45 @@ class Loaded(NamedTuple):
 
 
 class Chain(Wrapper):
-    def __init__(self, source: SignalSource, steps: Sequence[Step]) -> None:
-        super().__init__([source], steps[-1].after if steps else source.metadata)
+    """A source with steps applied, which is a source again."""
+
+    def __init__(self, source: SignalSource, steps: Sequence[SignalStep]) -> None:
+        super().__init__([source], steps[-1].metadata if steps else source.metadata)
         self.source, self.steps = source, steps
+        self.factor: int = math.prod(step.factor for step in steps)
         self._input, self._own, self._decimation = source.metadata, steps, None
         for index, step in reversed(list(enumerate(steps))):
-            if isinstance(step, Decimating):
-                self._input, self._own = step.after, steps[index + 1 :]
-                self._decimation = Decimation(Chain(source, unrounded(steps[:index])), step)
+            if isinstance(step, Decimate):
+                self._input, self._own = step.metadata, steps[index + 1 :]
+                self._before = before = Chain(source, unrounded(steps[:index]))
+                given = DecimationInput(before.metadata, before.factor == 1, before._piece_rows, before.grid_offset)
+                self._decimation = Decimation(step, given)
                 break
-        self._start = sum(step.start for step in self._own if isinstance(step, Slicing))  # In the input's time.
-        self.factor = math.prod(step.factor for step in steps if isinstance(step, Decimating))
+        self._start = sum(step.offset for step in self._own)  # In the input's time.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Chain, (self.source, self.steps)
 
     @functools.cached_property
     def _operations(self) -> list[Operation]:
-        return lower(self._input, self._own, FLOAT32 if self._decimation else self._input.dtype)
+        builder, before = OperationBuilder(self._input, FLOAT32 if self._decimation else self._input.dtype), self._input
+        for step in self._own:
+            if not step.is_row_wise:
+                builder.apply_slices()
+            if step.conversion:
+                builder.rescale(step.conversion.before, before)
+                builder.dtype = FLOAT32
+            step.lower(builder)
+            builder.rescale(step.conversion and step.conversion.after, step.metadata)
+            builder.dtype, before = step.metadata.dtype, step.metadata
+        return builder.finish()
 
     @functools.cached_property
     def block_rows(self) -> int:
         margin = sum(operation.margin for operation in self._operations)
         narrow = min(max(256 // self.source.metadata.channels, 1), 8)  # Few channels would make for tiny tasks.
         # A task that decimates reads many times what it gives. It is long only where its ends cut the earlier grid.
-        least = _PAGE_ROWS if self._decimation and not self._decimation.before.has_grid else _BLOCK_ROWS
+        least = _PAGE_ROWS if self._decimation and not self._before.has_grid else _BLOCK_ROWS
         # Long margins get long blocks, though not so long that memory grows faster than the waste shrinks.
         rows = max(least * narrow, min(4 * margin, 65536), margin)
         return whole_pages(rows)
@@ -76,10 +92,17 @@ class Chain(Wrapper):
     def _grid(self) -> tuple[int, int] | None:
         """Where the output starts on the grid, and the grid's length. None where every row stands alone."""
         operations = self._operations
-        if not any(operation.margin or isinstance(operation, Map) for operation in operations):
+        if not any(operation.margin or operation.needs_grid for operation in operations):
             return None
         last = operations[-1]
         return (last.offset, last.samples) if isinstance(last, SliceOperation) else (0, self.metadata.samples)
+
+    @property
+    def _piece_rows(self) -> int:
+        """How many of its rows a decimation takes at a time."""
+        block = self.block_rows if self.has_grid else _PAGE_ROWS
+        # A source that computes its samples would spend short reads on its margins.
+        return block * max(1, round(max(source.least_task_rows for source in self.walk()) / block))
 
     @property
     def has_grid(self) -> bool:
@@ -91,46 +114,20 @@ class Chain(Wrapper):
 
     @property
     def runs_user_code(self) -> bool:
-        return any(isinstance(step, MapStep) for step in self.all_steps())
+        return any(step.runs_user_code for step in self.all_steps())
 
     @property
-    def unversioned(self) -> list[MapStep]:
-        """The steps that run a function of the user's with no version, for which its code and its reads stand."""
-        return [step for step in self.all_steps() if isinstance(step, MapStep) and not step.version]
+    def unversioned(self) -> list[SignalStep]:
+        """The steps whose code, and whatever that reads, stand for them in a fingerprint."""
+        return [step for step in self.all_steps() if step.code]
 
-    def forget_fits_of_user_code(self) -> None:
-        """Have statistics fitted again where a function comes before them, since what it reads may have changed."""
-        for chain in (source for source in self.walk() if isinstance(source, Chain)):
-            for at, step in enumerate(chain.steps):
-                if step.fit and step.fit.kind and Chain(chain.source, chain.steps[:at]).unversioned:
-                    step.fit.found = None
-
-    def all_steps(self) -> list[Step]:
+    def all_steps(self) -> list[SignalStep]:
         return [step for source in self.walk() if isinstance(source, Chain) for step in source.steps]
-
-    def fitted(self) -> list[dict[str, Any]]:
-        """The statistics that have been fitted, as JSON, in the order of their steps."""
-        fits = [(step.text, step.fit.found) for step in self.all_steps() if step.fit and step.fit.kind]
-        return [{"step": text, **found} for text, found in fits if found]
-
-    def fit(
-        self, options: Options, trace: Trace | None = None, task_memory: int = 0, known: Sequence[Any] | None = None
-    ) -> int:
-        """Fits whatever is still to fit, or takes it from `known`: what `fitted` gave in an earlier attempt.
-
-        Returns how much of the budget that has used up for good.
-        """
-        chains = [source for source in self.walk() if isinstance(source, Chain)]
-        places = [(chain, at) for chain in chains for at, step in enumerate(chain.steps) if step.fit and step.fit.kind]
-        if not places:
-            return 0
-        from headrace.recordings.fitting import fit_steps
-
-        return fit_steps(places, options, trace or Trace(), task_memory, known)
 
     def prepare(self) -> None:
         super().prepare()
         if self._decimation:
+            self._before.prepare()
             self._decimation.prepare()
         for operation in self._operations:
             operation.prepare()
@@ -141,19 +138,16 @@ class Chain(Wrapper):
     def identity(self) -> Any:
         return [self.source.identity(), self.recipe()]
 
-    def recipe(self) -> Any:
+    def recipe(self) -> list[object]:
         """Return the steps as JSON."""
-        recipe = []
-        for step in self.steps:
-            if isinstance(step, MapStep):
-                recipe.append(["map", step.margin, step.version or function_digest(step)])
-            else:
-                scales = [[*map(list, each)] for each in step.conversion or () if each]
-                recipe.append([step.text, step.parameters, *scales])
-        return recipe
+        known = code_digests.get() or {}
+        return [it.identity(it.code and (known.get(it) or CodeIdentity(it.code).digest)) for it in self.steps]
 
     def room(self, rows: int, *, aligned: bool = False, loaded: bool = False) -> int:
-        """`aligned` promises a range within one block of the grid. `loaded` leaves out the source's room."""
+        """Return the workspace for that many rows.
+
+        `aligned` promises a range within one block of the grid, and `loaded` leaves out the source's share.
+        """
         block = min(self.block_rows, self._grid[1]) if self._grid else rows
         computing, longest = 0, block
         for operation in reversed(self._operations):
@@ -164,13 +158,15 @@ class Chain(Wrapper):
             computing += rows_room(self.metadata, rows)
         longest = min(longest, self._input.samples)
         if self._decimation:
-            return self._decimation.room(longest, loaded=loaded) + computing
+            before, piece = self._before, self._before._piece_rows
+            computing += before.room(piece, aligned=piece <= before.block_rows, loaded=loaded)
+            return self._decimation.room(longest) + computing
         return computing if loaded else self.source.room(longest) + computing
 
     def window(self, span: Span) -> Span:
-        """The rows of the source that a span of the output needs."""
+        """Return the rows of the source that a span of the output needs."""
         window = self._input_window(span)
-        return self._decimation.before.window(self._decimation.window(window)) if self._decimation else window
+        return self._before.window(self._decimation.window(window)) if self._decimation else window
 
     def read(self, start: int, stop: int, space: Workspace) -> Rows:
         return self.compute(self.load((start, stop), space), space)
@@ -199,7 +195,7 @@ class Chain(Wrapper):
 
     def _decimate(self, decimation: Decimation, loaded: Loaded, space: Workspace) -> Loaded:
         def fetch(piece: Span) -> Rows:
-            before = decimation.before
+            before = self._before
             return before.compute(loaded._replace(span=piece), space) if loaded.rows else before.read(*piece, space)
 
         window = self._input_window(loaded.span)
@@ -211,7 +207,7 @@ class Chain(Wrapper):
         return min(window[0] for window in windows), max(window[1] for window in windows)
 
     def _blocks(self, span: Span) -> Iterator[Span]:
-        """In the output's time. After a slice, the first and the last reach beyond the output."""
+        """Yield the blocks of a span, in the output's time. After a slice, the outer two reach beyond the output."""
         if not self._grid:
             yield span
             return
@@ -220,7 +216,7 @@ class Chain(Wrapper):
             yield start - offset, min(start + size, length) - offset
 
     def _windows(self, block: Span) -> list[tuple[int, ...]]:
-        """Each operation's window, and last the block itself."""
+        """Return each operation's window, and last the block itself."""
         windows: list[tuple[int, ...]] = [block]
         for operation in reversed(self._operations):
             windows.insert(0, operation.window((windows[0][0], windows[0][1])))
@@ -234,7 +230,7 @@ class Chain(Wrapper):
             ahead -= operation.offset
             own, clipped = (counted[0] + ahead, counted[1] + ahead), space.clipped
             rows = slice(own[0] - window[-2], own[1] - window[-2])
-            if isinstance(operation, Mute):
+            if isinstance(operation, WatchingOperation):
                 raw = loaded.rows.samples[window[0] + self._start - ahead - loaded.first :][: len(samples)]
                 samples, faded = operation.run_beside(raw, samples, window, own, space)
                 if counted[0] < counted[1] and faded[rows].any():

@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 from headrace.engine.options import Options
 from headrace.errors import UsageError, warn
 from headrace.recordings import reading, scaling
-from headrace.recordings import steps as asked
 from headrace.recordings.chain import Chain
 from headrace.recordings.events import EVENT, make_events
 from headrace.recordings.marks import changes_in, digital_channels, digital_sync
 from headrace.recordings.metadata import Metadata
 from headrace.recordings.source import Rows, SignalSource, SyncSource
-from headrace.recordings.spatial_steps import listed
+from headrace.recordings.steps.base import SignalStep, listed
+from headrace.recordings.steps.decimate import Decimate
+from headrace.recordings.steps.selection import channel_indices
 from headrace.recordings.windows import Span
 
 _WORD_BITS = 16
@@ -42,15 +43,12 @@ class Reach(NamedTuple):
         return events
 
 
-def reach_of(metadata: Metadata, steps: Sequence[asked.Step], span: Span) -> Reach:
+def reach_of(metadata: Metadata, steps: Sequence[SignalStep], span: Span) -> Reach:
     """Return what a span after `steps` comes from, in a source with these facts."""
     (start, stop), origin, factor = span, 0, 1
-    for before, step in reversed(list(zip([metadata, *(step.after for step in steps)], steps, strict=False))):
-        if isinstance(step, asked.Slicing):
-            start, stop, origin = start + step.start, stop + step.start, origin + step.start
-        elif isinstance(step, asked.Decimating):
-            start, stop = start * step.factor, min(stop * step.factor, before.samples)
-            origin, factor = origin * step.factor, factor * step.factor
+    for before, step in reversed(list(zip([metadata, *(step.metadata for step in steps)], steps, strict=False))):
+        start, stop = start * step.factor + step.offset, min(stop * step.factor + step.offset, before.samples)
+        origin, factor = origin * step.factor + step.offset, factor * step.factor
     return Reach(start, stop, origin, factor)
 
 
@@ -99,7 +97,7 @@ def analogue_events(chain: Chain, channel: int | str | None, threshold: float | 
     metadata, name = chain.metadata, _channel_id(chain.metadata, channel)
     if name in metadata.channel_ids:
         line = metadata.channel_ids.index(name)
-        full = next((at for at, step in enumerate(chain.steps) if isinstance(step, asked.Decimating)), len(chain.steps))
+        full = next((at for at, step in enumerate(chain.steps) if isinstance(step, Decimate)), len(chain.steps))
         signal, later = Chain(chain.source, chain.steps[:full]), chain.steps[full:]
     else:
         line, signal, later = metadata.sync_ids.index(name), Chain(SyncSource(chain.source), ()), chain.steps
@@ -223,7 +221,7 @@ def _channel_id(metadata: Metadata, channel: int | str | None) -> str:
     """Return the id of a channel that is given by its index, by its id, or by the end of its id."""
     names = [*metadata.channel_ids, *metadata.sync_ids]
     if isinstance(channel, int):
-        return metadata.channel_ids[int(asked.channel_indices(metadata, channel, "events")[0])]
+        return metadata.channel_ids[int(channel_indices(metadata, channel, "events")[0])]
     if channel in names:
         return channel
     if channel is None:

@@ -35,9 +35,20 @@ class Section:
             return self.gain * (delta + self.slope)
         return self.gain * (delta * (delta + self.slope) + self.level * (delta + 1))
 
+    def apply(self, signal: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Filter forwards along the first axis, from the state that a constant first row would have left."""
+        delta: Any = np.poly1d([1, -1])
+        zeros, poles = self.zeros_at(delta).coeffs, np.polyval(np.poly1d([1, *self.denominator]), delta).coeffs
+        order = len(self.denominator)
+        inputs = np.pad(signal, [(order, 0), (0, 0)], "edge")
+        outputs = inputs * (zeros.sum() / poles.sum())
+        for row in range(order, len(inputs)):
+            outputs[row] = zeros[::-1] @ inputs[row - order : row + 1] - poles[:0:-1] @ outputs[row - order : row]
+        return np.asarray(outputs[order:])
+
     @property
     def poles(self) -> tuple[complex, ...]:
-        """Each less 1."""
+        """The section's poles, each less 1."""
         if len(self.denominator) == 1:
             return (complex(-self.denominator[0]),)
         return _roots(*self.denominator)
@@ -57,10 +68,20 @@ class Filter:
         return 3 * (sum(len(section.denominator) for section in self.sections) + 1)
 
     def response(self, frequencies: NDArray[np.float64]) -> NDArray[np.float64]:
-        """The gain of both passes together, at fractions of the sample rate."""
+        """Return the gain of both passes together, at fractions of the sample rate."""
         delta = np.expm1(2j * np.pi * frequencies)
         gains = [section.zeros_at(delta) / np.polyval((1.0, *section.denominator), delta) for section in self.sections]
         return np.asarray(np.abs(np.prod(gains, axis=0)) ** 2)
+
+    def apply(self, signal: NDArray[Any]) -> NDArray[np.float64]:
+        """Filter along the first axis as `sosfiltfilt` does. This is the kernel's twin in NumPy, and is slow."""
+        padding = min(self.padding, len(signal) - 1)
+        values = np.pad(np.asarray(signal, np.float64), [(padding, padding), (0, 0)], "reflect", reflect_type="odd")
+        for _ in range(2):
+            for section in self.sections:
+                values = section.apply(values)
+            values = values[::-1]
+        return values[padding : padding + len(signal)]
 
     @functools.cached_property
     def margin(self) -> int:

@@ -1,10 +1,13 @@
-"""Fits a step's statistics: chooses excerpts of its input by the seed, and runs them through the engine."""
+"""Fits the statistics of a chain's steps: chooses the blocks that each estimator sees, and runs them on the engine."""
 
 import dataclasses
+import json
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from headrace.engine.options import Options
 from headrace.engine.plan import Stage, Task, Work
@@ -12,49 +15,32 @@ from headrace.engine.reads import ReadEvent
 from headrace.engine.runner import Run
 from headrace.engine.trace import Trace
 from headrace.engine.workers.native_threads import capped
-from headrace.recordings import geometry, tasks
-from headrace.recordings import steps as asked
+from headrace.errors import UsageError
+from headrace.recordings import tasks
 from headrace.recordings.chain import Chain
-from headrace.recordings.fitted_state import recalled
-from headrace.recordings.operations import Span
-from headrace.recordings.source import SignalSource
-from headrace.recordings.spatial_steps import Blanking, LocalReferencing, listed, out_of_reach
-from headrace.recordings.statistics import LOWEST_SPIKE_RATE, BadChannels, Estimator, Whitening
+from headrace.recordings.metadata import FLOAT32
+from headrace.recordings.steps.astype import AsType
+from headrace.recordings.steps.base import Estimator, Observation, SignalStep, Statistics
+from headrace.recordings.windows import Span, window_key
 from headrace.recordings.workspace import Workspaces
+from headrace.storage.documents import COUNT, Misfit, checked
 from headrace.system.process import release_freed_memory
-from headrace.units import count, format_seconds
+from headrace.units import format_seconds
 
-_LINGERING = 16_000_000  # What BLAS keeps for itself afterwards.
-
-
-@dataclasses.dataclass(frozen=True)
-class _Excerpts:
-    spans: Sequence[Span]
-
-    @property
-    def length(self) -> int:
-        return len(self.spans)
-
-    def task(self, position: int, span: int) -> Task:
-        return Task("{}-{}".format(*self.spans[position]), self.spans[position])
+_LINGERING_BYTES = 16_000_000  # What BLAS keeps for itself afterwards.
 
 
-def fit_steps(
-    places: Sequence[tuple[Chain, int]], options: Options, trace: Trace, task_memory: int, known: Sequence[Any] | None
-) -> int:
-    """Each place is a chain and the index of a step in it. Each step comes after those that it depends on.
+def fit(chain: Chain, options: Options, trace: Trace | None = None, task_memory: int = 0, known: object = None) -> int:
+    """Fit whatever is still to fit, and return how much of the budget that has used up for good.
 
-    It raises `Misfit` if `known` is not what these steps fit.
+    `known` is what `to_stored` gave in an earlier attempt. It raises `Misfit` if that is not what these steps fit.
     """
-    fits = [fit for chain, at in places if (fit := chain.steps[at].fit)]
+    if not (places := _places(chain)):
+        return 0
+    trace = trace or Trace()
     if known is not None:
-        for fit, found in zip(fits, recalled(known, [chain.steps[at] for chain, at in places]), strict=True):
-            fit.found = found
-    waiting = [
-        _Fitting(fit, chain.source, chain.steps[:at])
-        for fit, (chain, at) in zip(fits, places, strict=True)
-        if fit.found is None
-    ]
+        _recall(known, places)
+    waiting = [_Fitting(place) for place in places if place.estimator.result is None]
     kept = sum(each.kept for each in waiting)
     # The first to run asks for what any needs, so that the figure in a budget's refusal serves for the whole job.
     least = max([task_memory, *(each.task_memory for each in waiting)]) + kept
@@ -64,65 +50,157 @@ def fit_steps(
         least -= each.kept
     if waiting:
         trace.note(f"Fitting statistics took {format_seconds(time.perf_counter() - began)}, before the first task.")
-    for chain, at in places:
-        _tell(chain.steps[at], trace)
+    for place in places:
+        place.step.report(trace)
     return 0 if options.whole_process else kept  # A budget for the whole process sees that for itself.
 
 
+def fitted(chain: Chain) -> list[Statistics]:
+    """Return the statistics of a fitted chain, in the order of their steps."""
+    return [{"step": place.step.text, **place.step.statistics} for place in _places(chain)]
+
+
+def to_stored(chain: Chain) -> list[Statistics]:
+    """Return the statistics of a fitted chain as its journal is to keep them."""
+    return [{"step": it.step.text, **it.estimator.to_stored(it.step.statistics)} for it in _places(chain)]
+
+
+def forget_fits_of_user_code(chain: Chain) -> None:
+    """Have statistics fitted again where they rest on a user's code, since what that reads may have changed."""
+    for place in _places(chain):
+        if place.step.code or Chain(place.chain.source, place.before).unversioned:
+            place.estimator.result = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    """A step with an estimator, and the steps before it in its chain."""
+
+    chain: Chain
+    before: Sequence[SignalStep]
+    step: SignalStep
+    estimator: Estimator
+
+
+def _places(outer: Chain) -> list[_Place]:
+    """Return every step that has an estimator, each after those that it depends on."""
+    return [
+        _Place(chain, chain.steps[:at], step, step.estimator)
+        for chain in outer.walk()
+        if isinstance(chain, Chain)
+        for at, step in enumerate(chain.steps)
+        if step.estimator
+    ]
+
+
+def _recall(known: Any, places: Sequence[_Place]) -> None:
+    """Give the estimators what a journal has kept. That goes to kernels which check nothing, so it is checked here."""
+    if len(checked(known, [dict], "value")) != len(places):
+        raise Misfit(f"it has statistics for {len(known)} steps, and the job fits {len(places)}")
+    results = []
+    for at, (stored, place) in enumerate(zip(known, places, strict=True)):
+        estimator, where = place.estimator, f"value[{at}]"
+        checked(stored, {"excerpts": [[COUNT]]} if estimator.excerpts else dict, where)
+        results.append(estimator.from_stored({key: value for key, value in stored.items() if key != "step"}, where))
+        if any(stored.get(name) != value for name, value in estimator.settings.items()):
+            raise Misfit(f"its {where} was not fitted with the settings of {place.step.text}")
+    for place, result in zip(places, results, strict=True):
+        place.estimator.result = result
+
+
+@dataclasses.dataclass(frozen=True)
+class _SpanPlan:
+    spans: Sequence[Span]
+
+    @property
+    def length(self) -> int:
+        return len(self.spans)
+
+    def task(self, position: int, span: int) -> Task:
+        return Task(window_key(self.spans[position]), self.spans[position])
+
+
 class _Fitting:
-    def __init__(self, fit: asked.Fit, source: SignalSource, before: Sequence[asked.Step]) -> None:
-        self._fit = fit
-        self._estimator: Estimator
-        if fit.kind == "whitening":
-            self._chain = Chain(source, asked.unrounded(before))
-            self._estimator = Whitening(self._chain.metadata, fit.settings["radius"], fit.settings["scale"])
-        else:
-            kept = _for_detection(source, before)
-            metadata = kept[-1].after if kept else source.metadata
-            self._chain = Chain(source, [*kept, asked.astype(metadata, "float32")])
-            self._estimator = BadChannels(metadata, integers=metadata.dtype.kind != "f")
-        self._spans = _choose(self._chain, self._estimator.excerpts, self._estimator.rows, fit.settings["seed"])
+    """One estimator's run over the blocks that it must see."""
+
+    def __init__(self, place: _Place) -> None:
+        self._step, self._estimator, source = place.step, place.estimator, place.chain.source
+        if (steps := self._estimator.input_steps(source.metadata, place.before)) is None:
+            steps = [*place.before, AsType(place.before[-1].metadata if place.before else source.metadata, FLOAT32)]
+        self._chain, rows = Chain(source, steps), self._estimator.rows
+        self._spans = _choose(self._chain, self._estimator)
         self._chain.prepare()
-        self._room = self._chain.room(self._estimator.rows, aligned=True)
-        each, once = self._estimator.memory()
+        self._room = self._chain.room(rows, aligned=not self._chain.has_grid or rows <= self._chain.block_rows)
         tables = [table for table in tasks.tables_of(self._chain) if table.compressed]
         decoding = max((it.scratch + it.chunk_rows * it.columns * it.dtype.itemsize for it in tables), default=0)
-        self.task_memory, self.kept = self._room + decoding + each, once + _LINGERING
+        self.task_memory = self._room + decoding + self._estimator.scratch_bytes(rows)
+        self.kept = self._estimator.finish_bytes + _LINGERING_BYTES
 
     def run(self, options: Options, least: int, job: Trace) -> None:
-        if self._fit.found is not None:  # The same step, in two parts of a join.
-            return
         chain, estimator, workspaces = self._chain, self._estimator, Workspaces(self._room)
+        if estimator.result is not None:  # The same step may be in two parts of a join.
+            return
 
-        def measure(span: Span) -> Any:
+        def observe(span: Span) -> Observation:
             space = workspaces.take()
-            return estimator.measure(chain.read(*span, space).samples)
+            return self._checked(estimator.observe(chain.read(*span, space).samples, span[0]))
 
-        theirs = chain.runs_user_code or tasks.is_foreign(chain)
-        needs: dict[str, Any] = {} if theirs else {"memory": 0, "builtin": True}
-        stage = Stage("fit", measure, executor="thread", weighed=False, **needs)
-        memory: dict[str, Any] = {"task_memory": self.task_memory, "fixed_memory": least - self.task_memory}
-        work = Work(_Excerpts(self._spans), [stage], fixed_grid=True, **memory)
+        theirs = self._step.runs_user_code or chain.runs_user_code or tasks.is_foreign(chain)
+        stage = Stage(
+            "fit", observe, executor="thread", weighed=False, memory=None if theirs else 0, builtin=not theirs
+        )
+        fixed = least - self.task_memory
+        work = Work(_SpanPlan(self._spans), [stage], fixed_grid=True, task_memory=self.task_memory, fixed_memory=fixed)
         trace = Trace()
-        if chain.unversioned and job.is_heard(ReadEvent):  # What the function reads here counts for the job too.
-            trace.listen(ReadEvent, job.emit)
+        if (self._step.code or chain.unversioned) and job.is_heard(ReadEvent):
+            trace.listen(ReadEvent, job.emit)  # What the user's code reads here counts for the job too.
         with capped(1):  # How BLAS rounds depends on its number of threads.
-            for chunk in Run(work, dataclasses.replace(options, on_error="raise"), trace):
-                for measured in chunk.values:
-                    estimator.add(measured)
-            self._fit.found = {**self._fit.settings, "excerpts": list(map(list, self._spans)), **estimator.result()}
+            chunks = iter(Run(work, dataclasses.replace(options, on_error="raise"), trace))
+            try:
+                self._finish(each for chunk in chunks for each in chunk.values)
+            finally:
+                chunks.close()
         workspaces.release()
         release_freed_memory()
 
+    def _checked(self, observed: Any) -> Observation:
+        """Return an observation as arrays of its own, since the block that it may point into is used again."""
+        if not self._step.runs_user_code:
+            return {name: np.asarray(value) for name, value in observed.items()}
+        arrays = {name: np.array(value) for name, value in observed.items()} if hasattr(observed, "items") else None
+        if arrays is None or any(not isinstance(name, str) or it.dtype.hasobject for name, it in arrays.items()):
+            raise UsageError(f'observe() of {self._step.text} must return a dict of arrays, as in {{"sums": sums}}.')
+        return arrays
 
-def _choose(chain: Chain, limits: tuple[int, int], rows: int, seed: int) -> list[Span]:
-    """One excerpt from each of some equal parts, or the whole of a short recording. None straddles two blocks.
+    def _finish(self, observations: Iterator[Observation]) -> None:
+        estimator = self._estimator
+        found = estimator.finish(observations)
+        if self._step.runs_user_code:
+            found = _as_json(found, self._step)
+        chosen = {"excerpts": list(map(list, self._spans))} if estimator.excerpts else {}
+        estimator.result = {**estimator.settings, **chosen, **found}
 
-    Within the limits on their number, they cost a twentieth of the job.
+
+def _as_json(found: object, step: SignalStep) -> Statistics:
+    """Return statistics as they will come back from a journal, so that a resumed job works with the same values."""
+    try:
+        plain = json.loads(json.dumps(found, default=lambda array: array.tolist(), allow_nan=False))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UsageError(f"finish() of {step.text} must return finite numbers, text and arrays ({error}).") from None
+    if not isinstance(plain, dict) or plain.keys() & {"step", "excerpts"}:
+        raise UsageError(f'finish() of {step.text} must return a dict, with no key "step" or "excerpts".')
+    return plain
+
+
+def _choose(chain: Chain, estimator: Estimator) -> list[Span]:
+    """Return the blocks that it sees: all, or one excerpt from each of some equal parts of the recording.
+
+    None straddles two blocks of the grid, unless it is longer than one. Within the estimator's limits on their number,
+    excerpts cost a twentieth of the job.
     """
-    samples, offset = chain.metadata.samples, chain.grid_offset
-    block = chain.block_rows if chain.has_grid else rows
-    each, wanted = -(-block // rows), min(max(samples // (20 * block), limits[0]), limits[1])
+    samples, offset, rows = chain.metadata.samples, chain.grid_offset, estimator.rows
+    block = chain.block_rows if chain.has_grid and rows <= chain.block_rows else rows
+    each = -(-block // rows)
 
     def excerpt_at(sample: int) -> int:
         return (sample + offset) // block * each + (sample + offset) % block // rows
@@ -131,57 +209,9 @@ def _choose(chain: Chain, limits: tuple[int, int], rows: int, seed: int) -> list
         return min(max(excerpt // each * block + excerpt % each * rows - offset, 0), samples)
 
     chosen: Sequence[int] = range(excerpt_at(0), excerpt_at(samples - 1) + 1)
-    if len(chosen) > wanted:
-        draw = random.Random(seed).random  # Python promises this sequence for every version. NumPy does not.
+    fewest, most = estimator.excerpts or (len(chosen), len(chosen))
+    if len(chosen) > (wanted := min(max(samples // (20 * block), fewest), most)):
+        draw = random.Random(estimator.seed).random  # Python promises this sequence for every version. NumPy does not.
         parts = [chosen[len(chosen) * part // wanted : len(chosen) * (part + 1) // wanted] for part in range(wanted)]
         chosen = [part[int(draw() * len(part))] for part in parts]
     return [(start_of(excerpt), start_of(excerpt + 1)) for excerpt in chosen]
-
-
-def _for_detection(source: SignalSource, before: Sequence[asked.Step]) -> list[asked.Step]:
-    """Filters and references just before the step are left out, since they remove the evidence."""
-    hiding = (asked.Filtering, asked.Shifting, asked.Referencing, LocalReferencing, asked.Casting, Blanking)
-    kept, choosing = list(before), list[asked.Step]()
-    while kept and isinstance(kept[-1], (*hiding, asked.Selecting, asked.Slicing, asked.Placing)):
-        if not isinstance(step := kept.pop(), hiding):
-            choosing.insert(0, step)
-    kept += choosing
-    metadata = kept[-1].after if kept else source.metadata
-    if metadata.rate > LOWEST_SPIKE_RATE:
-        kept.append(asked.butterworth(metadata, "highpass", (300,), 3))
-    return kept
-
-
-def _tell(step: asked.Step, trace: Trace) -> None:
-    """Says what a fit found."""
-    found = (step.fit and step.fit.found) or {}
-    if "bad_channels" in found:
-        _tell_of_detection(step, found, trace)
-    elif silent := found.get("silent_channels"):
-        say = trace.warn if 3 * len(silent) > step.after.channels else trace.note
-        say(
-            f"{step.text} leaves {count(len(silent), 'channel')} near zero ({listed(silent)}): flat, or tens of "
-            "thousands of times weaker than another. If one is that loud, leave it out with select()."
-        )
-
-
-def _tell_of_detection(step: asked.Step, found: dict[str, Any], trace: Trace) -> None:
-    bad, ids, groups = found["bad_channels"], step.after.channel_ids, []
-    for label, meaning in {"dead": "dead", "noise": "noisy", "out": "outside the brain"}.items():
-        if names := [name for name, each in bad.items() if each == label]:
-            groups.append(f"{len(names)} {meaning} ({listed(names)})")
-    text = f"{step.text} found {count(len(bad), 'bad channel')}{': ' * bool(bad)}{', '.join(groups)}."
-    if found["noise_limit_is_relative"]:
-        why = "no gains" if step.after.gains is None else "more noise than IBL's limit allows"
-        text += f" The recording has {why}, so noisy means four times the usual power."
-    if 3 * sum(label != "out" for label in bad.values()) > step.after.channels:
-        trace.warn(f"{text} That is over a third of them. Look at a preview, or name them with bad=.")
-    elif any(all(ids[channel] in bad for channel in line) for line in geometry.along_shanks(step.after)):
-        trace.warn(
-            f"{text} That is all of a shank. If the input was already referenced, detection cannot work on it: "
-            "name the bad channels with bad=."
-        )
-    else:
-        trace.note(text)
-    if stranded := out_of_reach(step):
-        trace.warn(stranded)

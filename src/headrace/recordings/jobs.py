@@ -23,7 +23,7 @@ from headrace.engine.reports.progress import showing_progress
 from headrace.engine.reports.report import Report, ReportRecorder
 from headrace.engine.trace import Trace
 from headrace.errors import InputError, OutputError
-from headrace.recordings import reading, tasks
+from headrace.recordings import fitting, reading, tasks
 from headrace.recordings.chain import Chain
 from headrace.recordings.edges import has_lines
 from headrace.recordings.identity import files_digest, identify
@@ -31,7 +31,7 @@ from headrace.recordings.marking import MarkingSink
 from headrace.recordings.marks import digital_sync
 from headrace.recordings.sidecar import Encoding, Provenance
 from headrace.recordings.source import Rows, SignalSource
-from headrace.recordings.spatial_steps import Blanking
+from headrace.recordings.steps.blank_saturation import BlankSaturation
 from headrace.recordings.tasks import ChainWindows
 from headrace.recordings.windows import Span, window_key
 from headrace.recordings.workspace import Workspace
@@ -87,7 +87,7 @@ class _Target:
             trace.note(note)
         if unread := [name for each in identity.code for name in each.without_source]:
             trace.note(note_on_missing_source(unread[0]))
-        chain.forget_fits_of_user_code()
+        fitting.forget_fits_of_user_code(chain)
         # A function has another digest on a cluster's worker, so the marks go by the rest.
         label = digest([self._files, [step.text for step in chain.all_steps()], self.windows.rows])
         self._marking = MarkingSink(self.sink, chain, self.windows, self._aligned, label, options)
@@ -112,14 +112,12 @@ class _Target:
         """A job that resumes uses the statistics that it began with. Returns the bytes that fitting leaves held."""
         chain, output = self.chain, self.output
         try:
-            held = chain.fit(options, trace, task_memory=task_memory, known=output.recall("statistics"))
+            held = fitting.fit(chain, options, trace, task_memory=task_memory, known=output.recall("statistics"))
         except Misfit as misfit:
             way_out = "Delete it to fit them again and go on, or start afresh with overwrite=True (--overwrite)."
             raise Damaged(Staging(output.path).folder / "fitted-statistics.json", misfit, way_out) from None
-        if fitted := chain.fitted():
-            from headrace.recordings.fitted_state import packed
-
-            output.keep("statistics", packed(fitted))
+        if fitted := fitting.fitted(chain):
+            output.keep("statistics", fitting.to_stored(chain))
         inputs = [source for source in chain.walk() if not source.parts]
         self.sink.provenance = Provenance(
             [source.name for source in inputs],
@@ -146,7 +144,8 @@ class _Target:
             "its input's times": not is_in_time,
             "events": is_unmarked and has_lines(self.chain),
             "the short pulses of its sync channel": is_unmarked and self.chain.factor > 1 and bool(digital_sync(ours)),
-            "blanked periods": is_unmarked and any(isinstance(step, Blanking) for step in self.chain.all_steps()),
+            "blanked periods": is_unmarked
+            and any(isinstance(step, BlankSaturation) for step in self.chain.all_steps()),
             "the marks of unused contacts": not np.array_equal(np.asarray(ours.used), np.asarray(theirs.used)),
         }
         if missing := [name for name, is_missing in lacks.items() if is_missing]:

@@ -17,7 +17,8 @@ from headrace.recordings.events import FoundEvents
 from headrace.recordings.mark_log import MarkLog, TaskMarks
 from headrace.recordings.marks import Marks, changes_in, digital_sync
 from headrace.recordings.source import Rows
-from headrace.recordings.spatial_steps import Blanking, listed
+from headrace.recordings.steps.base import listed
+from headrace.recordings.steps.blank_saturation import BlankSaturation
 from headrace.recordings.windows import Span, Windows, window_key
 from headrace.recordings.workspace import Workspace
 from headrace.recordings.writers.base import OutputBlock
@@ -44,7 +45,7 @@ class MarkingSink(Sink[OutputBlock]):
             edges.is_in_sync_words(chain.source) and chain.metadata.sync_ids == chain.source.metadata.sync_ids
         )
         self._words = digital_sync(chain.metadata) if self._watches and chain.factor == 1 else []
-        self._blanks = any(isinstance(step, Blanking) for step in chain.all_steps())
+        self._blanks = any(isinstance(step, BlankSaturation) for step in chain.all_steps())
         is_decimated = any(isinstance(each, Chain) and each.factor > 1 for each in chain.walk())
         # An earlier Headrace logged no marks, and let short pulses slip from decimated sync channels.
         self._rewrites = is_decimated and bool(digital_sync(chain.metadata))

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from headrace.engine.options import Options
 from headrace.errors import OutputError, UsageError
-from headrace.recordings import geometry, reading
+from headrace.recordings import fitting, geometry, reading
 from headrace.recordings.chain import Chain
 from headrace.storage.local import replace_file
 from headrace.units import count, format_seconds, printable
@@ -85,7 +85,7 @@ def write_preview(before: Chain, after: Chain, path: Path, options: Options) -> 
         stop = min((start + length) * factor, chain.metadata.samples)
         excerpts[name] = _Excerpt(chain, start * factor, stop, order, options, factor)
 
-    bad = {name: label for each in after.fitted() for name, label in each.get("bad_channels", {}).items()}
+    bad = {name: label for each in fitting.fitted(after) for name, label in each.get("bad_channels", {}).items()}
     size = f"{count(metadata.channels, 'channel')}, {format_seconds(metadata.samples / metadata.rate)}"
     steps = textwrap.shorten(", ".join(step.text for step in after.steps) or "No steps", 200)
     channels = "channel" if (np.diff(order) == 1).all() else "channel, by depth"

@@ -12,7 +12,7 @@ from headrace.engine.reports.progress import showing_progress
 from headrace.engine.runner import Run
 from headrace.engine.trace import Trace
 from headrace.errors import UsageError
-from headrace.recordings import tasks
+from headrace.recordings import fitting, tasks
 from headrace.recordings.chain import Chain, whole_pages
 from headrace.recordings.source import Rows
 from headrace.recordings.windows import Span, Windows
@@ -66,7 +66,7 @@ def visit_windows(
     """Call `visitor` with each of these windows. It takes that `room` in the workspace, and that `memory` besides."""
     trace = Trace()
     order = tasks.ChainWindows(
-        chain, windows, aligned, functools.partial(chain.fit, options, trace), visitor, room, memory
+        chain, windows, aligned, functools.partial(fitting.fit, chain, options, trace), visitor, room, memory
     )
     work = tasks.build([order], name, options, trace)
     with showing_progress(trace, bool(options.progress), "read", len(windows), speed([chain], [windows])):

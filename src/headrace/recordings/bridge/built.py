@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.checkpoint.fingerprints.digests import digest
-from headrace.recordings import steps as asked
 from headrace.recordings.metadata import DESCRIPTIVE, Metadata, numbered
 from headrace.recordings.source import Relabelled, SignalSource
+from headrace.recordings.steps.astype import AsType
+from headrace.recordings.steps.base import SignalStep
+from headrace.recordings.steps.selection import Select, Slice
 
 
 class Unrecognised(Exception):
@@ -18,24 +20,24 @@ class Unrecognised(Exception):
 
 class Built(NamedTuple):
     source: SignalSource
-    steps: tuple[asked.Step, ...] = ()
+    steps: tuple[SignalStep, ...] = ()
 
     @property
     def metadata(self) -> Metadata:
-        return self.steps[-1].after if self.steps else self.source.metadata
+        return self.steps[-1].metadata if self.steps else self.source.metadata
 
-    def then(self, make: Callable[..., asked.Step], *arguments: Any) -> "Built":
+    def then(self, make: Callable[..., SignalStep], *arguments: Any) -> "Built":
         return Built(self.source, (*self.steps, make(self.metadata, *arguments)))
 
-    def rounded(self, *, unless: tuple[type[asked.Step], ...] = ()) -> "Built":
+    def rounded(self, *, unless: tuple[type[SignalStep], ...] = ()) -> "Built":
         """Round as SpikeInterface does after every step, unless the last step is of one of these kinds."""
-        last = next((step for step in self.steps[::-1] if not isinstance(step, (asked.Selecting, asked.Slicing))), None)
-        if last is None or isinstance(last, (asked.Casting, *unless)) or self.metadata.dtype.kind == "f":
+        last = next((step for step in self.steps[::-1] if not isinstance(step, (Select, Slice))), None)
+        if last is None or isinstance(last, (AsType, *unless)) or self.metadata.dtype.kind == "f":
             return self
-        return self.then(asked.astype, self.metadata.dtype)
+        return self.then(AsType, self.metadata.dtype)
 
     def typed(self, dtype: np.dtype[Any]) -> "Built":
-        return self if self.metadata.dtype == dtype else self.then(asked.astype, dtype)
+        return self if self.metadata.dtype == dtype else self.then(AsType, dtype)
 
     def labelled(self, metadata: Metadata) -> "Built":
         """Return the same samples, described by these facts."""
@@ -45,9 +47,7 @@ class Built(NamedTuple):
         labels = {name: value for name, value in metadata.to_json().items() if name not in DESCRIPTIVE} | {
             "probe": None
         }
-        return Built(
-            self.source, (*self.steps[:-1], replace(last, after=metadata, parameters=[last.parameters, digest(labels)]))
-        )
+        return Built(self.source, (*self.steps[:-1], last.relabelled(metadata, [last.parameters, digest(labels)])))
 
     def as_source(self) -> SignalSource:
         from headrace.recordings.chain import Chain

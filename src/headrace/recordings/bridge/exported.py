@@ -95,14 +95,14 @@ class Exported:
         with self._lock:
             if not self._ready:
                 self.chain.prepare()
-                self.chain.fit(Options())
+                _fit(self.chain)
                 self._ready = True
         with self._caches.in_use():
             return _traces(self.chain, start, stop, channels)
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self._lock:
-            self.chain.fit(Options())  # Once, and not in each worker.
+            _fit(self.chain)  # Once, and not in each worker.
         return _load, (cloudpickle.dumps(self.chain), self.folder)
 
 
@@ -115,6 +115,12 @@ def _unpickle(pickled: bytes) -> Exported:
     from headrace.api.released_pickles import load_recording
 
     return Exported(load_recording(pickled)._chain())
+
+
+def _fit(chain: "Chain") -> None:
+    from headrace.recordings import fitting
+
+    fitting.fit(chain, Options())
 
 
 class HeadraceSegment(BaseRecordingSegment):  # type: ignore[misc]

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import HeadraceError, warn
-from headrace.recordings import steps
 from headrace.recordings.bridge.built import Built, Unrecognised, with_sync_of
 from headrace.recordings.metadata import Metadata, numbered
 from headrace.recordings.readers import cbin, openephys, zarr_tables
@@ -16,6 +15,7 @@ from headrace.recordings.readers.opening import find
 from headrace.recordings.readers.outputs import find_output
 from headrace.recordings.sidecar import ZARR_TRACES, cbin_index
 from headrace.recordings.source import ArraySource, FileSource, Relabelled, SampleTable, SignalSource
+from headrace.recordings.steps.selection import Select
 
 
 def _columns(
@@ -43,7 +43,7 @@ def _columns(
         labels = metadata if is_first else replace(metadata, channel_ids=numbered(table.columns))
         whole = FileSource(labels, table, metadata_files, notes)
     is_whole = np.array_equal(columns, np.arange(whole.metadata.channels))
-    return Built(whole) if is_whole else Built(whole).then(steps.select, columns)
+    return Built(whole) if is_whole else Built(whole).then(Select, columns)
 
 
 def _own(path: Path) -> FileSource | None:

@@ -8,8 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.recordings import spatial_steps, steps
 from headrace.recordings.bridge.built import Built, Unrecognised
+from headrace.recordings.steps.bad_channels import InterpolateWithWeights
+from headrace.recordings.steps.decimate import Decimate
+from headrace.recordings.steps.filter import Butterworth, FilterStep, Notch
+from headrace.recordings.steps.local_reference import LocalReference
+from headrace.recordings.steps.phase_shift import PhaseShift
+from headrace.recordings.steps.reference import Reference
+from headrace.recordings.steps.selection import Select, Slice
+from headrace.recordings.steps.whiten import WhitenWithMatrix
 
 _SHORTEST_SHIFT_MARGIN = 128  # With less, SpikeInterface's taper shows in its result.
 Options = Mapping[str, Any]
@@ -24,7 +31,7 @@ def _expect(**options: tuple[Any, Any]) -> None:
 
 def _filter_input(built: Built, segment: Any) -> Built:
     _expect(direction=(segment.direction, "forward-backward"), add_reflect_padding=(segment.add_reflect_padding, False))
-    return built.rounded(unless=(steps.Shifting,))  # Beside a filter, a phase shift needs far fewer taps.
+    return built.rounded(unless=(PhaseShift,))  # Beside a filter, a phase shift needs far fewer taps.
 
 
 def _butterworth(built: Built, segment: Any, options: Options) -> Built:
@@ -41,7 +48,7 @@ def _butterworth(built: Built, segment: Any, options: Options) -> Built:
     design = iirfilter(order, np.squeeze(edges), fs=built.metadata.rate, btype=kind, ftype="butter", output="sos")
     if kind not in ("bandpass", "highpass") or not np.array_equal(design, segment.coeff):
         raise Unrecognised("its coefficients are not those of its options")
-    return _filter_input(built, segment).then(steps.butterworth, kind, edges, order)
+    return _filter_input(built, segment).then(Butterworth, kind, edges, order)
 
 
 def _notch(built: Built, segment: Any, options: Options) -> Built:
@@ -50,7 +57,7 @@ def _notch(built: Built, segment: Any, options: Options) -> Built:
     frequency, q = options["freq"], options["q"]
     if not np.array_equal(iirnotch(frequency / (0.5 * built.metadata.rate), q), segment.coeff):
         raise Unrecognised("its coefficients are not those of its options")
-    return _filter_input(built, segment).then(steps.notch, frequency, q)
+    return _filter_input(built, segment).then(Notch, frequency, q)
 
 
 def _phase_shift(built: Built, segment: Any, options: Options) -> Built:
@@ -59,7 +66,7 @@ def _phase_shift(built: Built, segment: Any, options: Options) -> Built:
         raise Unrecognised(f"it has margin_ms={options['margin_ms']}")
     if built.metadata.dtype.kind == "u":
         raise Unrecognised("its input is unsigned")
-    return built.rounded(unless=(steps.Filtering,)).then(steps.phase_shift, segment.sample_shifts)
+    return built.rounded(unless=(FilterStep,)).then(PhaseShift, segment.sample_shifts)
 
 
 def _reference(built: Built, segment: Any, options: Options) -> Built:
@@ -67,7 +74,7 @@ def _reference(built: Built, segment: Any, options: Options) -> Built:
     if segment.reference == "local":
         neighbours = [np.flatnonzero(weights) for weights in segment.local_kernel]
         text = f"reference({operator!r}, radius={tuple(map(float, options['local_radius']))})"
-        return built.rounded().then(spatial_steps.reference_to, operator, neighbours, text)
+        return built.rounded().then(LocalReference, operator, neighbours, text)
     _expect(reference=(segment.reference, "global"), ref_channel_ids=(segment.ref_channel_indices, None))
     labels = None
     if segment.group_indices is not None:
@@ -76,16 +83,16 @@ def _reference(built: Built, segment: Any, options: Options) -> Built:
         labels = np.empty(channels, int)
         for label, members in enumerate(segment.group_indices):
             labels[members] = label
-    return built.then(steps.reference, operator, labels)  # It rounds its input itself.
+    return built.then(Reference, operator, labels)  # It rounds its input itself.
 
 
 def _select(built: Built, segment: Any, options: Options) -> Built:
     indices = np.asarray(segment._parent_channel_indices)
-    return built if np.array_equal(indices, np.arange(built.metadata.channels)) else built.then(steps.select, indices)
+    return built if np.array_equal(indices, np.arange(built.metadata.channels)) else built.then(Select, indices)
 
 
 def _slice(built: Built, segment: Any, options: Options) -> Built:
-    return built.then(steps.slice_samples, segment.start_frame, segment.end_frame)
+    return built.then(Slice, segment.start_frame, segment.end_frame)
 
 
 def _astype(built: Built, segment: Any, options: Options) -> Built:
@@ -99,14 +106,14 @@ def _astype(built: Built, segment: Any, options: Options) -> Built:
 
 def _whiten(built: Built, segment: Any, options: Options) -> Built:
     matrix = segment.W * (1 if segment.int_scale is None else segment.int_scale)
-    return built.rounded().then(spatial_steps.mix, matrix, segment.M, "whiten(matrix)")
+    return built.rounded().then(WhitenWithMatrix, matrix, segment.M)
 
 
 def _interpolate(built: Built, segment: Any, options: Options) -> Built:
     bad = np.asarray(segment._bad_channel_indices, int)
     weights = np.zeros((bad.size, built.metadata.channels))
     weights[:, segment._good_channel_indices] = np.asarray(segment._weights).T
-    return built.rounded().then(spatial_steps.interpolate, weights, bad) if bad.size else built
+    return built.rounded().then(InterpolateWithWeights, weights, bad) if bad.size else built
 
 
 def _decimate(built: Built, segment: Any, options: Options) -> Built:
@@ -116,8 +123,8 @@ def _decimate(built: Built, segment: Any, options: Options) -> Built:
     elif built.metadata.dtype.kind == "f" and np.dtype(segment._dtype).kind != "f":
         raise Unrecognised("it truncates floats")
     elif segment._decimation_offset:
-        built = built.then(steps.slice_samples, segment._decimation_offset, None)
-    return built.then(steps.decimate, segment._decimation_factor, antialias)
+        built = built.then(Slice, segment._decimation_offset, None)
+    return built.then(Decimate, segment._decimation_factor, antialias)
 
 
 def _resample(built: Built, segment: Any, options: Options) -> Built:
@@ -125,7 +132,7 @@ def _resample(built: Built, segment: Any, options: Options) -> Built:
         raise Unrecognised("before SpikeInterface 0.105 it uses another filter")
     if segment._up != 1 or segment._has_gaps:
         raise Unrecognised("its samples have gaps" if segment._has_gaps else "its new rate does not divide the old")
-    return built.rounded().then(steps.decimate, segment._down, True)
+    return built.rounded().then(Decimate, segment._down, True)
 
 
 class Known(NamedTuple):

@@ -19,7 +19,7 @@ from headrace.recordings.readers.headerless import Described
 from headrace.recordings.readers.labels import labelled
 from headrace.recordings.readers.opening import check_agrees
 from headrace.recordings.source import Relabelled
-from headrace.recordings.steps import Shifting
+from headrace.recordings.steps.phase_shift import PhaseShift
 from headrace.units import count
 
 _KEEPS_SCALE = re.compile(
@@ -68,7 +68,7 @@ def open_recording(recording: Any, stream: str | None, segment: Segment, given: 
         notes.append("The ADC delays are those that the file's metadata gives. SpikeInterface's reader gave others.")
     if walk.has_sync and not metadata.sync_ids:
         notes.append("The sync channels cannot follow this chain's change of samples. Take them from the raw file.")
-    if any(isinstance(step, Shifting) for each in built.as_source().walk() for step in getattr(each, "steps", ())):
+    if any(isinstance(step, PhaseShift) for each in built.as_source().walk() for step in getattr(each, "steps", ())):
         notes.append("phase_shift runs as a filter, which follows SpikeInterface's FFT up to 0.45 of the sample rate.")
     for note in nearest_sample_type(np.dtype(recording.get_dtype()), name)[1]:
         warn(note)

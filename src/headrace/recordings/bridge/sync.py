@@ -9,20 +9,22 @@ from numpy.typing import NDArray
 
 from headrace.engine.options import Options
 from headrace.errors import InputError
-from headrace.recordings import steps
 from headrace.recordings.bridge.built import Built, with_sync_of
 from headrace.recordings.metadata import Metadata
 from headrace.recordings.source import Concatenation, SignalSource
+from headrace.recordings.steps.selection import Select, Slice
 
 
 def without_work(built: Built) -> Built:
     """Return the same sync channels, events and times, with one channel and no step but slices and decimation."""
-    plain = Built(built.source).then(steps.select, [0])
+    from headrace.recordings.steps.decimate import Decimate  # A worker that only reads needs no Numba.
+
+    plain = Built(built.source).then(Select, [0])
     for step in built.steps:
-        if isinstance(step, steps.Slicing):
-            plain = plain.then(steps.slice_samples, step.start, step.start + step.after.samples)
-        elif isinstance(step, steps.Decimating):
-            plain = plain.then(steps.decimate, step.factor, False)
+        if isinstance(step, Slice):
+            plain = plain.then(Slice, step.offset, step.offset + step.metadata.samples)
+        elif isinstance(step, Decimate):
+            plain = plain.then(Decimate, step.factor, False)
     return plain
 
 
@@ -35,14 +37,16 @@ def joined(parts: Sequence[Built]) -> Built | None:
 
 def following(below: Built, segment: Any, metadata: Metadata) -> Built | None:
     """Return what lies beside a step's output, given what lies beside its input. Return None where that is unknown."""
+    from headrace.recordings.steps.decimate import Decimate
+
     kind, factor = type(segment).__name__, below.metadata.rate / metadata.rate
     if kind == "FrameSliceRecordingSegment":
-        below = below.then(steps.slice_samples, segment.start_frame, segment.end_frame)
+        below = below.then(Slice, segment.start_frame, segment.end_frame)
     elif kind in ("DecimateRecordingSegment", "ResampleRecordingSegment") and abs(factor - round(factor)) < 1e-9:
-        below = below.then(steps.slice_samples, getattr(segment, "_decimation_offset", 0), None)
-        below = below.then(steps.decimate, round(factor), False) if round(factor) > 1 else below
+        below = below.then(Slice, getattr(segment, "_decimation_offset", 0), None)
+        below = below.then(Decimate, round(factor), False) if round(factor) > 1 else below
         if below.metadata.samples == metadata.samples + 1:
-            below = below.then(steps.slice_samples, 0, metadata.samples)
+            below = below.then(Slice, 0, metadata.samples)
     is_alike = below.metadata.samples == metadata.samples and abs(below.metadata.rate / metadata.rate - 1) < 1e-4
     return below if is_alike else None
 

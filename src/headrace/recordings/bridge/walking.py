@@ -139,7 +139,7 @@ class Walk:
         if isinstance(leaf.source, Foreign) or not (clock := clock_of(segment, leaf.metadata.rate)):
             return leaf
         source = Relabelled([leaf.source], replace(leaf.source.metadata, **clock))
-        return Built(source, tuple(replace(step, after=replace(step.after, **clock)) for step in leaf.steps))
+        return Built(source, tuple(it.relabelled(replace(it.metadata, **clock), it.parameters) for it in leaf.steps))
 
     def _beside(self, segment: Any) -> Built | None:
         """Return the sync channels, the events and the times of a segment, straight from the files beneath it."""

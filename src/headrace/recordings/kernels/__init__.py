@@ -1,1 +1,1 @@
-"""Compiled loops over blocks of samples. Their specifications, in NumPy and SciPy, are in tests/recordings/spec.py."""
+"""The compiled code that several steps share. A kernel that only one step uses is in that step's file."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from headrace.recordings.gap_filling import Filled
 from headrace.recordings.metadata import INT16, Metadata
 from headrace.recordings.source import Concatenation, Relabelled, SignalSource
-from headrace.recordings.steps import Slicing
+from headrace.recordings.steps.selection import Slice
 
 if TYPE_CHECKING:
     from headrace.recordings.chain import Chain
@@ -32,7 +32,7 @@ def _keeps_rows(source: SignalSource) -> bool:
     if not source.parts:
         return source.spikeglx_meta is not None
     if (steps := getattr(source, "steps", None)) is not None:
-        return all(isinstance(step, Slicing) for step in steps)
+        return all(isinstance(step, Slice) for step in steps)
     return isinstance(source, (Concatenation, Filled, Relabelled))
 
 

@@ -1,20 +1,108 @@
-"""Subtracts from each sample the exact median, or the mean, of its group of channels at that time.
+"""`reference`: subtracts from each sample the exact median, or the mean, of its group of channels at that time.
 
-Groups are given as `runs`, each a first channel and a count, and `bounds`, where each group's runs start and end.
+The kernel is given the groups as `runs`, each a first channel and a count, and `bounds`, where each group's runs start
+and end.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from headrace.engine.options import one_of
+from headrace.errors import UsageError
 from headrace.jit import simd
 from headrace.jit.compiler import Kernel, by_type, inline
 from headrace.jit.simd import count_above, lanes, load, maximum, minimum, no_counts, prefetch, splat, store, where_above
+from headrace.recordings import scaling
+from headrace.recordings.fusion import OperationBuilder
+from headrace.recordings.metadata import FLOAT32, INT16, Metadata
+from headrace.recordings.operations import HeldBlock, RoundingOperation
+from headrace.recordings.steps.base import Block, SignalStep, array_or_empty, centred
+from headrace.recordings.windows import Span
+from headrace.recordings.workspace import Workspace, room
 
+_FLOAT64, _INT64, _INT32 = map(np.dtype, ("float64", "int64", "int32"))
 ROWS_AT_ONCE = 8  # One row's search waits on its last count; several rows' searches keep the processor busy.
 _LOWER, _START, _LEAST, _MOST, _MEAN, _ERROR, SEARCH_ROWS = range(7)  # The rows of `search`.
 _INFINITY = 0x7F800000  # As a key. Only NaN lies beyond it.
+
+
+class Reference(SignalStep):
+    """Subtracts the median or the mean over all channels, over each shank, or over channels with equal labels."""
+
+    name, is_row_wise, hides_bad_channels = "reference", True, True
+
+    def __init__(self, metadata: Metadata, operator: str, by: str | ArrayLike | None) -> None:
+        self._is_median = one_of(operator, "The reference", ("median", "mean")) == "median"
+        self._groups = groups_of(metadata, by)
+        super().__init__(centred(metadata))
+        self.text, self.parameters = f"reference({operator!r}{by_text(by)})", self._groups.tolist()
+        self.conversion = scaling.in_microvolts(metadata, self._groups)
+
+    def apply(self, block: Block, start: int) -> Block:
+        for members in np.unique(self._groups)[:, None] == self._groups:
+            block[:, members] -= (np.median if self._is_median else np.mean)(block[:, members], axis=1, keepdims=True)
+        return block
+
+    def lower(self, builder: OperationBuilder) -> None:
+        builder.append(_SubtractReference(builder.rounded_block(), self._groups, is_median=self._is_median))
+
+
+def groups_of(metadata: Metadata, by: str | ArrayLike | None) -> NDArray[np.int64]:
+    """Return the number of each channel's group."""
+    if isinstance(by, str):
+        one_of(by, "by", ("shank", None))
+        if metadata.shanks is None:
+            raise UsageError(
+                'by="shank" needs a probe, and this recording has none. Pass by= a label for each channel.'
+            )
+    labels = (
+        np.zeros(metadata.channels) if by is None else array_or_empty(metadata.shanks if isinstance(by, str) else by)
+    )
+    if labels.shape != (metadata.channels,) or labels.dtype.hasobject:
+        raise UsageError(f'by must be "shank", or one label for each of the {metadata.channels} channels.')
+    return np.unique(labels, return_inverse=True)[1].astype(np.int64)
+
+
+def by_text(by: str | ArrayLike | None) -> str:
+    return "" if by is None else f", by={by!r}" if isinstance(by, str) else ", by=labels"
+
+
+class _SubtractReference(RoundingOperation):
+    def __init__(self, held: HeldBlock, groups: NDArray[np.int64], *, is_median: bool) -> None:
+        super().__init__(held)
+        self._channels, self._is_median = groups.size, is_median
+        starts = np.flatnonzero(np.diff(groups, prepend=-1))
+        runs = np.column_stack([starts, np.diff(starts, append=groups.size)])
+        self._runs = runs[np.argsort(groups[starts], kind="stable")].astype(np.int64)
+        self._bounds = np.cumsum([0, *np.bincount(groups[starts])]).astype(np.int64)
+        padded = (int(np.bincount(groups).max()) // 32 + 2) * 32
+        self._scratch: list[tuple[tuple[int, int], np.dtype[Any]]] = [
+            ((ROWS_AT_ONCE, padded), _INT32 if self.source == FLOAT32 else INT16),
+            ((SEARCH_ROWS, ROWS_AT_ONCE), _INT64),
+            ((self._bounds.size - 1, ROWS_AT_ONCE), _FLOAT64),
+            ((1, groups.size), FLOAT32 if is_median else _FLOAT64),  # Only a median of 16 bits is exact in float32.
+        ]
+        self._kernel: Callable[..., int]
+
+    def room(self, rows: int) -> int:
+        output = 0 if self.in_place else room((rows, self._channels), self.target)
+        return output + sum(room(*each) for each in self._scratch)
+
+    def prepare(self) -> None:
+        blocks = np.empty((1, 1), self.source), np.empty((1, 1), self.target)
+        scratch = (np.empty(*each) for each in self._scratch)
+        self._kernel = subtract_reference.prepare(*blocks, True, self._runs, self._bounds, (0, 0), *scratch)
+
+    def run(self, block: NDArray[Any], window: tuple[int, ...], counted: Span, space: Workspace) -> NDArray[Any]:
+        assert (block.shape[1], block.dtype) == (self._channels, self.source)
+        target = block if self.in_place else space.cut(block.shape, self.target)
+        scratch = [space.cut(*each) for each in self._scratch]
+        rows = (counted[0] - window[0], counted[1] - window[0])
+        space.clipped += self._kernel(block, target, self._is_median, self._runs, self._bounds, rows, *scratch)
+        return target
 
 
 @by_type

@@ -1,1 +1,0 @@
-"""Kernels that combine channels or times: whitening, decimating, destriping, local references and repairs."""
