@@ -26,9 +26,9 @@ HELD_UP = """
 import itertools, sys, threading
 from headrace.cli.main import main
 from headrace.engine.workers.base import LocalWorker
-from headrace.recordings.source import SampleTable as Table
-reads, closing, read, interrupt = itertools.count(), threading.Event(), Table._read, LocalWorker.interrupt
-Table._read = lambda *arguments: (next(reads) < 4 or closing.wait()) and read(*arguments)
+from headrace.recordings.readers.files import SampleTable as Table
+reads, closing, read, interrupt = itertools.count(), threading.Event(), Table.read, LocalWorker.interrupt
+Table.read = lambda *arguments: (next(reads) < 4 or closing.wait()) and read(*arguments)
 LocalWorker.interrupt = lambda worker: interrupt(worker) or closing.set()
 sys.exit(main())
 """

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import headrace as hr
 from headrace.recordings import chunk_cache
 from headrace.recordings.readers.cbin import CbinTable
-from headrace.recordings.readers.zarr_tables import ZarrTable
+from headrace.recordings.readers.zarr_store import ZarrTable
 from tests.recordings.made import RATE, noise, spikeglx
 from tests.support import python, tree_bytes
 

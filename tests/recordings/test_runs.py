@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from headrace.recordings.source import SampleTable
+from headrace.recordings.readers.files import SampleTable
 from tests.recordings.made import RATE, noise, spikeglx, spikeglx_from
 from tests.support import tree_bytes
 
@@ -116,9 +116,9 @@ def raw(tmp_path):
 def bytes_read(monkeypatch):
     """Exact for one CPU. Among several, a thread that is kept waiting may find its chunk gone, and read it again."""
     monkeypatch.setattr(SampleTable, "may_wait", lambda _: False)
-    sizes, read = [], SampleTable._read
+    sizes, read = [], SampleTable.read
     monkeypatch.setattr(
-        SampleTable, "_read", lambda table, rows, start: sizes.append(rows.nbytes) or read(table, rows, start)
+        SampleTable, "read", lambda table, start, rows: sizes.append(rows.nbytes) or read(table, start, rows)
     )
     return sizes
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from headrace.recordings.source import ArraySource
+from headrace.recordings.readers.files import ArraySource
 from tests.recordings import spec
 
 RATE, SAMPLES, CHANNELS = 30000, 12000, 20
@@ -29,7 +29,7 @@ def made(units):
     metadata = replace(
         hr.recording(rows, rate=RATE)._metadata, gains=gains, offsets=-zeros * gains if zeros.any() else None
     )
-    return hr.Recording(ArraySource(rows, metadata)).with_probe(LINE), (rows - zeros) * gains
+    return hr.recording(ArraySource(rows, metadata)).with_probe(LINE), (rows - zeros) * gains
 
 
 def microvolts(recording):
@@ -131,7 +131,7 @@ def test_samples_are_scaled_to_the_gain_that_is_asked_for(units, dtype):
 
 def test_volts_are_never_rounded_to_zero():
     rows = np.random.default_rng(0).normal(0, 1e-4, (900, 2)).astype("float32")
-    volts = hr.Recording(ArraySource(rows, replace(hr.recording(rows, rate=RATE)._metadata, gains=[1e6, 1e6])))
+    volts = hr.recording(ArraySource(rows, replace(hr.recording(rows, rate=RATE)._metadata, gains=[1e6, 1e6])))
     with pytest.raises(hr.UsageError, match=r"gain=0\.195"):
         volts.astype("int16")
     assert np.abs(microvolts(volts.astype("int16", gain=0.195)) - rows * 1e6).max() < 0.1

@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import headrace as hr
-from headrace.recordings.readers import neo_streams
+from headrace.recordings.readers import vendors
 from tests.recordings import vendor_files as vendor
 from tests.recordings.made import RATE, noise
 
@@ -27,7 +27,7 @@ def unclosed_files():
     """neo never closes a Blackrock file, which must not fail whichever test happens to collect it."""
     with warnings.catch_warnings(action="ignore", category=ResourceWarning):
         yield
-        neo_streams._parsed.cache_clear()
+        vendors._parsed.cache_clear()
         gc.collect()
 
 

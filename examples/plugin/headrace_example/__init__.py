@@ -2,3 +2,5 @@
 
 Headrace imports this module through the entry point in pyproject.toml. Importing each file here registers its class.
 """
+
+from headrace_example import mda  # noqa: F401

@@ -18,13 +18,13 @@ from headrace.engine.reports.report import Report
 from headrace.errors import UsageError, warn
 from headrace.recordings import bridge
 from headrace.recordings.metadata import Metadata, sample_type
-from headrace.recordings.readers.candidate import Segment
-from headrace.recordings.readers.headerless import Described, open_array
-from headrace.recordings.readers.joining import is_about_a_gap, join
-from headrace.recordings.readers.opening import check_agrees, open_path
-from headrace.recordings.readers.zarr_tables import refuse_absent_chunks
+from headrace.recordings.opening import may_be_url, open_path
+from headrace.recordings.readers.headerless import StatedLayout, check_agrees, open_array
+from headrace.recordings.readers.segments import Segment, is_about_a_gap, join
+from headrace.recordings.readers.zarr_store import refuse_absent_chunks
 from headrace.recordings.sidecar import Encoding, FormatName
-from headrace.recordings.source import SignalSource, SyncSource
+from headrace.recordings.signal_source import SignalSource
+from headrace.recordings.source import InputNode, SignalNode, SyncSource
 from headrace.recordings.steps.astype import AsType, check_rounding
 from headrace.recordings.steps.base import SignalStep
 from headrace.recordings.steps.filter import Butterworth, Notch
@@ -46,7 +46,7 @@ class SpikeInterfaceRecording(Protocol):
     def get_traces(self) -> Any: ...
 
 
-Single = Union[str, "os.PathLike[str]", NDArray[Any], "Recording", "SpikeInterfaceRecording"]
+Single = Union[str, "os.PathLike[str]", NDArray[Any], SignalSource, "Recording", "SpikeInterfaceRecording"]
 
 
 def recording(
@@ -66,7 +66,7 @@ def recording(
     puts silence where samples are missing. `rate`, `channels` and `dtype` describe a headerless file.
     A Zarr output may be named by its URL, and `storage_options` go to fsspec.
     """
-    given = Described(
+    given = StatedLayout(
         None if rate is None else positive_number(rate, "rate"),
         None if channels is None else whole_number(channels, "channels", least=1),
         None if dtype is None else sample_type(dtype),
@@ -94,7 +94,7 @@ def recording(
     return Recording(join(parts, fill=fill))
 
 
-def _open(source: object, stream: str | None, segment: Segment, given: Described) -> SignalSource:
+def _open(source: object, stream: str | None, segment: Segment, given: StatedLayout) -> SignalNode:
     if isinstance(source, (str, os.PathLike)):
         return open_path(_path(source), stream, segment, given)
     if isinstance(source, Recording):
@@ -102,10 +102,12 @@ def _open(source: object, stream: str | None, segment: Segment, given: Described
     elif bridge.is_spikeinterface(source):
         opened = bridge.as_source(*bridge.translate(source, stream, segment, given))
     elif isinstance(source, np.ndarray):
-        opened = open_array(source, given)
+        opened = InputNode(open_array(source, given))
+    elif isinstance(source, SignalSource):
+        opened = InputNode(source)
     else:
         raise UsageError(
-            "A recording comes from a path, an array, a SpikeInterface recording or a list of them, "
+            "A recording comes from a path, an array, a SpikeInterface recording, a SignalSource or a list of them, "
             f"not from a {type(source).__name__}."
         )
     check_agrees(opened, given)
@@ -114,7 +116,7 @@ def _open(source: object, stream: str | None, segment: Segment, given: Described
 
 def _input(name: "str | os.PathLike[str]", storage_options: Mapping[str, Any] | None) -> Path:
     path = _path(name, storage_options)
-    if is_object(path) and path is not name and path.suffix.lower() != ".zarr":  # No request need be made to say so.
+    if is_object(path) and path is not name and not may_be_url(path):
         raise UsageError(f"{path} is a URL, from which only a .zarr output is read. Download it, or mount its storage.")
     return pinned(path)
 
@@ -131,7 +133,7 @@ class Recording:
     A step that has a kernel of its own is imported when it is called, since looking at a recording needs no Numba.
     """
 
-    def __init__(self, source: SignalSource, applied: tuple[SignalStep, ...] = ()) -> None:
+    def __init__(self, source: SignalNode, applied: tuple[SignalStep, ...] = ()) -> None:
         self._source, self._steps = source, applied
         self._metadata: Metadata = applied[-1].metadata if applied else source.metadata
         self._compiled: Chain | None = None

@@ -51,8 +51,8 @@ def _holds_records(path: Path) -> bool:
 
 
 def _choices(path: Path, stream: str | None, segment: int | None) -> list[dict[str, Any]]:
-    from headrace.recordings.readers.candidate import by_stream, matching_streams
-    from headrace.recordings.readers.opening import find
+    from headrace.recordings.opening import find
+    from headrace.recordings.readers.segments import by_stream, matching_streams
 
     try:
         streams = by_stream(find(path))

@@ -5,10 +5,22 @@ conformance suite for each protocol.
 """
 
 from headrace.datasets.sources import IndexedSource, StreamSource
+from headrace.recordings.events import make_events
+from headrace.recordings.metadata import Metadata
+from headrace.recordings.readers.signal_format import SignalFormat, StreamSegment
+from headrace.recordings.signal_source import Clock, SignalSource
+from headrace.storage.byte_source import byte_source
 from headrace.system.plugins import register
 
 __all__ = [
+    "Clock",
     "IndexedSource",
+    "Metadata",
+    "SignalFormat",
+    "SignalSource",
+    "StreamSegment",
     "StreamSource",
+    "byte_source",
+    "make_events",
     "register",
 ]

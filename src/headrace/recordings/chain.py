@@ -19,7 +19,7 @@ from headrace.checkpoint.fingerprints.digests import CodeIdentity
 from headrace.recordings.fusion import OperationBuilder, SliceOperation
 from headrace.recordings.metadata import FLOAT32
 from headrace.recordings.operations import Operation, WatchingOperation
-from headrace.recordings.source import PartSpan, Rows, SignalSource, Wrapper, cut_rows, rows_room
+from headrace.recordings.source import PartSpan, Rows, SignalNode, Wrapper, cut_rows, rows_room
 from headrace.recordings.steps.astype import unrounded
 from headrace.recordings.steps.base import SignalStep
 from headrace.recordings.steps.decimate import Decimate, Decimation, DecimationInput
@@ -47,7 +47,7 @@ class Loaded(NamedTuple):
 class Chain(Wrapper):
     """A source with steps applied, which is a source again."""
 
-    def __init__(self, source: SignalSource, steps: Sequence[SignalStep]) -> None:
+    def __init__(self, source: SignalNode, steps: Sequence[SignalStep]) -> None:
         super().__init__([source], steps[-1].metadata if steps else source.metadata)
         self.source, self.steps = source, steps
         self.factor: int = math.prod(step.factor for step in steps)

@@ -18,7 +18,7 @@ from headrace.recordings.chain import Chain
 from headrace.recordings.events import EVENT, make_events
 from headrace.recordings.marks import changes_in, digital_channels, digital_sync
 from headrace.recordings.metadata import Metadata
-from headrace.recordings.source import Rows, SignalSource, SyncSource
+from headrace.recordings.source import Rows, SignalNode, SyncSource
 from headrace.recordings.steps.base import SignalStep, listed
 from headrace.recordings.steps.decimate import Decimate
 from headrace.recordings.steps.selection import channel_indices
@@ -52,18 +52,18 @@ def reach_of(metadata: Metadata, steps: Sequence[SignalStep], span: Span) -> Rea
     return Reach(start, stop, origin, factor)
 
 
-def has_lines(source: SignalSource) -> bool:
+def has_lines(source: SignalNode) -> bool:
     """Return whether it has events of its own or digital words, itself or in a part."""
     parts = [source.source] if isinstance(source, Chain) else {each.part: None for each in source.placements()}
     return bool(source.events) or _has_words(source) or any(map(has_lines, parts))
 
 
-def is_in_sync_words(source: SignalSource) -> bool:
+def is_in_sync_words(source: SignalNode) -> bool:
     """Return whether its own sync channels, as it gives them, hold all its events."""
     return _is_as_recorded(source) and bool(digital_sync(source.metadata)) and not digital_channels(source.metadata)
 
 
-def digital_events(source: SignalSource, span: Span, options: Options) -> NDArray[Any]:
+def digital_events(source: SignalNode, span: Span, options: Options) -> NDArray[Any]:
     """Return the events of all digital lines within a span of samples."""
     if source.events:
         own = source.events()
@@ -205,15 +205,15 @@ def _scan(chain: Chain, span: Span, words_of: Callable[[Rows], list[NDArray[Any]
     return np.concatenate([np.empty(0, EVENT), *edges_in((tables[at] for at in sorted(tables)), chain.metadata)])
 
 
-def _has_words(source: SignalSource) -> bool:
+def _has_words(source: SignalNode) -> bool:
     return bool(digital_sync(source.metadata) or digital_channels(source.metadata))
 
 
-def _has_lines_in_parts(source: SignalSource) -> bool:
+def _has_lines_in_parts(source: SignalNode) -> bool:
     return any(map(has_lines, {each.part for each in source.placements()}))
 
 
-def _is_as_recorded(source: SignalSource) -> bool:
+def _is_as_recorded(source: SignalNode) -> bool:
     return not any(each.events or (isinstance(each, Chain) and each.factor > 1) for each in source.walk())
 
 

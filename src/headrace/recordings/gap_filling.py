@@ -10,14 +10,14 @@ from typing import Any
 from headrace.errors import InputError
 from headrace.recordings import scaling, timing
 from headrace.recordings.metadata import FLOAT32, Metadata
-from headrace.recordings.source import PartSpan, Rows, SignalSource, Wrapper, cut_rows, rows_room
+from headrace.recordings.source import PartSpan, Rows, SignalNode, Wrapper, cut_rows, rows_room
 from headrace.recordings.workspace import Workspace
 
 
 class Filled(Wrapper):
     """A source with silence in each of its gaps. Where its clock goes back, the repeated samples are left out."""
 
-    def __init__(self, source: SignalSource) -> None:
+    def __init__(self, source: SignalNode) -> None:
         metadata, runs, stretches = source.metadata, [PartSpan(source, 0, 0, 0)], list[timing.ClockSegment]()
         for each in metadata.timeline:
             last, at = runs[-1], math.ceil(each.sample - 1e-6)

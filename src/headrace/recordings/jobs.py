@@ -30,7 +30,7 @@ from headrace.recordings.identity import files_digest, identify
 from headrace.recordings.marking import MarkingSink
 from headrace.recordings.marks import digital_sync
 from headrace.recordings.sidecar import Encoding, Provenance
-from headrace.recordings.source import Rows, SignalSource
+from headrace.recordings.source import Rows, SignalNode
 from headrace.recordings.steps.blank_saturation import BlankSaturation
 from headrace.recordings.tasks import ChainWindows
 from headrace.recordings.windows import Span, window_key
@@ -170,7 +170,7 @@ class _Target:
 
 
 def _on_worker(
-    jobs: Sequence[tuple[Path, SignalSource, Any]], encoding: Encoding, options: Options, trace: Trace
+    jobs: Sequence[tuple[Path, SignalNode, Any]], encoding: Encoding, options: Options, trace: Trace
 ) -> None:
     targets = [_Target(Chain(source, steps), path, encoding, options, trace) for path, source, steps in jobs]
     for target in targets:

@@ -1,26 +1,21 @@
-"""Where samples come from: the protocol, and the sources that are not file formats."""
+"""The nodes of a recording's graph: a leaf for each `SignalSource`, and the joins and views above the leaves.
+
+Every node reads into a task's workspace, and declares beforehand how much that takes. A chain of steps is one too.
+"""
 
 import bisect
-import functools
 import itertools
-import mmap
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.checkpoint.fingerprints.digests import file_identity
-from headrace.engine.checksums import array_identity
-from headrace.errors import InputError
-from headrace.recordings import chunk_cache
-from headrace.recordings.metadata import Metadata, joined
+from headrace.errors import InputError, UsageError
+from headrace.recordings.metadata import Metadata, joined, sample_type
+from headrace.recordings.signal_source import Clock, SignalSource, SourceChunks
 from headrace.recordings.workspace import Workspace, room
-from headrace.storage.local import File, file_system, is_remote
-
-_SHARED_ROWS = 8192
 
 
 class Rows(NamedTuple):
@@ -30,17 +25,10 @@ class Rows(NamedTuple):
     sync: NDArray[Any]
 
 
-class Clock(NamedTuple):
-    """Where a file lies in the run that recorded it."""
-
-    run: str
-    first_sample: int | None
-
-
 class PartSpan(NamedTuple):
     """A run of a part's samples, and where it lies in the source that draws on that part."""
 
-    part: "SignalSource"
+    part: "SignalNode"
     first: int  # In the part.
     start: int  # In the whole.
     length: int
@@ -52,44 +40,45 @@ class PartSpan(NamedTuple):
             return self.part.read(start + shift, stop + shift, space)
 
 
-class SignalSource:
+class SignalNode:
+    """Samples that can be read into a workspace, from a source or from other nodes, which are its `parts`."""
+
     metadata: Metadata
     name: str  # For messages and provenance.
     files: Sequence[Path] = ()  # All that it reads, metadata included. No output may replace them.
-    parts: Sequence["SignalSource"] = ()
+    parts: Sequence["SignalNode"] = ()
     notes: Sequence[str] = ()  # What its reader had to warn of.
-    tables: Sequence["SampleTable"] = ()  # Those that it reads itself.
+    tables: Sequence[SourceChunks] = ()  # The stored samples that it reads itself.
     clock: Clock | None = None
     # It returns the source's own `EVENT`s, in its own samples and times. They stand in for the edges of its sync lines.
     events: Callable[[], NDArray[Any]] | None = None
-    spikeglx_meta: Path | None = None  # Set where the samples and the sync channels are all that this file describes.
     least_task_rows = 0  # Where shorter reads would mostly be margins.
     foreign: Sequence[str] = ()  # The steps of another library that it runs.
 
     def room(self, rows: int) -> int:
-        """The workspace that `read` takes for that many rows."""
+        """Return the bytes of workspace that `read` takes for that many rows."""
         return rows_room(self.metadata, rows)
 
     def read(self, start: int, stop: int, space: Workspace) -> Rows:
         raise NotImplementedError
 
     def identity(self) -> Any:
-        """JSON that changes when the samples do."""
+        """Return JSON that changes when the samples do."""
         raise NotImplementedError
 
     def may_wait(self) -> bool:
-        """Whether reading is likely to wait for storage, and so deserves threads of its own."""
+        """Return whether reading is likely to wait for storage, and so deserves threads of its own."""
         return False
 
     def prepare(self) -> None:
-        """Compiles and imports whatever `read` needs."""
+        """Compile and import whatever `read` needs."""
 
     def most_unknown_memory(self) -> int | None:
-        """Far more than a read will allocate outside its workspace. None where not even that can be said."""
+        """Return a generous bound on what a read allocates outside its workspace, or None if there is none."""
         return 0
 
     def excerpt(self) -> bytes:
-        """A few samples, from a source whose copy in another process might give others."""
+        """Return a few samples, if a copy of this node in another process might give others."""
         return b""
 
     def placements(self) -> Sequence[PartSpan]:
@@ -97,8 +86,8 @@ class SignalSource:
         is_whole = len(self.parts) == 1 and self.parts[0].metadata.samples == self.metadata.samples
         return [PartSpan(self.parts[0], 0, 0, self.metadata.samples)] if is_whole else []
 
-    def walk(self) -> Iterator["SignalSource"]:
-        """The sources that this one draws on, and then itself."""
+    def walk(self) -> Iterator["SignalNode"]:
+        """Yield the nodes that this one draws on, and then itself."""
         for part in self.parts:
             yield from part.walk()
         yield self
@@ -115,155 +104,54 @@ def cut_rows(metadata: Metadata, rows: int, space: Workspace) -> Rows:
     )
 
 
-@dataclass(frozen=True)
-class SampleTable:
-    """A file of rows with a fixed number of columns. Compressed formats override `bounds` and `decode`."""
+class InputNode(SignalNode):
+    """A leaf of the graph. It reads a `SignalSource` into the workspace, and sets its sync channels apart."""
 
-    compressed: ClassVar[bool] = False
-
-    path: Path
-    columns: int
-    dtype: np.dtype[Any]
-    offset: int = 0
-
-    @functools.cached_property
-    def bounds(self) -> Sequence[int]:
-        """A plain file has chunks only for outputs that share one reading of it."""
-        rows = (self.path.stat().st_size - self.offset) // (self.columns * self.dtype.itemsize)
-        return [*range(0, rows, self.chunk_rows), rows]
-
-    @property
-    def name(self) -> str:
-        return self.path.name
-
-    @property
-    def chunk_rows(self) -> int:
-        return _SHARED_ROWS * min(max(256 // self.columns, 1), 8)
-
-    @property
-    def scratch(self) -> int:
-        """What `decode` allocates."""
-        return 0
-
-    def fill(self, rows: NDArray[Any], start: int) -> None:
-        if self.compressed or (chunk_cache.is_cached(self) and start + len(rows) <= self.bounds[-1]):
-            chunk_cache.fill(self, rows, start)
-        else:
-            self._read(rows, start)
-
-    def decode(self, index: int, into: NDArray[Any]) -> None:
-        start, stop = self.bounds[index : index + 2]
-        self._read(into[: stop - start], start)
-
-    def identity(self) -> Any:
-        return file_identity(self.path)
-
-    def prepare(self) -> None:
-        """Imports what `decode` needs."""
-
-    def _read(self, rows: NDArray[Any], start: int) -> None:
-        try:
-            with File(self.path) as file:
-                got = file.read_into(rows, self.offset + start * self.columns * self.dtype.itemsize)
-        except OSError as error:
-            raise InputError(f"Cannot read {self.path}: {error.strerror}.") from error
-        if got < rows.nbytes:
-            raise InputError(f"{self.path} has become shorter since it was opened. Open it again.")
-
-    def may_wait(self) -> bool:
-        if self.compressed:  # Decoding is work for a CPU.
-            return False
-        try:
-            with File(self.path) as file:
-                cached = all(file.is_cached(self.path.stat().st_size * eighth // 8) for eighth in (1, 3, 5, 7))
-        except OSError:  # Reading it will say why.
-            return False
-        kind = file_system(self.path)
-        return is_remote(kind) or not (cached or kind == "tmpfs")
-
-
-@dataclass(frozen=True, eq=False)
-class FileSource(SignalSource):
-    """Interleaved samples. The sync channels are the table's next columns, or those of `aside`, or `sync_table`."""
-
-    metadata: Metadata
-    table: SampleTable
-    metadata_files: Sequence[Path] = ()
-    notes: Sequence[str] = ()
-    sync_table: SampleTable | None = None
-    aside: Sequence[int] = ()
-    clock: Clock | None = None
-    events: Callable[[], NDArray[Any]] | None = None
-    spikeglx_meta: Path | None = None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "tables", [table for table in (self.table, self.sync_table) if table])
-        object.__setattr__(self, "name", self.table.name)
-        object.__setattr__(self, "files", [*(table.path for table in self.tables), *self.metadata_files])
+    def __init__(self, source: SignalSource) -> None:
+        metadata = getattr(source, "metadata", None)
+        if not isinstance(metadata, Metadata) or not isinstance(metadata.dtype, np.dtype):
+            raise UsageError(f"{type(source).__name__} must set metadata to a Metadata, whose dtype is a numpy.dtype.")
+        sample_type(metadata.dtype)
+        self.source, self.metadata, self.name, self.files = source, metadata, source.name, source.files
+        self.notes, self.clock, self.events = source.notes, source.clock, source.events
+        self._samples, self._sync = SourceChunks(source), source.sync and SourceChunks(source.sync)
+        self.tables = [] if source.in_memory else [each for each in (self._samples, self._sync) if each]
 
     def room(self, rows: int) -> int:
-        apart = (
-            rows_room(self.metadata, rows)
-            if self.aside
-            else room((rows, len(self.metadata.sync_ids)), self.metadata.sync_dtype)
-        )
-        return room((rows, self.table.columns), self.table.dtype) + apart
+        metadata = self.metadata
+        sync = room((rows, len(metadata.sync_ids)), metadata.sync_dtype)
+        apart = rows_room(metadata, rows) if self.source.sync_columns else sync
+        return room((rows, self._samples.columns), metadata.dtype) + apart
 
     def read(self, start: int, stop: int, space: Workspace) -> Rows:
-        metadata, raw = self.metadata, space.cut((stop - start, self.table.columns), self.table.dtype)
-        self.table.fill(raw, start)
-        if self.aside:
+        metadata = self.metadata
+        raw = space.cut((stop - start, self._samples.columns), metadata.dtype)
+        self._samples.fill(raw, start)
+        if sync_columns := self.source.sync_columns:
             rows = cut_rows(metadata, stop - start, space)
-            np.take(raw, np.delete(np.arange(raw.shape[1]), self.aside), axis=1, out=rows.samples, mode="clip")
-            np.take(raw, self.aside, axis=1, out=rows.sync, mode="clip")
+            np.take(raw, np.delete(np.arange(raw.shape[1]), sync_columns), axis=1, out=rows.samples, mode="clip")
+            np.take(raw, sync_columns, axis=1, out=rows.sync, mode="clip")
             return rows
-        if not self.sync_table:
+        if not self._sync:
             return Rows(raw[:, : metadata.channels], raw[:, metadata.channels :][:, : len(metadata.sync_ids)])
-        sync = space.cut((stop - start, self.sync_table.columns), self.sync_table.dtype)
-        self.sync_table.fill(sync, start)
+        sync = space.cut((stop - start, self._sync.columns), self._sync.dtype)
+        self._sync.fill(sync, start)
         return Rows(raw, sync)
 
     def identity(self) -> Any:
-        return [table.identity() for table in self.tables]
+        return self.source.identity()
 
     def prepare(self) -> None:
-        for table in self.tables:
-            table.prepare()
+        self.source.prepare()
 
     def may_wait(self) -> bool:
-        return self.table.may_wait()
+        return self.source.may_wait()
 
 
-class ArraySource(SignalSource):
-    def __init__(self, array: NDArray[Any], metadata: Metadata) -> None:
-        self._array, self.metadata, self.name = array, metadata, "an array"
-        owner = array
-        while isinstance(owner.base, np.ndarray):
-            owner = owner.base
-        self._mapped = owner if isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap) else None
-        if self._mapped is not None and self._mapped.filename:
-            self.files = [Path(self._mapped.filename)]
+class Wrapper(SignalNode):
+    """A node that draws on others. Fingerprints hold its class's name, so a subclass must keep its name."""
 
-    def read(self, start: int, stop: int, space: Workspace) -> Rows:
-        rows = cut_rows(self.metadata, stop - start, space)
-        rows.samples[:] = self._array[start:stop]
-        return rows
-
-    def identity(self) -> Any:
-        mapped, array = self._mapped, self._array
-        if mapped is None or mapped.mode != "r" or not self.files or not self.files[0].exists():
-            return array_identity(array)
-        # A mapped file may be far too large to read twice.
-        return [file_identity(self.files[0]), mapped.offset + array.ctypes.data - mapped.ctypes.data, array.strides]
-
-    def may_wait(self) -> bool:
-        return bool(self.files)
-
-
-class Wrapper(SignalSource):
-    """A source that draws on others."""
-
-    def __init__(self, parts: Sequence[SignalSource], metadata: Metadata) -> None:
+    def __init__(self, parts: Sequence[SignalNode], metadata: Metadata) -> None:
         self.parts, self.metadata = parts, metadata
         self.name = ", ".join(part.name for part in parts)
         self.files = [file for part in parts for file in part.files]
@@ -283,7 +171,7 @@ class Wrapper(SignalSource):
 class SyncSource(Wrapper):
     """Another source's sync channels, as channels."""
 
-    def __init__(self, whole: SignalSource) -> None:
+    def __init__(self, whole: SignalNode) -> None:
         super().__init__([whole], whole.metadata.of_sync())
 
     def room(self, rows: int) -> int:
@@ -295,7 +183,7 @@ class SyncSource(Wrapper):
 
 
 class Relabelled(Wrapper):
-    """The same samples, with other facts."""
+    """The same samples, with other metadata."""
 
     def room(self, rows: int) -> int:
         return self.parts[0].room(rows)
@@ -306,7 +194,9 @@ class Relabelled(Wrapper):
 
 
 class Concatenation(Wrapper):
-    def __init__(self, parts: Sequence[SignalSource]) -> None:
+    """Parts that have the same channels, end to end."""
+
+    def __init__(self, parts: Sequence[SignalNode]) -> None:
         for part in parts[1:]:
             _check_alike(parts[0], part)
         self._starts = [0, *itertools.accumulate(part.metadata.samples for part in parts)]
@@ -336,7 +226,7 @@ class Concatenation(Wrapper):
         return whole
 
 
-def _check_alike(first: SignalSource, other: SignalSource) -> None:
+def _check_alike(first: SignalNode, other: SignalNode) -> None:
     def traits(metadata: Metadata) -> dict[str, Any]:
         numbers = {"channels": metadata.channels, "sync channels": len(metadata.sync_ids), "rate": metadata.rate}
         arrays = {

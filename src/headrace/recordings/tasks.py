@@ -14,7 +14,8 @@ from headrace.engine.plan import Stage, Work
 from headrace.engine.trace import Trace
 from headrace.recordings.chunk_cache import FEWEST_SLOTS, Caches
 from headrace.recordings.marks import Marks
-from headrace.recordings.source import Rows, SampleTable, SignalSource
+from headrace.recordings.signal_source import SourceChunks
+from headrace.recordings.source import Rows, SignalNode
 from headrace.recordings.windows import Span, WindowPlan, Windows
 from headrace.recordings.workspace import Workspace, Workspaces
 from headrace.system.process import recycle_freed_memory
@@ -59,11 +60,11 @@ class _Parcel:
         return _Parcel, (self.order, self.span, None, None, self.rows, *found)
 
 
-def is_foreign(source: SignalSource) -> bool:
+def is_foreign(source: SignalNode) -> bool:
     return any(each.foreign for each in source.walk())
 
 
-def tables_of(source: SignalSource) -> list[SampleTable]:
+def tables_of(source: SignalNode) -> list[SourceChunks]:
     return list(dict.fromkeys(table for each in source.walk() for table in each.tables))
 
 
@@ -166,7 +167,7 @@ def _stage(name: str, function: Callable[[Any], Any], *, cpus: int = 1, theirs: 
 
 
 class _Reading:
-    def __init__(self, sources: Sequence[SignalSource], workspaces: Workspaces, caches: Caches) -> None:
+    def __init__(self, sources: Sequence[SignalNode], workspaces: Workspaces, caches: Caches) -> None:
         self._sources, self._workspaces, self._caches = sources, workspaces, caches
 
     def __call__(self, selection: tuple[int, Span]) -> _Parcel:
@@ -183,7 +184,7 @@ class _Reading:
         return hashlib.sha256(b"".join(excerpts)).hexdigest()
 
 
-def _arrive(sources: Sequence[SignalSource], room: int, caches: Caches, checksum: str) -> _Reading:
+def _arrive(sources: Sequence[SignalNode], room: int, caches: Caches, checksum: str) -> _Reading:
     """In a worker process. Not every object survives pickling unchanged, and the stage then stays at home."""
     for source in sources:
         source.prepare()
@@ -197,7 +198,7 @@ def _interleaved(orders: Sequence[ChainWindows]) -> list[tuple[int, int]] | None
     """Orders with the same input advance through it together, so that a small cache serves them all."""
     if len(orders) == 1:
         return None
-    groups: dict[frozenset[SampleTable], int] = {}
+    groups: dict[frozenset[SourceChunks], int] = {}
     tasks = []
     for index, order in enumerate(orders):
         group = groups.setdefault(frozenset(tables_of(order.chain)), len(groups))
@@ -206,13 +207,13 @@ def _interleaved(orders: Sequence[ChainWindows]) -> list[tuple[int, int]] | None
     return [task[2:] for task in sorted(tasks)]
 
 
-def _tables_to_cache(chains: Sequence["Chain"]) -> list[SampleTable]:
+def _tables_to_cache(chains: Sequence["Chain"]) -> list[SourceChunks]:
     readers = Counter(table for chain in chains for table in tables_of(chain))
     return [table for table, count in readers.items() if table.compressed or count > 1]
 
 
 def _caches(
-    orders: Sequence[ChainWindows], tables: Sequence[SampleTable], cpus: int, memory: int, trace: Trace
+    orders: Sequence[ChainWindows], tables: Sequence[SourceChunks], cpus: int, memory: int, trace: Trace
 ) -> Caches:
     """`memory` is what two tasks leave."""
     if not tables:

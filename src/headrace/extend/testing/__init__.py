@@ -4,9 +4,12 @@ Each suite is a function that takes an implementation, and raises `AssertionErro
 Call it from a test of your own. The suites need no test framework.
 """
 
+from headrace.extend.testing.signal_sources import check_signal_format, check_signal_source
 from headrace.extend.testing.sources import check_indexed_source, check_stream_source
 
 __all__ = [
     "check_indexed_source",
+    "check_signal_format",
+    "check_signal_source",
     "check_stream_source",
 ]

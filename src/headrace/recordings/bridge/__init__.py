@@ -3,16 +3,17 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headrace.errors import InputError
 from headrace.recordings.bridge.built import Built
 from headrace.recordings.metadata import MOST_CHANNELS, RATE
-from headrace.recordings.readers.candidate import Candidate, Segment
-from headrace.recordings.readers.headerless import Described
-from headrace.recordings.source import SignalSource
+from headrace.recordings.readers.headerless import StatedLayout
+from headrace.recordings.readers.segments import Segment
+from headrace.recordings.readers.signal_format import SignalFormat, StreamSegment
+from headrace.recordings.source import SignalNode
 from headrace.storage.documents import COUNT, checked, parse_json, read_json, read_text, whole
 from headrace.system.extras import need
 
@@ -32,14 +33,14 @@ def is_spikeinterface(thing: object) -> bool:
     return core is not None and isinstance(thing, core.BaseRecording)
 
 
-def translate(recording: Any, stream: str | None, segment: Segment, given: Described) -> Built:
+def translate(recording: Any, stream: str | None, segment: Segment, given: StatedLayout) -> Built:
     """Return a source, and the steps of ours that follow it."""
     from headrace.recordings.bridge.opening import open_recording
 
     return open_recording(recording, stream, segment, given)
 
 
-def as_source(source: SignalSource, steps: tuple[Any, ...]) -> SignalSource:
+def as_source(source: SignalNode, steps: tuple[Any, ...]) -> SignalNode:
     return Built(source, steps).as_part()
 
 
@@ -60,8 +61,18 @@ def _reading(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def saved_candidates(folder: Path) -> list[Candidate]:
-    """Return the segments of a folder that SpikeInterface has saved."""
+class SpikeInterfaceFolderFormat(SignalFormat):
+    """A binary folder that SpikeInterface has saved, which is opened through SpikeInterface."""
+
+    def find(self, path: Path) -> list[StreamSegment]:
+        is_theirs = (path / "si_folder.json").is_file() and not (path / "headrace.json").exists()
+        return _saved_segments(path) if is_theirs else []
+
+    def find_in(self, folder: Path, files: Sequence[Path]) -> list[StreamSegment]:
+        return [each for file in files if file.name == "binary.json" for each in self.find(file.parent)]
+
+
+def _saved_segments(folder: Path) -> list[StreamSegment]:
     core = need("spikeinterface.core", "spikeinterface", f"Reading {folder}, which SpikeInterface has saved,")
     with _reading(folder):
         for path in folder.glob("*.json"):
@@ -71,11 +82,11 @@ def saved_candidates(folder: Path) -> list[Candidate]:
         checked(described["kwargs"], _BINARY)
         recording = core.read_binary_folder(folder)
 
-    def open_segment(index: int) -> SignalSource:
+    def open_segment(index: int) -> SignalNode:
         with _reading(folder):
-            return translate(recording, None, index, Described(None, None, None)).as_part()
+            return translate(recording, None, index, StatedLayout(None, None, None)).as_part()
 
     return [
-        Candidate(folder.name, folder / f"traces_cached_seg{index}.raw", functools.partial(open_segment, index))
+        StreamSegment(folder.name, folder / f"traces_cached_seg{index}.raw", functools.partial(open_segment, index))
         for index in range(recording.get_num_segments())
     ]

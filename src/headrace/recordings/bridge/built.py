@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.checkpoint.fingerprints.digests import digest
 from headrace.recordings.metadata import DESCRIPTIVE, Metadata, numbered
-from headrace.recordings.source import Relabelled, SignalSource
+from headrace.recordings.source import Relabelled, SignalNode
 from headrace.recordings.steps.astype import AsType
 from headrace.recordings.steps.base import SignalStep
 from headrace.recordings.steps.selection import Select, Slice
@@ -19,7 +19,7 @@ class Unrecognised(Exception):
 
 
 class Built(NamedTuple):
-    source: SignalSource
+    source: SignalNode
     steps: tuple[SignalStep, ...] = ()
 
     @property
@@ -49,12 +49,12 @@ class Built(NamedTuple):
         }
         return Built(self.source, (*self.steps[:-1], last.relabelled(metadata, [last.parameters, digest(labels)])))
 
-    def as_source(self) -> SignalSource:
+    def as_source(self) -> SignalNode:
         from headrace.recordings.chain import Chain
 
         return Chain(self.source, self.steps) if self.steps else self.source
 
-    def as_part(self, metadata: Metadata | None = None) -> SignalSource:
+    def as_part(self, metadata: Metadata | None = None) -> SignalNode:
         """Return it as a part of a join, whose tasks will be off its grid and so each compute a block too many."""
         from headrace.recordings.chain import Chain
 

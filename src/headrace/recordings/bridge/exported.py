@@ -16,7 +16,7 @@ from headrace.recordings.bridge import portable
 from headrace.recordings.bridge.clocks import time_arguments
 from headrace.recordings.bridge.versions import set_probe
 from headrace.recordings.chunk_cache import Caches
-from headrace.recordings.source import SignalSource
+from headrace.recordings.source import SignalNode
 from headrace.recordings.tasks import is_foreign, tables_of
 from headrace.recordings.windows import Windows
 from headrace.recordings.workspace import Workspaces
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _PIECE_ROWS, _LONGEST_PIECE = 1 << 13, 1 << 16
 
 
-def _traces(source: SignalSource, start: int | None, stop: int | None, channels: Any) -> NDArray[Any]:
+def _traces(source: SignalNode, start: int | None, stop: int | None, channels: Any) -> NDArray[Any]:
     """Compute samples in the calling thread, since SpikeInterface has its own workers. `stop` may lie past the end."""
     metadata = source.metadata
     start, stop, _ = slice(start, stop).indices(metadata.samples)
@@ -49,7 +49,7 @@ def _traces(source: SignalSource, start: int | None, stop: int | None, channels:
     return traces
 
 
-def _pieces(source: SignalSource, start: int, stop: int) -> Windows:
+def _pieces(source: SignalNode, start: int, stop: int) -> Windows:
     """Split a call into blocks, so that one small workspace serves. A step of theirs within it gets the call whole."""
     if is_foreign(source):
         return Windows(start, stop, _LONGEST_PIECE, -start)
@@ -61,7 +61,7 @@ def _pieces(source: SignalSource, start: int, stop: int) -> Windows:
 class FeedSegment(BaseRecordingSegment):  # type: ignore[misc]
     """Takes the place of a segment that we compute ourselves."""
 
-    def __init__(self, source: SignalSource, replaced: Any) -> None:
+    def __init__(self, source: SignalNode, replaced: Any) -> None:
         super().__init__(source.metadata.rate, replaced.get_times_kwargs()["t_start"])
         self.num_channels, self._source, self._replaced = source.metadata.channels, source, replaced
         self._parent_extractor = replaced._parent_extractor

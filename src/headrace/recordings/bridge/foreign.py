@@ -24,7 +24,7 @@ from headrace.recordings.bridge.objects import raw_files
 from headrace.recordings.bridge.sync import events_unless_in_sync
 from headrace.recordings.bridge.versions import segments_of
 from headrace.recordings.metadata import Metadata
-from headrace.recordings.source import PartSpan, Rows, SignalSource, cut_rows
+from headrace.recordings.source import PartSpan, Rows, SignalNode, cut_rows
 from headrace.recordings.tasks import tables_of
 from headrace.recordings.workspace import Workspace
 
@@ -46,7 +46,7 @@ class Theirs:
     notes: tuple[str, ...] = ()
     digests: tuple[str, ...] = ()
     paths: tuple[Path, ...] = ()
-    feeds: tuple[SignalSource, ...] = ()
+    feeds: tuple[SignalNode, ...] = ()
     readers: tuple[tuple[Any, Any, int], ...] = ()  # Segments that hold files, each with its recording and its index.
     rates: tuple[float, ...] = ()
     flows: tuple[float, ...] = ()  # Values in a second.
@@ -60,10 +60,10 @@ class Theirs:
         return Theirs(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
 
-class Foreign(SignalSource):
+class Foreign(SignalNode):
     """A segment of SpikeInterface's. `beside` has as many samples, and gives their sync channels, events and times."""
 
-    def __init__(self, segment: Any, metadata: Metadata, theirs: Theirs, beside: SignalSource | None = None) -> None:
+    def __init__(self, segment: Any, metadata: Metadata, theirs: Theirs, beside: SignalNode | None = None) -> None:
         self.segment, self.metadata, self.theirs, self._beside = segment, metadata, theirs, beside
         if beside:
             self.tables, self.events = tables_of(beside), events_unless_in_sync(beside)

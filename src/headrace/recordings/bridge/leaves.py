@@ -10,12 +10,14 @@ import numpy as np
 from headrace.errors import HeadraceError, warn
 from headrace.recordings.bridge.built import Built, Unrecognised, with_sync_of
 from headrace.recordings.metadata import Metadata, numbered
-from headrace.recordings.readers import cbin, openephys, zarr_tables
-from headrace.recordings.readers.opening import find
+from headrace.recordings.readers import cbin, openephys, outputs, spikeglx, zarr_store
+from headrace.recordings.readers.files import ArraySource, FileSource, SampleTable
 from headrace.recordings.readers.outputs import find_output
 from headrace.recordings.sidecar import ZARR_TRACES, cbin_index
-from headrace.recordings.source import ArraySource, FileSource, Relabelled, SampleTable, SignalSource
+from headrace.recordings.source import InputNode, Relabelled, SignalNode
 from headrace.recordings.steps.selection import Select
+
+_OWN_FORMATS = (outputs.OutputFormat(), openephys.OpenEphysFormat(), spikeglx.SpikeGlxFormat(), cbin.CbinFormat())
 
 
 def _columns(
@@ -32,16 +34,16 @@ def _columns(
         raise Unrecognised("its file is not as it describes it")
     if own and (own.table != table or own.metadata.samples != metadata.samples):
         own = None
-    kept = np.delete(np.arange(table.columns), own.aside)[: own.metadata.channels] if own else np.empty(0, int)
-    whole: SignalSource
+    kept = np.delete(np.arange(table.columns), own.sync_columns)[: own.metadata.channels] if own else np.empty(0, int)
+    whole: SignalNode
     if own and np.isin(columns, kept).all():
         hardware: dict[str, Any] = {"used": own.metadata.used, "sample_shifts": own.metadata.sample_shifts}
         labels = with_sync_of(replace(metadata, channel_ids=numbered(len(kept)), **hardware), own.metadata)
-        whole, columns = Relabelled([replace(own, notes=notes)], labels), np.searchsorted(kept, columns)
+        whole, columns = Relabelled([InputNode(replace(own, notes=notes))], labels), np.searchsorted(kept, columns)
     else:
         is_first = np.array_equal(columns, np.arange(metadata.channels))
         labels = metadata if is_first else replace(metadata, channel_ids=numbered(table.columns))
-        whole = FileSource(labels, table, metadata_files, notes)
+        whole = InputNode(FileSource(labels, table, metadata_files, notes))
     is_whole = np.array_equal(columns, np.arange(whole.metadata.channels))
     return Built(whole) if is_whole else Built(whole).then(Select, columns)
 
@@ -49,7 +51,7 @@ def _columns(
 def _own(path: Path) -> FileSource | None:
     """Return the file as our own reader opens it, with the sync channels and the events that SpikeInterface leaves."""
     try:
-        found = find(path)
+        found = next(filter(None, (each.find(path) for each in _OWN_FORMATS if each.matches(path))), [])
         source = found[0].open() if len(found) == 1 else None
     except (HeadraceError, OSError):
         return None
@@ -66,7 +68,7 @@ def _binary(segment: Any, recording: Any, metadata: Metadata) -> Built:
 
 
 def _array(segment: Any, recording: Any, metadata: Metadata) -> Built:
-    return Built(ArraySource(segment._traces, metadata))
+    return Built(InputNode(ArraySource(segment._traces, metadata)))
 
 
 def _neo(segment: Any, recording: Any, metadata: Metadata) -> Built:
@@ -115,7 +117,7 @@ def _zarr(segment: Any, recording: Any, metadata: Metadata) -> Built:
     root = Path(getattr(array.store, "root", None) or array.chunk_store.path).absolute()
     if find_output(root) and array.path == ZARR_TRACES and (own := _own(root)):
         return _columns(own.table, slice(None), metadata, [root], [], own)
-    table, notes = zarr_tables.open_table(root / array.path)
+    table, notes = zarr_store.open_table(root / array.path)
     return _columns(table, slice(None), metadata, [root], notes)
 
 

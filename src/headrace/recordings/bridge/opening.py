@@ -14,10 +14,9 @@ from headrace.recordings.bridge.objects import held, library_name, lineage
 from headrace.recordings.bridge.versions import has_time_vector, segments_of
 from headrace.recordings.bridge.walking import Walk
 from headrace.recordings.metadata import Metadata, nearest_sample_type
-from headrace.recordings.readers.candidate import Segment
-from headrace.recordings.readers.headerless import Described
+from headrace.recordings.readers.headerless import StatedLayout, check_agrees
 from headrace.recordings.readers.labels import labelled
-from headrace.recordings.readers.opening import check_agrees
+from headrace.recordings.readers.segments import Segment
 from headrace.recordings.source import Relabelled
 from headrace.recordings.steps.phase_shift import PhaseShift
 from headrace.units import count
@@ -28,7 +27,7 @@ _KEEPS_SCALE = re.compile(
 )
 
 
-def open_recording(recording: Any, stream: str | None, segment: Segment, given: Described) -> Built:
+def open_recording(recording: Any, stream: str | None, segment: Segment, given: StatedLayout) -> Built:
     name, segments = type(recording).__name__, recording.get_num_segments()
     if stream is not None:
         raise UsageError("A SpikeInterface recording is one stream. Choose it in its reader, and leave out stream=.")

@@ -9,8 +9,8 @@ from spikeinterface import core
 from headrace.checkpoint.fingerprints.digests import digest
 from headrace.engine.options import Options
 from headrace.errors import warn
+from headrace.recordings.readers.files import SampleTable, file_source_of
 from headrace.recordings.sidecar import Encoding
-from headrace.recordings.source import FileSource, SampleTable
 from headrace.recordings.writers.downstream import needs_time_vector, spikeinterface_ids
 from headrace.units import format_size
 
@@ -43,10 +43,10 @@ def stand_in(chain: "Chain", folder: Path | None) -> Any:
     from headrace.recordings import jobs
 
     source, metadata = chain.source, chain.metadata
-    is_flat = isinstance(source, FileSource) and type(source.table) is SampleTable and not source.aside
-    if isinstance(source, FileSource) and is_flat and not chain.steps and not needs_time_vector(metadata):
-        table = source.table
-        if table.bounds[-1] == metadata.samples:
+    if (file := file_source_of(source)) and not chain.steps and not needs_time_vector(metadata):
+        table = file.table
+        end = table.offset + metadata.samples * table.columns * table.dtype.itemsize
+        if type(table) is SampleTable and not file.sync_columns and table.file.size == end:
             whole = core.BinaryRecordingExtractor(
                 [table.path],
                 metadata.rate,

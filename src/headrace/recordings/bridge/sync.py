@@ -11,7 +11,7 @@ from headrace.engine.options import Options
 from headrace.errors import InputError
 from headrace.recordings.bridge.built import Built, with_sync_of
 from headrace.recordings.metadata import Metadata
-from headrace.recordings.source import Concatenation, SignalSource
+from headrace.recordings.source import Concatenation, SignalNode
 from headrace.recordings.steps.selection import Select, Slice
 
 
@@ -51,7 +51,7 @@ def following(below: Built, segment: Any, metadata: Metadata) -> Built | None:
     return below if is_alike else None
 
 
-def carried(beside: Built | None, metadata: Metadata) -> tuple[Metadata, SignalSource | None]:
+def carried(beside: Built | None, metadata: Metadata) -> tuple[Metadata, SignalNode | None]:
     """Return a step's facts with the sync channels and the clock of `beside`, and that as a source if it is needed."""
     from headrace.recordings import edges
 
@@ -63,7 +63,7 @@ def carried(beside: Built | None, metadata: Metadata) -> tuple[Metadata, SignalS
     ) else None
 
 
-def events_unless_in_sync(source: SignalSource) -> Callable[[], NDArray[Any]] | None:
+def events_unless_in_sync(source: SignalNode) -> Callable[[], NDArray[Any]] | None:
     """Return the source's events as a function, unless it has none or its sync channels hold them all."""
     from headrace.recordings import edges
 
@@ -72,7 +72,7 @@ def events_unless_in_sync(source: SignalSource) -> Callable[[], NDArray[Any]] | 
     return functools.partial(_all_events, source)
 
 
-def _all_events(source: SignalSource) -> NDArray[Any]:
+def _all_events(source: SignalNode) -> NDArray[Any]:
     from headrace.recordings import edges
 
     return np.array(edges.digital_events(source, (0, source.metadata.samples), Options()))

@@ -20,7 +20,7 @@ from headrace.recordings.bridge.foreign import Foreign, Theirs, WholeRecording
 from headrace.recordings.bridge.objects import describe, held, library_name, lineage
 from headrace.recordings.bridge.versions import drop_time_vector, has_time_vector, segments_of
 from headrace.recordings.metadata import Metadata, joined, nearest_sample_type
-from headrace.recordings.readers.joining import describe_gap
+from headrace.recordings.readers.segments import describe_gap
 from headrace.recordings.source import Concatenation, Relabelled
 
 _JOIN, _APPEND, _CHOOSE = (f"core.segmentutils.{name}SegmentRecording" for name in ("Concatenate", "Append", "Select"))

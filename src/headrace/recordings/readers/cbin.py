@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 from headrace.checkpoint.fingerprints.digests import digest, file_identity
 from headrace.errors import InputError
 from headrace.recordings.metadata import FLOAT32, INT16, MOST_CHANNELS, RATE, UINT16, Metadata, numbered
-from headrace.recordings.readers.candidate import Candidate
-from headrace.recordings.readers.companions import companion
-from headrace.recordings.source import FileSource, SampleTable, SignalSource
+from headrace.recordings.readers.files import ChunkedTable, FileSource
+from headrace.recordings.readers.signal_format import SignalFormat, StreamSegment, companion
+from headrace.recordings.sidecar import flat_layout, read_sidecar
+from headrace.recordings.signal_source import SignalSource
+from headrace.storage.byte_source import ByteReader
 from headrace.storage.documents import COUNT, Damaged, Misfit, Rule, one_of, parse_json, read_text, whole
-from headrace.storage.local import File
 
 _STRIP = 32  # Channels that are inflated and transposed at a time: a cache line of each row.
 _PIECE = 1 << 16  # Compressed bytes that are read at a time.
@@ -41,8 +42,8 @@ _INDEX = {
 
 
 @dataclass(frozen=True)
-class CbinTable(SampleTable):
-    compressed = True
+class CbinTable(ChunkedTable):
+    """The chunks of a `.cbin`, as its `.ch` describes them."""
 
     rate: float = field(default=0, compare=False)
     starts: Sequence[int] = field(default=(), compare=False)
@@ -72,7 +73,7 @@ class CbinTable(SampleTable):
     def decode(self, index: int, into: NDArray[Any]) -> None:
         rows = into[: self.starts[index + 1] - self.starts[index]]
         try:
-            with File(self.path) as file:
+            with self.file.open() as file:
                 stream = _Inflater(file, self.offsets[index], self.offsets[index + 1])
                 self._inflate(stream, rows)
                 stream.finish()
@@ -115,7 +116,7 @@ class CbinTable(SampleTable):
 class _Inflater:
     """One zlib stream within a file, a piece at a time, so that neither form of a chunk is held a second time."""
 
-    def __init__(self, file: File, start: int, stop: int) -> None:
+    def __init__(self, file: ByteReader, start: int, stop: int) -> None:
         self._file, self._at, self._stop = file, start, stop
         self._zlib, self._piece = zlib.decompressobj(), memoryview(bytearray(_PIECE))
 
@@ -129,7 +130,7 @@ class _Inflater:
             view = view[len(some) :]
 
     def finish(self) -> None:
-        """Reads on to the checksum."""
+        """Read on to the checksum, and raise if samples are left."""
         while not self._zlib.eof:
             if self._inflate(1):
                 raise ValueError("it holds more samples than its .ch says")
@@ -145,8 +146,20 @@ class _Inflater:
         return some
 
 
-def candidate(path: Path) -> Candidate:
-    return Candidate(path.stem, path, functools.partial(_open, path))
+class CbinFormat(SignalFormat):
+    """A `.cbin` with nothing but its `.ch` to describe it."""
+
+    suffixes = (".cbin",)
+
+    def find(self, path: Path) -> list[StreamSegment]:
+        return [StreamSegment(path.stem, path, functools.partial(_open, path))]
+
+    def find_in(self, folder: Path, files: Sequence[Path]) -> list[StreamSegment]:
+        return super().find_in(folder, [file for file in files if self.matches(file) and not _is_output(file)])
+
+
+def _is_output(path: Path) -> bool:
+    return read_sidecar(flat_layout(path).sidecar) is not None
 
 
 def _open(path: Path) -> SignalSource:

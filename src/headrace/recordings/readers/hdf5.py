@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from headrace.checkpoint.fingerprints.digests import file_identity
 from headrace.errors import HeadraceError, InputError
 from headrace.recordings.metadata import MOST_CHANNELS, nearest_sample_type
-from headrace.recordings.source import SampleTable
+from headrace.recordings.readers.files import ChunkedTable, SampleTable
 from headrace.storage.documents import Misfit
 from headrace.system.extras import need
 
@@ -56,10 +56,8 @@ class _ContiguousTable(SampleTable):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _ChunkedTable(SampleTable):
+class _BandTable(ChunkedTable):
     """Rows that HDF5 stores in chunks, or in another type. It decodes a band of whole chunks at a time."""
-
-    compressed = True
 
     dataset: str
     rows: int
@@ -132,7 +130,7 @@ def open_table(dataset: Any) -> tuple[SampleTable, list[str]]:
     most = max(1, _LARGEST_BAND_BYTES // (columns * dtype.itemsize))
     band_rows = min(most, shape[0]) if height > most else height * max(1, min(_FEWEST_ROWS, most) // height)
     is_plain = len(shape) == 2 and height <= most and filters in ((), (_DEFLATE,), (_SHUFFLE,), (_SHUFFLE, _DEFLATE))
-    return _ChunkedTable(
+    return _BandTable(
         path,
         columns,
         dtype,

@@ -1,5 +1,6 @@
 """Samples that come with no description of their own: a bare binary file, a `.npy` file, or an array."""
 
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,23 +9,44 @@ from numpy.typing import NDArray
 
 from headrace.errors import InputError, UsageError
 from headrace.recordings.metadata import FLOAT32, INT16, MOST_CHANNELS, UINT16, Metadata, numbered
+from headrace.recordings.readers.files import ArraySource, FileSource, SampleTable
 from headrace.recordings.sidecar import flat_layout
-from headrace.recordings.source import ArraySource, FileSource, SampleTable, SignalSource
+from headrace.recordings.signal_source import SignalSource
+from headrace.recordings.source import SignalNode
 from headrace.storage import npy_header
 
 _CLEAR = 0.9
 _NEARBY = 4  # A wrong count usually forgets, or adds, a few sync or auxiliary channels.
 
 
-class Described(NamedTuple):
-    """What the user has said of the samples."""
+class StatedLayout(NamedTuple):
+    """The rate, the channels and the type that the user has stated for the samples."""
 
     rate: float | None
     channels: int | None
     dtype: np.dtype[Any] | None
 
 
-def open_binary(path: Path, given: Described, notes: list[str]) -> SignalSource:
+def check_agrees(source: SignalNode, given: StatedLayout) -> None:
+    """Raise if a recording is empty, or if its own metadata contradicts what the user has stated."""
+    metadata = source.metadata
+    columns = metadata.channels + len(metadata.sync_ids)
+    if not metadata.samples:
+        raise InputError(f"{source.name} holds no samples. If it is a copy, copy it again.")
+    for name, said, known, agrees in (
+        ("rate", given.rate, metadata.rate, math.isclose(given.rate or 0, metadata.rate, rel_tol=1e-4)),
+        ("channels", given.channels, columns, given.channels == columns),
+        ("dtype", given.dtype, metadata.dtype, given.dtype == metadata.dtype),
+    ):
+        if said is not None and not agrees:
+            hint = {"channels": " To keep fewer, use select.", "dtype": " To convert it, use astype (--astype)."}
+            raise InputError(
+                f"{name} is given as {said}, and {source.name} itself says {known}. "
+                f"Leave {name}= (--{name}) out: it is for headerless files.{hint.get(name, '')}"
+            )
+
+
+def open_binary(path: Path, given: StatedLayout, notes: list[str]) -> SignalSource:
     if given.rate is None or given.channels is None:
         expected = "structure.oebin two folders up" if path.name == "continuous.dat" else path.with_suffix(".meta").name
         sidecar = flat_layout(path).sidecar
@@ -60,7 +82,7 @@ def open_binary(path: Path, given: Described, notes: list[str]) -> SignalSource:
 
 
 def _channels_shown(path: Path, size: int, channels: int, dtype: np.dtype[Any]) -> int | None:
-    """The count, if any, at which a value is clearly more like an earlier one than at the counts next to it."""
+    """Return the channel count, if any, at which a value is clearly more like an earlier one than at its neighbours."""
     values = np.fromfile(path, dtype, 1 << 16).astype(np.float64)
 
     def contrast(count: int) -> float:
@@ -76,12 +98,12 @@ def _channels_shown(path: Path, size: int, channels: int, dtype: np.dtype[Any]) 
     return next((count for count in fitting if contrast(count) < _CLEAR), None)
 
 
-def open_array(array: NDArray[Any], given: Described, name: str = "The array") -> SignalSource:
+def open_array(array: NDArray[Any], given: StatedLayout, name: str = "The array") -> SignalSource:
     array = array[:, None] if array.ndim == 1 else array
     return ArraySource(array, _array_metadata(array, given, name))
 
 
-def open_npy(path: Path, given: Described) -> SignalSource:
+def open_npy(path: Path, given: StatedLayout) -> SignalSource:
     array = npy_header.mapped(path)
     if not array.flags.c_contiguous:
         return open_array(array, given, str(path))
@@ -89,7 +111,7 @@ def open_npy(path: Path, given: Described) -> SignalSource:
     return FileSource(metadata, SampleTable(path, metadata.channels, metadata.dtype, array.offset))
 
 
-def _array_metadata(array: NDArray[Any], given: Described, name: str) -> Metadata:
+def _array_metadata(array: NDArray[Any], given: StatedLayout, name: str) -> Metadata:
     if array.ndim != 2 or not 0 < array.shape[1] <= MOST_CHANNELS:
         raise UsageError(f"{name} has shape {array.shape}, and a recording is (samples, channels). Try its transpose.")
     if array.dtype not in (INT16, UINT16, FLOAT32):

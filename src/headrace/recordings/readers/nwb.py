@@ -13,9 +13,10 @@ from headrace.errors import InputError
 from headrace.recordings import timing
 from headrace.recordings.metadata import RATE, Metadata, numbered
 from headrace.recordings.readers import hdf5
-from headrace.recordings.readers.candidate import Candidate
+from headrace.recordings.readers.files import FileSource
 from headrace.recordings.readers.labels import labelled
-from headrace.recordings.source import Clock, FileSource, SignalSource
+from headrace.recordings.readers.signal_format import SignalFormat, StreamSegment
+from headrace.recordings.signal_source import Clock, SignalSource
 from headrace.storage.documents import Misfit
 
 _DEEPEST = 4  # As in processing/ecephys/LFP/ElectricalSeries.
@@ -28,12 +29,20 @@ def is_nwb(path: Path) -> bool:
         return "nwb_version" in file.attrs
 
 
-def candidates(path: Path) -> list[Candidate]:
-    with hdf5.opened(path) as file:
-        names = [name for top in ("acquisition", "processing") if top in file for name in _series(file[top], top, 1)]
-    if not names:
-        raise InputError(f"{path} holds no ElectricalSeries, and so no recording. Give the file that has the raw data.")
-    return [Candidate(name, path, functools.partial(_open, path, name)) for name in names]
+class NwbFormat(SignalFormat):
+    """An NWB file that another program wrote."""
+
+    suffixes = (".nwb",)
+
+    def find(self, path: Path) -> list[StreamSegment]:
+        with hdf5.opened(path) as file:
+            tops = [top for top in ("acquisition", "processing") if top in file]
+            names = [name for top in tops for name in _series(file[top], top, 1)]
+        if not names:
+            raise InputError(
+                f"{path} holds no ElectricalSeries, and so no recording. Give the file that has the raw data."
+            )
+        return [StreamSegment(name, path, functools.partial(_open, path, name)) for name in names]
 
 
 def _series(group: Any, name: str, depth: int) -> Iterator[str]:

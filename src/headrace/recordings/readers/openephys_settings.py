@@ -269,7 +269,7 @@ def _hardware_channels(
 
 
 def _has_electrodes(columns: list[dict[str, Any]], whole: Any, part: str, channels: NDArray[np.int64]) -> bool:
-    """Whether structure.oebin names the electrodes that these channels are connected to."""
+    """Return whether structure.oebin names the electrodes that these channels are connected to."""
     try:
         electrodes = [
             next(entry["value"][0] for entry in column["channel_metadata"] if entry["name"] == "electrode_index")

@@ -1,27 +1,54 @@
-"""Headrace's own outputs: flat binary, a SpikeInterface folder, Zarr, `.cbin` and NWB."""
+"""Headrace's own outputs: flat binary, a SpikeInterface folder, Zarr, `.cbin` and NWB.
 
+An NWB output holds its own sidecar. Its chunks are decoded outside HDF5, and so in parallel.
+"""
+
+import contextlib
 import functools
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from isal import isal_zlib
 from numpy.typing import NDArray
 
-from headrace.checkpoint.fingerprints.digests import digest
+from headrace.checkpoint.fingerprints.digests import digest, file_identity
 from headrace.errors import InputError
 from headrace.recordings import sidecar as stored
 from headrace.recordings.codecs import DEFAULT_CODEC, Codec
-from headrace.recordings.events import EVENT, load_events
+from headrace.recordings.events import EVENT, load_events, make_events
 from headrace.recordings.readers import cbin
-from headrace.recordings.readers.candidate import Candidate
-from headrace.recordings.readers.nwb_output import open_nwb_output, read_nwb_sidecar
-from headrace.recordings.readers.zarr_tables import BloscTable, CodecTable, decode_blosc
-from headrace.recordings.sidecar import OutputPaths, RecordingSidecar
-from headrace.recordings.source import FileSource, SampleTable, SignalSource
+from headrace.recordings.readers.files import FileSource, SampleTable
+from headrace.recordings.readers.signal_format import SignalFormat, StreamSegment
+from headrace.recordings.readers.zarr_store import BloscTable, CodecTable, ZarrTable, decode_blosc
+from headrace.recordings.sidecar import OutputPaths, RecordingSidecar, parse_sidecar
+from headrace.recordings.signal_source import SignalSource
+from headrace.storage.documents import LARGEST_OURS, Misfit, parse_json
+from headrace.system.extras import need
 
 _IN_A_FOLDER = ("headrace.json", "binary.json", "si_folder.json", "traces_cached_seg0.raw", "zarr.json", ".zattrs")
+SAMPLES, SYNC, EVENTS = "acquisition/ElectricalSeries", "acquisition/sync", "acquisition/events"
+SIDECAR = "scratch/headrace"
+
+
+class OutputFormat(SignalFormat):
+    """Any finished output of Headrace, which its sidecar describes."""
+
+    def find(self, path: Path) -> list[StreamSegment]:
+        return [output_segment(*output)] if (output := find_output(path)) else []
+
+    def find_directly_in(self, folder: Path, files: Sequence[Path]) -> list[StreamSegment]:
+        """Return the flat outputs that are in the folder itself, and not below it."""
+        sidecars = (file for file in files if file.suffix == ".json" and file.parent == folder)
+        return [each for file in sidecars for each in self.find(file) if each.path.parent == folder]
+
+    def find_in(self, folder: Path, files: Sequence[Path]) -> list[StreamSegment]:
+        present = set(files)
+        flat = [file for file in files if file.suffix == ".json" and file.with_suffix("") in present]
+        whole = [file for file in files if file.suffix.lower() in (".zarr", ".nwb") or file.name == "binary.json"]
+        return [each for file in (*flat, *whole) for each in self.find(file)]
 
 
 def find_output(path: Path) -> tuple[OutputPaths, RecordingSidecar] | None:
@@ -49,14 +76,13 @@ def has_zarr_root(path: Path) -> bool:
     return stored.found_zarr_layout(path).sidecar.exists()
 
 
-def candidate(layout: OutputPaths, sidecar: RecordingSidecar) -> Candidate:
+def output_segment(layout: OutputPaths, sidecar: RecordingSidecar) -> StreamSegment:
+    """Return the one segment of an output that `find_output` has found."""
     if layout.sidecar == layout.samples:
-        return Candidate(
-            layout.samples.name, layout.samples, functools.partial(open_nwb_output, layout.samples, sidecar)
-        )
+        return StreamSegment(layout.samples.name, layout.samples, functools.partial(_open_nwb, layout.samples, sidecar))
     flat = layout == stored.flat_layout(layout.samples)
     path = layout.samples if flat else layout.samples.parent
-    return Candidate(path.name, path, functools.partial(_open, path, layout, sidecar))
+    return StreamSegment(path.name, path, functools.partial(_open, path, layout, sidecar))
 
 
 def _open(path: Path, layout: OutputPaths, sidecar: RecordingSidecar) -> SignalSource:
@@ -95,7 +121,7 @@ def _open_zarr(path: Path, layout: OutputPaths, sidecar: RecordingSidecar) -> Si
     sync = table(layout.sync, len(metadata.sync_ids), metadata.sync_dtype, DEFAULT_CODEC) if metadata.sync_ids else None
     total = sidecar.provenance.events
     events = None if total is None else functools.partial(_zarr_events, path, sidecar.zarr_format, total)
-    return _OurZarr(metadata, samples, [layout.sidecar, path], sync_table=sync, events=events, sidecar=sidecar)
+    return _ZarrOutput(metadata, samples, [layout.sidecar, path], sync_table=sync, events=events, sidecar=sidecar)
 
 
 def _zarr_events(store: Path, zarr_format: int, total: int) -> NDArray[Any]:
@@ -111,11 +137,99 @@ def _zarr_events(store: Path, zarr_format: int, total: int) -> NDArray[Any]:
     return np.concatenate(pieces)[:total]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _OurZarr(FileSource):
+@dataclass(eq=False, kw_only=True)
+class _ZarrOutput(FileSource):
+    """A Zarr output, which is identified by the job that wrote it."""
+
     sidecar: RecordingSidecar
 
     def identity(self) -> Any:
         chunks = (path.stat() for path in stored.zarr_chunks(self.table.path, self.sidecar))
         job = {**self.sidecar.stored.fingerprint, **self.sidecar.stored.reads}
         return [job, digest([(chunk.st_size, chunk.st_mtime_ns) for chunk in chunks])]
+
+
+def read_nwb_sidecar(path: Path) -> RecordingSidecar | None:
+    """Return None for another program's file, and for one whose samples have since been stored in another way."""
+    if not path.is_file():
+        return None
+    try:
+        with _opened_hdf5(path) as file:
+            if SIDECAR not in file or file[SIDECAR].id.get_storage_size() > LARGEST_OURS:
+                return None
+            sidecar = parse_sidecar(parse_json(file[SIDECAR].asstr()[()]), path)
+            return sidecar if sidecar and _is_as_written(file, sidecar) else None
+    except (OSError, KeyError, TypeError, AttributeError, UnicodeError, Misfit):
+        return None
+
+
+def _open_nwb(path: Path, sidecar: RecordingSidecar) -> SignalSource:
+    tables = []
+    with _opened_hdf5(path) as file:
+        for name, (columns, dtype) in _nwb_series(sidecar).items():
+            dataset, places = file[f"{name}/data"], dict[int, tuple[int, int]]()
+            dataset.id.chunk_iter(functools.partial(_remember, places))
+            tables.append(_NwbTable(path, columns, dtype, 0, len(dataset), dataset.chunks, name, places))
+    total = sidecar.provenance.events
+    events = None if total is None else functools.partial(_nwb_events, path, total)
+    return FileSource(sidecar.metadata, tables[0], sync_table=tables[1] if tables[1:] else None, events=events)
+
+
+@dataclass(frozen=True)
+class _NwbTable(ZarrTable):
+    """An HDF5 dataset in chunks of whole rows, under the shuffle and gzip filters."""
+
+    series: str = ""
+    places: dict[int, tuple[int, int]] = field(default_factory=dict, compare=False)  # By a chunk's first row.
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def scratch(self) -> int:
+        return 3 * self.chunk_rows * self.columns * self.dtype.itemsize
+
+    def identity(self) -> Any:
+        return [file_identity(self.path), self.series]
+
+    def _decode_piece(self, index: int, column: int, into: NDArray[Any]) -> None:
+        offset, size = self.places[self.bounds[index]]
+        self.file.read_into(packed := bytearray(size), offset)
+        planes = np.frombuffer(isal_zlib.decompress(packed, bufsize=into.nbytes), np.uint8)
+        for at, plane in enumerate(planes.reshape(self.dtype.itemsize, *self.chunk_shape)):
+            into.view(np.uint8)[:, at :: self.dtype.itemsize] = plane
+
+
+@contextlib.contextmanager
+def _opened_hdf5(path: Path) -> Iterator[Any]:
+    h5py = need("h5py", "nwb", f"Reading {path.name}")
+    with path.open("rb") as raw, h5py.File(raw) as file:  # By name, HDF5 would clash with the user's own handle.
+        yield file
+
+
+def _remember(places: dict[int, tuple[int, int]], chunk: Any) -> None:
+    places[chunk.chunk_offset[0]] = chunk.byte_offset, chunk.size
+
+
+def _nwb_series(sidecar: RecordingSidecar) -> dict[str, tuple[int, np.dtype[Any]]]:
+    metadata = sidecar.metadata
+    sync = {SYNC: (len(metadata.sync_ids), metadata.sync_dtype)} if metadata.sync_ids else {}
+    return {SAMPLES: (metadata.channels, metadata.dtype), **sync}
+
+
+def _is_as_written(file: Any, sidecar: RecordingSidecar) -> bool:
+    for name, (columns, dtype) in _nwb_series(sidecar).items():
+        data = file[f"{name}/data"]
+        found = (data.shape, data.chunks, data.dtype, data.compression, data.shuffle, data.fletcher32)
+        if found != ((sidecar.metadata.samples, columns), (sidecar.chunk_rows, columns), dtype, "gzip", True, False):
+            return False
+    return True
+
+
+def _nwb_events(path: Path, total: int) -> NDArray[Any]:
+    try:
+        with _opened_hdf5(path) as file:
+            return make_events(*(file[f"{EVENTS}/{name}"][:] if total else [] for name in EVENT.names or ()))
+    except (OSError, KeyError, ValueError) as error:
+        raise InputError(f"The events in {path} cannot be read ({error}). Copy the file again.") from error

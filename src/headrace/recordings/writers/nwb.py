@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from headrace.checkpoint.sink import Counts, Stored
 from headrace.recordings.events import EVENT
 from headrace.recordings.metadata import FLOAT32, Metadata
-from headrace.recordings.readers.nwb_output import EVENTS, SAMPLES, SYNC, read_nwb_sidecar
+from headrace.recordings.readers.outputs import EVENTS, SAMPLES, SYNC, read_nwb_sidecar
 from headrace.recordings.sidecar import Encoding, RecordingSidecar
 from headrace.recordings.source import Rows, rows_room
 from headrace.recordings.workspace import Workspace, room

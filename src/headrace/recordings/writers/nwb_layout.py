@@ -13,7 +13,8 @@ from headrace.checkpoint.fingerprints.digests import digest
 from headrace.errors import UsageError
 from headrace.recordings.events import EVENT
 from headrace.recordings.metadata import Metadata
-from headrace.recordings.readers.nwb_output import EVENTS, SAMPLES, SIDECAR, SYNC
+from headrace.recordings.readers.files import spikeglx_meta_of
+from headrace.recordings.readers.outputs import EVENTS, SAMPLES, SIDECAR, SYNC
 from headrace.recordings.sidecar import RecordingSidecar
 from headrace.recordings.writers.downstream import needs_time_vector
 
@@ -129,9 +130,7 @@ def _session_start(chain: "Chain") -> tuple[datetime, str]:
     """Return the best guess at when the acquisition's clock read zero, and where it comes from."""
     first = next(source for source in chain.walk() if not source.parts)
     metadata = first.metadata
-    if first.spikeglx_meta and (
-        found := re.search(rb"fileCreateTime=([-0-9T:]{19})", first.spikeglx_meta.read_bytes())
-    ):
+    if (meta := spikeglx_meta_of(first)) and (found := re.search(rb"fileCreateTime=([-0-9T:]{19})", meta.read_bytes())):
         created = _with_zone(found[1].decode())
         return created - timedelta(seconds=metadata.start_time or 0), "SpikeGLX's, in this machine's time zone"
     if (end := float(metadata.times_at(metadata.samples))) > 1e9:

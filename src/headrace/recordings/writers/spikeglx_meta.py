@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from headrace.recordings.gap_filling import Filled
 from headrace.recordings.metadata import INT16, Metadata
-from headrace.recordings.source import Concatenation, Relabelled, SignalSource
+from headrace.recordings.readers.files import spikeglx_meta_of
+from headrace.recordings.source import Concatenation, Relabelled, SignalNode
 from headrace.recordings.steps.selection import Slice
 
 if TYPE_CHECKING:
@@ -20,17 +21,18 @@ def archived_meta(chain: "Chain") -> tuple[Path, bytes] | None:
         return None
     if (metadata.channels, metadata.sync_ids) != (raw[0].metadata.channels, raw[0].metadata.sync_ids):
         return None
-    assert raw[0].spikeglx_meta
-    content = raw[0].spikeglx_meta.read_bytes()
+    path = spikeglx_meta_of(raw[0])
+    assert path
+    content = path.read_bytes()
     size = metadata.samples * (metadata.channels + len(metadata.sync_ids)) * INT16.itemsize
     if len(raw) == 1 and re.search(rb"(?m)^fileSizeBytes=%d\s*$" % size, content):
-        return raw[0].spikeglx_meta, content
-    return raw[0].spikeglx_meta, _resized(content, size, metadata)
+        return path, content
+    return path, _resized(content, size, metadata)
 
 
-def _keeps_rows(source: SignalSource) -> bool:
+def _keeps_rows(source: SignalNode) -> bool:
     if not source.parts:
-        return source.spikeglx_meta is not None
+        return spikeglx_meta_of(source) is not None
     if (steps := getattr(source, "steps", None)) is not None:
         return all(isinstance(step, Slice) for step in steps)
     return isinstance(source, (Concatenation, Filled, Relabelled))
