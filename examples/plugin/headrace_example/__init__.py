@@ -3,4 +3,11 @@
 Headrace imports this module through the entry point in pyproject.toml. Importing each file here registers its class.
 """
 
-from headrace_example import mda  # noqa: F401
+from headrace_example import (
+    mda,  # noqa: F401
+    sink,
+)
+
+__all__ = [
+    "sink",
+]

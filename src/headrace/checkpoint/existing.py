@@ -1,13 +1,14 @@
 """Judges what is in an output's place: the finished output itself, something to replace, or something to refuse."""
 
+import itertools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from headrace.checkpoint.sink import Fingerprint, Sink, Stored
 from headrace.checkpoint.staging import SUFFIX
-from headrace.errors import OutputError
+from headrace.errors import OutputError, UsageError
 from headrace.storage import revalidation
 from headrace.storage.objects.urls import is_object
 
@@ -31,6 +32,21 @@ def refuse_inputs(sink: Sink[Any], staging: Path, inputs: Iterable[Path], *, who
             raise OutputError(f"{path} lies inside the input {source}. Choose another output.")
     if not is_object(path) and path.is_dir() and (path.samefile(os.curdir) or os.path.ismount(path)):
         raise OutputError(f"{path} is in use as a folder. Name an output in it, such as {path / 'clean'}.")
+
+
+def refuse_overlap(sinks: Sequence[Sink[Any]]) -> None:
+    """Raise if two outputs of one call would write the same file, or one would lie inside another."""
+    taken: dict[Path, Sink[Any]] = {}
+    for sink in sinks:
+        for name in (*sink.names, sink.path.name + SUFFIX):
+            if (other := taken.setdefault(sink.path.with_name(name), sink)) is not sink:
+                raise UsageError(f"{other.path} and {sink.path} would both write {name}. Name one otherwise.")
+    for sink, other in itertools.permutations(sinks, 2):  # Shards are not listed before they are made.
+        if sink.path.parent == other.path.parent and sink.has_name(other.path.name):
+            raise UsageError(f"{sink.path} and {other.path} would both write {other.path.name}. Name one otherwise.")
+    for sink in sinks:
+        if outer := next((taken[folder] for folder in sink.path.parents if folder in taken), None):
+            raise UsageError(f"{sink.path} lies inside the output {outer.path}. Put it beside that one.")
 
 
 def is_own_path(sink: Sink[Any], real_path: Callable[[str], str], path: str) -> bool:

@@ -10,6 +10,7 @@ from headrace.errors import OutputError
 from headrace.storage import revalidation
 from headrace.storage.documents import COUNT
 from headrace.storage.local import sync_path
+from headrace.system.plugins import plugin_kind
 
 Value = TypeVar("Value")
 Fingerprint = Mapping[str, str]  # A digest for each thing that a result depends on, such as "input" and "steps".
@@ -40,6 +41,7 @@ class Stored(NamedTuple):
         return cls(fields["fingerprint"], fields["counts"], None, fields.get("reads", {}), fields.get("stateful", ""))
 
 
+@plugin_kind
 class Sink(ABC, Generic[Value]):
     """An output format. It stores the value of each task under a key, and then joins them into the output.
 

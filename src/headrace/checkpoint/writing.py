@@ -5,10 +5,8 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 from headrace.checkpoint.output import Output
-from headrace.checkpoint.staging import SUFFIX
 from headrace.checkpoint.write_job import Destination
 from headrace.engine.background import in_background
 from headrace.engine.cluster_protocol import Again, Errand
@@ -165,18 +163,6 @@ class Outputs(Destination):
                 self.checkpoint()
         except Exception as error:
             self._problem = error
-
-
-def refuse_overlap(outputs: Sequence[Output]) -> None:
-    """Raise if two outputs of one call would write the same file, or one would lie inside another."""
-    taken: dict[Path, Output] = {}
-    for output in outputs:
-        for name in (*output.sink.names, output.path.name + SUFFIX):
-            if (other := taken.setdefault(output.path.with_name(name), output)) is not output:
-                raise UsageError(f"{other.path} and {output.path} would both write {name}. Name one otherwise.")
-    for output in outputs:
-        if outer := next((taken[folder] for folder in output.path.parents if folder in taken), None):
-            raise UsageError(f"{output.path} lies inside the output {outer.path}. Put it beside that one.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,6 +18,8 @@ __all__ = [
     "Metadata",
     "SignalFormat",
     "SignalSource",
+    "Sink",
+    "Stored",
     "StreamSegment",
     "StreamSource",
     "byte_source",

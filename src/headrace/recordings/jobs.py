@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from headrace.checkpoint.existing import OVERWRITE
+from headrace.checkpoint.existing import OVERWRITE, refuse_overlap
 from headrace.checkpoint.fingerprints.digests import digest, note_on_missing_source
 from headrace.checkpoint.inputs import InputFiles
 from headrace.checkpoint.journal import JobSpec
 from headrace.checkpoint.output import Output
 from headrace.checkpoint.shared_output import output_for
+from headrace.checkpoint.sink import Sink
 from headrace.checkpoint.staging import Staging
 from headrace.checkpoint.write_job import WriteJob
-from headrace.checkpoint.writing import Outputs, refuse_overlap
+from headrace.checkpoint.writing import Outputs
 from headrace.engine.options import Options
 from headrace.engine.reports.progress import showing_progress
 from headrace.engine.reports.report import Report, ReportRecorder
@@ -52,7 +53,7 @@ def write_all(jobs: Sequence[tuple[Path, Chain]], encoding: Encoding, options: O
     trace = Trace()
     recorder = ReportRecorder(trace)
     targets = [_Target(chain, path, encoding, options, trace) for path, chain in jobs]
-    refuse_overlap([target.output for target in targets])
+    refuse_overlap([target.sink for target in targets])
     inputs = InputFiles(dict.fromkeys(file for target in targets for file in target.chain.files))
     for target in targets:
         target.output.check(inputs)
@@ -72,6 +73,11 @@ def write_all(jobs: Sequence[tuple[Path, Chain]], encoding: Encoding, options: O
         finished=all(target.output.finished for target in targets),
         summary="\n".join(target.summary(share / report.seconds if target in left else None) for target in targets),
     )
+
+
+def sink_for(chain: Chain, path: Path, encoding: Encoding) -> Sink[OutputBlock]:
+    """Return a sink that says which files a write to this path would make."""
+    return make_sink(path, encoding, chain, reading.windows_to_write(chain, least_task_rows(path, encoding))[0].rows)
 
 
 class _Target:

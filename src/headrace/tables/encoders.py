@@ -1,17 +1,21 @@
-"""Writes tables as one Parquet, Arrow or ArrayRecord file."""
+"""Writes tables as one file: Parquet, Arrow, ArrayRecord, or the format of a registered sink."""
 
+import contextlib
 import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from headrace.errors import InputError, UsageError
+from headrace.checkpoint.sink import Sink, Stored
+from headrace.errors import InputError, OutputError, UsageError
 from headrace.storage.objects.urls import is_object
 from headrace.storage.scratch import scratch_folder
+from headrace.system.plugins import registered
 from headrace.tables.blocks import ARRAY_BYTES
 from headrace.tables.dictionary_types import without_dictionaries
 from headrace.tables.joining import GROUP_BYTES
@@ -20,11 +24,39 @@ Encoder = Callable[[Path, pa.Schema, Iterable[pa.Table]], None]
 _ENCODER_BYTES, _FOOTER_ENTRY_BYTES, _PIECE_BYTES = 4000, 1200, 1 << 20
 
 
+@dataclass(frozen=True)
+class SinkEncoder:
+    """Writes a file through a registered `Sink`. That gets the rows in numbered groups, which all have one schema."""
+
+    kind: type[Sink[pa.Table]]
+    name: str
+
+    def __call__(self, path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+        with tempfile.TemporaryDirectory(dir=scratch_folder() if is_object(path) else path.parent) as folder:
+            with contextlib.closing(sink := self.kind(path.with_name(self.name))):
+                sink.open(Path(folder), durable=False)
+                number = -1
+                for number, table in enumerate(tables):
+                    sink.write(f"{number:08}", table)
+                if number < 0:
+                    sink.write(f"{0:08}", schema.empty_table())
+                sink.commit(Stored({}, {}))
+            if not (made := Path(folder, self.name)).is_file():
+                raise OutputError(f"{self.kind.__name__}.commit left no file at self.folder / self.path.name.")
+            if is_object(path):
+                _upload(made, path)
+            else:
+                made.replace(path)
+
+
 def encoder_for(path: Path) -> Encoder:
-    suffix = path.suffix.lower().partition("-")[0]
-    if suffix not in _ENCODERS:
-        raise UsageError(f"The name {path.name} does not say what to write. End it with {', '.join(_ENCODERS)}.")
-    return _ENCODERS[suffix]
+    """Return the built-in encoder for a file's suffix, or else that of the latest registered sink."""
+    if encoder := _ENCODERS.get(path.suffix.lower().partition("-")[0]):
+        return encoder
+    sinks = {suffix: kind for kind in registered(Sink) for suffix in kind.suffixes}  # type: ignore[type-abstract]
+    if suffix := max(filter(path.name.lower().endswith, sinks), key=len, default=None):
+        return SinkEncoder(sinks[suffix], path.name.replace("{shard}", "0"))
+    raise UsageError(f"The name {path.name} does not say what to write. End it with {', '.join([*_ENCODERS, *sinks])}.")
 
 
 def join_memory(encoder: Encoder, size: float, *, remote: bool = False, columns: int = 0) -> int:
@@ -88,8 +120,12 @@ def _array_record(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> 
         return
     with tempfile.TemporaryDirectory(dir=scratch_folder()) as folder:  # The official writer needs a file.
         write_array_record(local := Path(folder, "records"), batches)
-        with local.open("rb") as source, path.open("wb") as target:
-            shutil.copyfileobj(source, target)
+        _upload(local, path)
+
+
+def _upload(local: Path, path: Path) -> None:
+    with local.open("rb") as source, path.open("wb") as target:
+        shutil.copyfileobj(source, target)
 
 
 def _created(path: Path) -> Any:

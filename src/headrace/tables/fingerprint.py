@@ -25,6 +25,7 @@ from headrace.engine.trace import Trace
 from headrace.errors import InputError
 from headrace.storage.local import path_resolver
 from headrace.storage.objects.urls import is_object
+from headrace.tables.encoders import SinkEncoder
 from headrace.tables.fragments import FORMAT
 from headrace.tables.sink import RecordSink
 
@@ -72,6 +73,10 @@ class WriteIdentity:
         if self._in_the_way and not sink.stored():  # Or else they are an earlier output, in an input folder.
             self.files.paths += self._in_the_way
         steps = [(list(map(self._step, each.steps)), each.ordering.shard) for each in logical_plan.walk()]
+        plugin = []
+        if isinstance(sink.encoder, SinkEncoder) and version is None:
+            self._code.append(code := CodeIdentity(sink.encoder.kind))
+            plugin.append(code.digest)
 
         def fingerprint(which: int, *more: str) -> dict[str, str]:
             chosen = [[step[which] for step in each] + [shard] for each, shard in steps]
@@ -79,7 +84,7 @@ class WriteIdentity:
                 "input": digest([*(each[which] for each in inputs), *more]),
                 "steps": digest([repr(chosen), stream.fingerprint["order"]]),
                 "tasks": digest(list(grid)),
-                "format": digest([sink.suffix, sink.shard_bytes, FORMAT.version]),
+                "format": digest([sink.suffix, sink.shard_bytes, FORMAT.version, *plugin]),
             } | ({} if version is None else {"version": digest(str(version))})
 
         current = fingerprint(0, *[content] * bool(self.files.named))

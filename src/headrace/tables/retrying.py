@@ -21,6 +21,7 @@ from headrace.engine.plan import Failure
 from headrace.engine.trace import Trace
 from headrace.errors import InputError
 from headrace.tables.discovery import Found, kind_of
+from headrace.tables.encoders import SinkEncoder
 from headrace.tables.fragments import Fragment, read_index
 from headrace.tables.opening import open_data
 from headrace.tables.rows_to_arrow import cast, joined
@@ -130,6 +131,8 @@ class Retries:
         output, stored, sidecar = self._output, self._sink.stored(), self._sink.sidecar
         self._kept.clear()
         if self._in_order or not stored or not sidecar or stored.stateful or not output.is_reusable(stored):
+            return
+        if isinstance(self._sink.encoder, SinkEncoder):  # Nothing says that it gives back the same values.
             return
         if not sidecar.layout or len(sidecar.layout.pieces) != self._grid.length:
             return

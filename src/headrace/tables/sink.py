@@ -12,7 +12,7 @@ from headrace.datasets.logical_plan import RowTypes
 from headrace.errors import UsageError
 from headrace.storage import revalidation
 from headrace.storage.local import replace_file, replacing, sync_path
-from headrace.tables.encoders import encoder_for
+from headrace.tables.encoders import Encoder
 from headrace.tables.fragments import Fragment
 from headrace.tables.joining import Joined
 from headrace.tables.sidecar import RecordSidecar, read_sidecar, sidecar_of
@@ -36,10 +36,15 @@ def shard_bytes_for(target: Path, asked: int | None) -> int:
     return _SHARD_BYTES if asked is None else asked
 
 
-class RecordSink(Sink[Fragment]):
-    """With `{shard}`, `path` is the first file. `in_parallel` calls a function for each number below a count, and
-    is told the size of all the rows.
+def _in_turn(join: Callable[[int], None], shards: int, _size: int) -> None:
+    for number in range(shards):
+        join(number)
 
+
+class RecordSink(Sink[Fragment]):
+    """The sink of every pipeline's `write`. Its `encoder` gives the format. With `{shard}`, `path` is the first file.
+
+    `in_parallel` calls a function for each number below a count, and is told the size of all the rows.
     With `packed`, the fragments hold single tokens, and each so many of them become a row.
     """
 
@@ -50,12 +55,13 @@ class RecordSink(Sink[Fragment]):
     def __init__(
         self,
         target: Path,
-        shard_bytes: int,
-        packed: int | None,
-        in_parallel: Callable[[Callable[[int], None], int, int], None],
+        encoder: Encoder,
+        shard_bytes: int = _SHARD_BYTES,
+        packed: int | None = None,
+        in_parallel: Callable[[Callable[[int], None], int, int], None] = _in_turn,
     ) -> None:
         self._name, self.packed, self._in_parallel = target.name, packed, in_parallel
-        self.encoder, self.shard_bytes = encoder_for(target), shard_bytes if _SHARD in target.name else None
+        self.encoder, self.shard_bytes = encoder, shard_bytes if _SHARD in target.name else None
         self.path, self.suffix = target.with_name(self._shard_name(0)), target.suffix
         self._pattern = re.compile(re.escape(self._name).replace(re.escape(_SHARD), r"\d{5,}"))
         self._folder, self._durable = Path(), False

@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -51,11 +52,11 @@ def write(
     *,
     version: str | int | None = None,
 ) -> Report:
-    if not isinstance(path, (str, os.PathLike)) or not text_of(path):
-        raise UsageError(f"write needs the path of a file, and got {path!r}.")
-    target, trace = resolved(locate(path)), Trace()
+    """Write a pipeline's rows, or as many of them as earlier runs have left."""
+    target, trace = _target_of(path), Trace()
     recorder, logical_plan = ReportRecorder(trace), versioned(logical_plan.with_tail(), version)
-    writer = _RecordWriter(logical_plan, target, shard_bytes_for(target, shard_size), options, trace, tasks)
+    where = _Where(target, shard_bytes_for(target, shard_size), encoders.encoder_for(target))
+    writer = _RecordWriter(logical_plan, where, options, trace, tasks)
     stream, sink = writer.stream, writer.sink
     grid = grid_of(stream.logical_plan, tasks)
     identity = WriteIdentity(logical_plan, stream, grid, sink, version, trace)
@@ -91,21 +92,39 @@ def write(
     )
 
 
+def sink_for(path: str | os.PathLike[str]) -> RecordSink:
+    """Return a sink that says which files a write to this path would make."""
+    target = _target_of(path)
+    return RecordSink(target, encoders.encoder_for(target), shard_bytes_for(target, None))
+
+
+def _target_of(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, (str, os.PathLike)) or not text_of(path):
+        raise UsageError(f"write needs the path of a file, and got {path!r}.")
+    return resolved(locate(path))
+
+
+class _Where(NamedTuple):
+    target: Path
+    shard_bytes: int
+    encoder: encoders.Encoder  # It travels to a cluster's workers, which may not have its sink registered.
+
+
 class _RecordWriter:
     """One process's share of a write."""
 
     def __init__(
         self,
         logical_plan: LogicalPlan,
-        target: Path,
-        shard_bytes: int,
+        where: _Where,
         options: Options,
         trace: Trace,
         tasks: int | None = None,
     ) -> None:
-        self._options, self._where = options, (target, shard_bytes)
+        self._options, self._where = options, where
+        target, shard_bytes, encoder = where
         pack = last_pack(logical_plan)
-        self.sink = RecordSink(target, shard_bytes, pack.length if pack else None, self._in_parallel)
+        self.sink = RecordSink(target, encoder, shard_bytes, pack.length if pack else None, self._in_parallel)
         encoders.prepare(self.sink.encoder)
         open_sources(logical_plan, options)
         self.sink.types = logical_plan.row_types(len(logical_plan.steps))
@@ -142,7 +161,7 @@ class _RecordWriter:
                 fragments.work(),
                 options,
                 self._trace,
-                on_worker=functools.partial(_on_worker, stream.logical_plan, *self._where, grid),
+                on_worker=functools.partial(_on_worker, stream.logical_plan, self._where, grid),
                 in_one_place=stream.logical_plan.sequential(),
                 opened=opened,
                 expecting=fragments.sections.expect,
@@ -167,10 +186,8 @@ class _RecordWriter:
             raise error.__cause__ or error from None
 
 
-def _on_worker(
-    logical_plan: LogicalPlan, target: Path, shard_bytes: int, grid: Grid, options: Options, trace: Trace
-) -> None:
-    writer = _RecordWriter(logical_plan, target, shard_bytes, options, trace)
+def _on_worker(logical_plan: LogicalPlan, where: _Where, grid: Grid, options: Options, trace: Trace) -> None:
+    writer = _RecordWriter(logical_plan, where, options, trace)
     output = output_for(writer.sink, JobSpec({}, grid.length), options, trace)  # It finds the job in the journal.
     output.check(input_files(logical_plan))
     writer.run(output, grid)

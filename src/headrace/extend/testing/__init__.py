@@ -11,5 +11,6 @@ __all__ = [
     "check_indexed_source",
     "check_signal_format",
     "check_signal_source",
+    "check_sink",
     "check_stream_source",
 ]
