@@ -111,6 +111,24 @@ def test_a_file_that_compiled_code_opens_under_a_computed_name_is_part_of_the_jo
     assert Path("out/1").read_text() == "other"
 
 
+@pytest.mark.parametrize("kind", ["recording", "pipeline"])
+def test_a_captured_recording_or_pipeline_counts_by_its_files(kind):
+    def write():
+        if kind == "recording":
+            captured = hr.recording("in.npy", rate=1000).slice(0, 2)
+            return (
+                hr.items([0]).map(lambda _: int(captured.read().sum()), executor="inline").write("out.parquet", **QUIET)
+            )
+        captured = hr.records("in.npy").map(lambda row: int(row.sum()), executor="inline")
+        return hr.items([0]).map(lambda _: sum(captured), executor="inline").write("out.parquet", **QUIET)
+
+    np.save("in.npy", np.ones((2, 2), np.int16))
+    assert (write().done, write().done, values()) == (1, 0, [4])
+    np.save("in.npy", np.zeros((2, 2), np.int16))
+    with pytest.raises(hr.OutputError, match="changed"):
+        write()
+
+
 def test_other_files_of_the_same_pattern_do_not_count_where_the_reads_are_seen():
     reading = hr.items("a").map(lambda name: Path(f"in/{name}.txt").read_text())
     reading.write("out.parquet", **QUIET)

@@ -3,11 +3,4 @@
 Headrace imports this module through the entry point in pyproject.toml. Importing each file here registers its class.
 """
 
-from headrace_example import (
-    mda,  # noqa: F401
-    sink,
-)
-
-__all__ = [
-    "sink",
-]
+from headrace_example import mda, sink  # noqa: F401

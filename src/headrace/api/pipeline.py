@@ -7,6 +7,7 @@ import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal, Unpack, cast
 
 from headrace.api.loader import Format, Loader
@@ -283,6 +284,10 @@ class Pipeline:
 
     def __repr__(self) -> str:
         return repr(self._logical_plan)
+
+    def _headrace_description(self) -> tuple[object, list[Path]]:
+        """Return what stands for it in the fingerprint of a function that captures it, and its files."""
+        return self._logical_plan, [file for source, _ in self._logical_plan.sources() for file in source.files]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickled_by_value(Pipeline, self._logical_plan)

@@ -409,6 +409,13 @@ class Recording:
             f"<Recording {self._source.name}{''.join(f'.{step.text}' for step in self._steps)}: {size}, {self.dtype}>"
         )
 
+    def _headrace_description(self) -> tuple[object, Sequence[Path]]:
+        """Return what stands for it in the fingerprint of a function that captures it, and its files."""
+        from headrace.recordings.identity import identify
+
+        chain = self._chain()
+        return (identify(chain, None).fingerprint, [step.function for step in chain.unversioned]), chain.files
+
     def __reduce__(self) -> tuple[Any, ...]:
         return pickled_by_value(Recording, self._source, self._steps)
 

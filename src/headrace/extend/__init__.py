@@ -4,6 +4,7 @@ Each name is defined in the layer that uses it, and only exported here. Start wi
 conformance suite for each protocol.
 """
 
+from headrace.checkpoint.sink import Sink, Stored
 from headrace.datasets.sources import IndexedSource, StreamSource
 from headrace.recordings.events import make_events
 from headrace.recordings.metadata import Metadata

@@ -305,6 +305,10 @@ class _DigestWalk:
         return members if all(each is None for each in state) else [members, self._of(state)]
 
     def _object(self, value: Any) -> Any:
+        if hasattr(type(value), "_headrace_description"):  # A pipeline or a recording, whose pickle omits its files.
+            state, files = value._headrace_description()
+            self.open_files += [str(file) for file in files if not is_object(file)]
+            return self._of(state)
         if hasattr(type(value), "save_to_buffer") and (description := unpicklable.describe_archive(value)):
             return self._of(description.state)
         if isinstance(reduced := _reduced(value), str):
@@ -345,6 +349,8 @@ class _DigestWalk:
             if hasattr(function, "__wrapped__"):  # Such as by `contextmanager` or `singledispatch`.
                 return self._of((code.co_name, function.__wrapped__, dict(getattr(function, "registry", {}))))
             return [function.__globals__["__name__"].partition(".")[0], function.__name__, self._of(captured)]
+        if str(function.__globals__.get("__name__")).startswith("headrace.") and not captured and self._ports():
+            return ["headrace", function.__qualname__]  # An upgrade of Headrace is no change of the job.
         if is_library(code.co_filename):  # Its own source counts, since the package may be the user's. No deeper.
             self.modules.add(function.__globals__.get("__name__", ""))
             return [function.__qualname__, self._source(code), self._of(captured)]
