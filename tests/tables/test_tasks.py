@@ -11,8 +11,8 @@ import pytest
 
 import headrace as hr
 from headrace.datasets.logical_plan import Shape
+from headrace.datasets.physical_plan import PhysicalPlan
 from headrace.datasets.sections import Sections
-from headrace.datasets.stream import Stream
 from headrace.engine.options import Options
 from headrace.tables.fragments import read_index
 from headrace.tables.sink import RecordSink
@@ -169,7 +169,11 @@ def test_a_plain_copy_has_the_tasks_that_were_asked_for(tmp_path):
 @pytest.mark.parametrize("name", ["pieces", "batches of pieces", "mix"])
 def test_a_section_has_the_same_values_whichever_others_are_read(tmp_path, name):
     logical_plan = STEPS[name](hr.records(save(tokens(200), tmp_path / "in", "parquet", rows=30)))._logical_plan
-    stream, grid, states = Stream(logical_plan, Options(), Shape("arrow", True, True)), grid_of(logical_plan, 9), {}
+    stream, grid, states = (
+        PhysicalPlan(logical_plan, Options(), Shape("arrow", True, True)),
+        grid_of(logical_plan, 9),
+        {},
+    )
 
     def values_of(numbers):
         sections, found = Sections(stream, stream.node, grid, states.get if logical_plan.sequential() else None), {}

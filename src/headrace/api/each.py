@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from headrace.datasets.stream import Listed
+from headrace.datasets.physical_plan import Listed
 from headrace.engine.options import Options
 from headrace.engine.reports.report import Report
 from headrace.errors import UsageError

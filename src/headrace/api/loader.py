@@ -13,11 +13,11 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, Literal, Self
 
 from headrace.datasets import states
-from headrace.datasets.chunks import Cursor
 from headrace.datasets.epochs import group_to_agree_in, rest_of_epoch
 from headrace.datasets.logical_plan import Batch, LogicalPlan, Shape
+from headrace.datasets.nodes import Cursor
+from headrace.datasets.physical_plan import PhysicalPlan, warn_of_skipped
 from headrace.datasets.states import LoaderPosition
-from headrace.datasets.stream import Stream, warn_of_skipped
 from headrace.datasets.tensors import Tensors
 from headrace.engine.options import Options, one_of, whole_number
 from headrace.engine.plan import Failure, Stage
@@ -32,11 +32,11 @@ _inherited: list[object] = []  # What came with a fork. To finalize it would wai
 
 
 class _Unsupported(UsageError, TypeError):
-    """Python's protocols expect a TypeError."""
+    """A usage error that is also the TypeError that Python's protocols expect."""
 
 
 class Loader:
-    """Each `for` is the next epoch. Make one with `Pipeline.loader`.
+    """A pipeline's values, epoch after epoch: each `for` is the next one. Make one with `Pipeline.loader`.
 
     Workers are kept from one epoch to the next. They end at a `break`, at `close`, or with the loader.
     """
@@ -52,7 +52,7 @@ class Loader:
         self._options, self._steps = options, None if steps is None else whole_number(steps, "steps", least=1)
         self._tensors = Tensors(device, logical_plan) if format == "torch" else None
         last = [self._tensors.stage] if self._tensors else _arrow_stages(logical_plan) if format == "arrow" else []
-        self._make_stream = functools.partial(Stream, logical_plan, options, Shape(format), last)
+        self._make_plan = functools.partial(PhysicalPlan, logical_plan, options, Shape(format), last)
         self._place: Callable[[], LoaderPosition] = LoaderPosition
         self._resumes = True  # Whether the next pass goes on from the place, rather than to the next epoch.
         self._loaded = False  # Whether the place is from `load_state_dict`.
@@ -62,19 +62,19 @@ class Loader:
         self._pass: _Pass | None = None
         self._recorder = ReportRecorder(Trace())
         self._recorder.stop()
-        self._open_stream()
+        self._open_plan()
         shards = [ordering.shard for _, ordering in logical_plan.sources() if ordering.shard]
         # This warns early where it can. A launcher's ranks may have no process group until the loop begins.
         if not self._steps and all(shard.world for shard in shards):
-            group_to_agree_in(self._stream)
+            group_to_agree_in(self._physical_plan)
 
     def __iter__(self) -> Iterator[Any]:
         self._end_pass("another loop over the loader began")
         if self._circumstances != _circumstances():
-            seeds = self._stream.draw_seeds()
-            self._close_stream()
-            self._open_stream()
-            self._stream.set_draw_seeds(seeds)
+            seeds = self._physical_plan.draw_seeds()
+            self._close_plan()
+            self._open_plan()
+            self._physical_plan.set_draw_seeds(seeds)
         trainers_epoch = compat.lightning_epoch(sys._getframe().f_back)
         if trainers_epoch is not None and not self._epoch_is_named:
             self._least_epoch = trainers_epoch
@@ -92,21 +92,21 @@ class Loader:
         return itertools.chain.from_iterable(itertools.chain(in_turn, self._pass.objection()))
 
     def __len__(self) -> int:
-        """Of a whole epoch on this rank."""
-        if self._steps is None and (cause := self._stream.logical_plan.uncounted()):
+        """Return the number of values in a whole epoch on this rank."""
+        if self._steps is None and (cause := self._physical_plan.logical_plan.uncounted()):
             # A TypeError, as for any object with no length: `list(loader)` asks, and expects that.
             raise _Unsupported(f"The length is not known before the run, because of {cause}. loader(steps=N) sets one.")
-        return self._steps or self._stream.length()
+        return self._steps or self._physical_plan.length()
 
     def __repr__(self) -> str:
-        return f"<Loader of {self._stream.logical_plan!r}, at epoch {self.epoch}>"
+        return f"<Loader of {self._physical_plan.logical_plan!r}, at epoch {self.epoch}>"
 
     def __bool__(self) -> bool:
         return True  # Or Python would ask for the length, which may be unknown.
 
     @property
     def epoch(self) -> int:
-        """The one under way, or else the one that the next loop will run."""
+        """The epoch that is under way, or else the one that the next loop will run."""
         place = self._place()
         goes_on = self._resumes or (self._pass and self._pass.is_open()) or self._start_of_look()
         return place.epoch + (not goes_on)
@@ -117,7 +117,7 @@ class Loader:
         return _Sampler(self._follow_trainer)
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the next loop's epoch. The current one goes on from where it was left; a finished one runs again."""
+        """Choose the next loop's epoch. The current one goes on from where it was left; a finished one runs again."""
         epoch, place, self._least_epoch = whole_number(epoch, "epoch"), self._place(), 0
         if epoch == place.epoch and self._pass and self._pass.is_open():
             self._resumes = True
@@ -130,27 +130,27 @@ class Loader:
         self._loaded = loaded and keep
 
     def state_dict(self) -> dict[str, Any]:
-        """Its place after the last value that it gave, in plain JSON types."""
+        """Return the loader's place after the last value that it gave, in plain JSON types."""
         current = self._pass
         if self._read_ahead and current and current.is_open() and current.progress:
-            return states.stored(self._stream, current.progress.place(back=1))
-        return states.stored(self._stream, self._place())
+            return states.stored(self._physical_plan, current.progress.place(back=1))
+        return states.stored(self._physical_plan, self._place())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next loop gives what the saved loader had left: after a loop that had ended, the next epoch."""
-        place = states.restored(self._stream, state)
+        """Have the next loop give what the saved loader had left, or the next epoch if its loop had ended."""
+        place = states.restored(self._physical_plan, state)
         self._end_pass("a state was loaded")
         self._settle(place, resumes=not place.finished)
         self._loaded, self._least_epoch, self._epoch_is_named = True, 0, False
 
     def report(self) -> Report:
-        """On the epoch that is under way, or else the last one."""
+        """Return the report on the epoch that is under way, or else the last one."""
         return self._recorder.report()
 
     def close(self) -> None:
-        """Ends any loop that is under way, and the workers."""
+        """End any loop that is under way, and the workers."""
         self._end_pass(None)
-        _close(self._stream, self._circumstances[0])
+        _close(self._physical_plan, self._circumstances[0])
 
     def __enter__(self) -> Self:
         return self
@@ -171,7 +171,7 @@ class Loader:
         if not self._epoch_is_named:
             self._least_epoch, self._epoch_is_named = whole_number(epoch, "epoch"), True
         current = self._pass
-        if current and current.is_open() and not self._steps and self._stream.logical_plan.uncounted():
+        if current and current.is_open() and not self._steps and self._physical_plan.logical_plan.uncounted():
             self._read_ahead |= self._only_looked()
 
     def _only_looked(self) -> bool:
@@ -188,7 +188,7 @@ class Loader:
         last = self._pass
         if not last or last.follows_look or not self._only_looked():
             return None
-        if not (for_trainer or (launchers.process_group() and self._stream.training_shards())):
+        if not (for_trainer or (launchers.process_group() and self._physical_plan.training_shards())):
             return None
         return None if operator.length_hint(self) == last.start.steps + 1 else last.start  # It was the epoch's last.
 
@@ -196,10 +196,10 @@ class Loader:
         if start := self._start_of_look(for_trainer=for_trainer):
             self._settle(start, resumes=True)
 
-    def _open_stream(self) -> None:
-        self._stream, self._circumstances = self._make_stream(), _circumstances()
-        self._stream.sample_items()
-        self._close_stream = weakref.finalize(self, _close, self._stream, os.getpid())
+    def _open_plan(self) -> None:
+        self._physical_plan, self._circumstances = self._make_plan(), _circumstances()
+        self._physical_plan.sample_items()
+        self._close_plan = weakref.finalize(self, _close, self._physical_plan, os.getpid())
 
     def _settle(self, place: LoaderPosition, *, resumes: bool) -> None:
         self._place, self._resumes, self._loaded = (lambda: place), resumes, False
@@ -209,20 +209,20 @@ class Loader:
             self._pass.end(because)
 
     def _iterators(self, place: LoaderPosition, current: "_Pass") -> Generator[Iterator[Any], None, None]:
-        """One for each portion. The loop draws on them with no code of ours between two values."""
+        """Yield an iterator over each chunk, so that no code of ours runs between two of its values."""
         place = place if place.epoch >= self._least_epoch else LoaderPosition(self._least_epoch)
         self._settle(place, resumes=False)
         current.start = place
-        trace, skipped, stream = Trace(), list[Failure](), self._stream
+        trace, skipped, physical_plan = Trace(), list[Failure](), self._physical_plan
         recorder = self._recorder = ReportRecorder(trace)
         trace.listen(Failure, skipped.append)
-        stream.relay.switch(trace)
+        physical_plan.relay.switch(trace)
         wanted = bool(self._options.progress)  # A loop usually has a bar of its own.
-        total = stream.positions() if wanted else None
+        total = physical_plan.positions() if wanted else None
         try:
             with (
                 showing_progress(trace, wanted, "items", total, lambda rate: f"{rate:,.1f} items/s"),
-                contextlib.closing(rest_of_epoch(stream, place, self._steps)) as chunks,
+                contextlib.closing(rest_of_epoch(physical_plan, place, self._steps)) as chunks,
             ):
                 steps = place.steps
                 for values, after in chunks:
@@ -244,7 +244,7 @@ class Loader:
             if not current.over:
                 self._settle(dataclasses.replace(self._place(), finished=True), resumes=False)
         except BaseException:
-            stream.node.close()  # A part that had reached its end has kept its workers.
+            physical_plan.node.close()  # A part that had reached its end has kept its workers.
             raise
         finally:
             current.over = True
@@ -261,22 +261,22 @@ class _Sampler:
 
 
 def _circumstances() -> tuple[int, int]:
-    """Return what a stream is built for: a process, and its share of the machine.
+    """Return what a physical plan is built for: a process, and its share of the machine.
 
     A fork has none of its parent's threads, and Lightning starts the other ranks after the first has made its loader.
     """
     return os.getpid(), launchers.local_ranks()
 
 
-def _close(stream: Stream, pid: int) -> None:
+def _close(physical_plan: PhysicalPlan, pid: int) -> None:
     if pid == os.getpid():
-        stream.node.close()
+        physical_plan.node.close()
     else:
-        _inherited.append(stream)
+        _inherited.append(physical_plan)
 
 
 class _Progress:
-    """How far the loop is through one portion, read off the list's own iterator."""
+    """How far the loop is through one chunk, read off the list's own iterator."""
 
     def __init__(
         self,
@@ -303,7 +303,7 @@ class _Progress:
 
 
 class _Pass:
-    """A loop. The loader holds it weakly, so that a `break` ends it."""
+    """One loop over a loader. The loader holds it weakly, so that a `break` ends it."""
 
     generator: "weakref.ref[Generator[Any, None, None]]"
 
@@ -336,14 +336,14 @@ class _Pass:
                     self._entered.release()
 
     def objection(self) -> Iterator[Any]:
-        """What the loop meets last. One that was cut short must not look complete."""
+        """Raise at the end of a loop that was cut short, which must not look complete."""
         if self._because:
             raise UsageError(f"This loop cannot go on, because {self._because}. Give each loop a loader of its own.")
         yield from ()
 
 
 def _arrow_stages(logical_plan: LogicalPlan) -> list[Stage]:
-    """For batches that a function has turned into dicts."""
+    """Return the stages that make record batches of the dicts that a function has returned."""
     from headrace.datasets.arrow import as_record_batch
 
     if not logical_plan.batched() or isinstance(logical_plan.all_steps()[-1], Batch):

@@ -82,7 +82,7 @@ def mix(
     *,
     until: Literal["first", "all"] = "first",
 ) -> "Pipeline":
-    """Draws each value from one of the pipelines, by weight, until the first of them ends or all have."""
+    """Return a pipeline that draws each value from one of `pipelines`, by weight, until the first or all have ended."""
     parts = list(pipelines) if isinstance(pipelines, Iterable) and not isinstance(pipelines, Pipeline) else []
     shares = list(weights) if isinstance(weights, Iterable) else []
     if not parts or not all(isinstance(part, Pipeline) for part in parts) or len(parts) != len(shares):
@@ -101,7 +101,7 @@ def mix(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pipeline:
-    """Lazy, immutable and picklable: each method returns a new pipeline.
+    """A source and the steps that its items pass through. It is lazy and picklable, and each method returns a new one.
 
     Make one with `headrace.items`, `records`, `files`, `stream` or `mix`.
     """
@@ -121,7 +121,7 @@ class Pipeline:
     def shard(
         self, rank: int | None = None, world: int | None = None, *, mode: Literal["train", "eval"] = "train"
     ) -> "Pipeline":
-        """One rank's share. "train" gives every rank as many records, and "eval" gives every record to one.
+        """Keep one rank's share. "train" gives every rank as many records, and "eval" gives every record to one.
 
         By default the rank is torch.distributed's, or the launcher's.
         """
@@ -144,7 +144,7 @@ class Pipeline:
         collate: Callable[[list[Any]], Any] | None = None,
         bucket_by: str | int | Callable[[Any], Any] | None = None,
     ) -> "Pipeline":
-        """Rows become a dict of columns: arrays for numbers, lists for the rest. Or `collate(rows)` makes the batch.
+        """Group rows into a dict of columns, with arrays for numbers and lists for the rest, or by `collate(rows)`.
 
         `pad` is a value, or a dict of one for each column. `bucket_by` is a column, or a function that gives a row's
         length: rows of like length then share a batch.
@@ -161,13 +161,13 @@ class Pipeline:
         return self._then(Batch(whole_number(size, "size", least=1), pad, drop_last, collate, bucket_by))
 
     def pack(self, length: int, *, column: str) -> "Pipeline":
-        """Joins the rows' tokens end to end, and cuts them into rows of `length`. What is left over is dropped."""
+        """Join the rows' tokens end to end, and cut them into rows of `length`. What is left over is dropped."""
         if self._logical_plan.batched():
             raise UsageError("pack takes rows, not batches. Call it before batch, or after unbatch.")
         return self._then(Pack(whole_number(length, "length", least=1), column))
 
     def unbatch(self) -> "Pipeline":
-        """The rows of each batch, as after a function that works on batches."""
+        """Give the rows of each batch, as after a function that works on batches."""
         if not self._logical_plan.batched():
             raise UsageError("unbatch needs batches. Call batch first.")
         return self._then(Stage("unbatch", rows_of, "flat_map", memory=0, executor="inline", builtin=True))
@@ -185,7 +185,7 @@ class Pipeline:
         name: str | None = None,
         version: str | int | None = None,
     ) -> "Pipeline":
-        """`fn(item)` for each item, in the source's order. A class is built once for each worker.
+        """Give `fn(item)` for each item, in the source's order. A class is built once for each worker.
 
         `cpus` and `gpus` are what the function uses. `memory` is its peak for one item, which is otherwise measured.
         With `rng`, it is `fn(item, rng)`, with a NumPy generator keyed by seed, epoch, record and stage.
@@ -206,7 +206,7 @@ class Pipeline:
         name: str | None = None,
         version: str | int | None = None,
     ) -> "Pipeline":
-        """Like `map`, but each value that `fn` gives is an item, and later stages share them out."""
+        """Give each value that `fn(item)` yields or returns as an item. The options are those of `map`."""
         return self._with("flat_map", fn, cpus, gpus, memory, executor, rng, timeout, name, version)
 
     def filter(
@@ -228,7 +228,7 @@ class Pipeline:
     def loader(
         self, *, format: Format = "numpy", device: Any = None, steps: int | None = None, **options: Unpack[RunArguments]
     ) -> Loader:
-        """Something to iterate, epoch after epoch. With `steps`, each epoch gives exactly that many values."""
+        """Return a loader to iterate, epoch after epoch. With `steps`, each epoch gives exactly that many values."""
         return Loader(self._logical_plan, Options.parse(options), format, device, steps)
 
     def write(
@@ -241,7 +241,7 @@ class Pipeline:
         version: str | int | None = None,
         **options: Unpack[WriteArguments],
     ) -> Report:
-        """The rows, to `.parquet`, `.arrow` or `.array_record`. Run again, it does only what is left.
+        """Write the rows to `.parquet`, `.arrow` or `.array_record`. Run again, it does only what is left.
 
         Where the name holds `{shard}`, there is a file for about each `shard_size` (512 MB) before compression.
         `tasks` is how many runs of records the work is cut into, for machines to share and a rerun to skip. The
@@ -265,9 +265,9 @@ class Pipeline:
         version: str | int | None = None,
         **options: Unpack[WriteArguments],
     ) -> Report:
-        """`save(value, path)` writes one output for each item, atomically. Run again, it does only what is left."""
+        """Write one output for each item, atomically, by `save(value, path)`. Run again, it does only what is left."""
         from headrace.api.each import write_each
-        from headrace.datasets.stream import listed
+        from headrace.datasets.physical_plan import listed
 
         checked = write_options(options)
         inputs = [file for source, _ in self._logical_plan.sources() for file in source.files]

@@ -1,24 +1,28 @@
-"""The steps that depend on everything before them, and so run in order in the caller's thread: batch and pack."""
+"""Groups rows into batches, sorts them into buckets of like length, and packs tokens into rows.
+
+Grouping and packing depend on all earlier rows, so their nodes run in order, in the caller's thread.
+"""
 
 import bisect
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from headrace.datasets.buckets import field_of
-from headrace.datasets.chunks import Mark, Node, State, StreamChunk, StreamChunks, Tap
 from headrace.datasets.logical_plan import Batch, Pack
-from headrace.datasets.permutation import Indices
+from headrace.datasets.nodes import Mark, Node, State, StreamChunk, StreamChunks, Tap
+from headrace.datasets.permutation import Indices, hashes, key_of, shuffled
 from headrace.engine.plan import Group
 from headrace.engine.workers.base import as_path
-from headrace.errors import InputError
+from headrace.errors import InputError, UsageError
 
 
 class Grouping:
-    """Gives lists of rows, for a later stage to collate. It carries nothing over, so its state is its input's."""
+    """A node that gives lists of rows, for a later stage to collate. Its state is its input's."""
 
     def __init__(self, node: Node, batch: Batch) -> None:
         self._node, self._batch, self.close, self.wind_down = node, batch, node.close, node.wind_down
@@ -44,7 +48,7 @@ class Grouping:
 
 
 class GroupingInPlace:
-    """After maps alone. A group holds the rows from fixed positions, so one that was skipped moves no other."""
+    """A node that groups a write's rows by their positions in the source, so that a skipped row moves no other."""
 
     def __init__(self, node: Node, batch: Batch) -> None:
         self._node, self._size, self.close, self.wind_down = node, batch.rows, node.close, node.wind_down
@@ -70,7 +74,7 @@ class GroupingInPlace:
 
 
 def _positions(chunk: StreamChunk) -> Sequence[int]:
-    """After each value."""
+    """Return the source's position after each of a chunk's values."""
     counts = range(1, len(chunk.values) + 1)
     unbroken = range(chunk.after(1)["position"], chunk.after(counts[-1])["position"] + 1)
     return unbroken if len(unbroken) == len(counts) else [chunk.after(count)["position"] for count in counts]
@@ -85,7 +89,10 @@ def _marked(marks: list[Mark], count: int) -> State:
 
 
 class Packing:
-    """Its state is its input's before the row that is partly used, and how many of that row's tokens are."""
+    """A node that cuts tokens into rows of one length.
+
+    It may stop halfway through a row. Its state is its input's before that row, and how many of its tokens are used.
+    """
 
     def __init__(self, node: Node, pack: Pack) -> None:
         self.unpacked, self._pack, self.close, self.wind_down = node, pack, node.close, node.wind_down
@@ -126,3 +133,42 @@ class Packing:
 
 def _packed(marks: Callable[[int], State], rows: Indices, within: Indices, count: int) -> State:
     return {"from": marks(int(rows[count - 1])), "tokens": int(within[count - 1])}
+
+
+def arrange(lengths: Any, size: int) -> Indices:
+    """Return the order that sorts rows by length and then shuffles whole batches. Saved states rest on this."""
+    order, whole = np.argsort(lengths, kind="stable"), len(lengths) // size
+    key = key_of(int(hashes(0, order * len(order) + np.arange(len(order))).sum()))
+    return np.concatenate(
+        [order[: whole * size].reshape(whole, size)[shuffled(whole, key)].ravel(), order[whole * size :]]
+    )
+
+
+@dataclass(frozen=True)
+class Buckets:
+    size: int
+    by: Any
+
+    def __call__(self, rows: Sequence[Any]) -> list[list[Any]]:
+        order = arrange(np.array([self._length(row) for row in rows]), self.size).tolist()
+        return [[rows[index] for index in order[at : at + self.size]] for at in range(0, len(order), self.size)]
+
+    def _length(self, row: Any) -> Any:
+        return length_of(self.by(row) if callable(self.by) else field_of(row, self.by, "bucket_by"))
+
+
+def length_of(value: Any) -> float:
+    """Return the length by which a value is sorted. A number stands for itself."""
+    if isinstance(value, numbers.Real) or getattr(value, "ndim", 1) == 0:
+        return float(value)
+    if value is not None and not hasattr(value, "__len__"):
+        raise UsageError(f"bucket_by needs a number or something with a length, and got {value!r:.80}.")
+    return 0 if value is None else len(value)
+
+
+def field_of(row: Any, name: Any, asker: str) -> Any:
+    try:
+        return row[name]
+    except (LookupError, TypeError):
+        have = f"the columns are {list(row)}" if isinstance(row, Mapping) else f"a row is a {type(row).__name__}"
+        raise UsageError(f"{asker} names the column {name!r}, and {have}.") from None

@@ -188,7 +188,7 @@ def check_pad(pad: Pad, names: Sequence[Any]) -> None:
 
 
 def padded_type(name: Any, dtype: np.dtype[Any], pad: float | None) -> np.dtype[Any]:
-    """The column's own, or int64 where the padding does not fit that."""
+    """Return the type of a padded column: its own, or int64 where the padding does not fit that."""
     if pad is None or dtype.kind in "fc":
         return dtype
     if not (isinstance(pad, numbers.Integral) or float(pad).is_integer()):
@@ -212,7 +212,7 @@ def ragged_error(name: Any, shortest: Any, longest: Any) -> InputError:
 
 
 def stack(name: Any, arrays: Sequence[Any], pad: float | None, shape: Shape) -> Any:
-    """Of arrays or of tensors. Padding goes at the end of every dimension."""
+    """Stack arrays or tensors into one. Padding goes at the end of every dimension."""
     shapes = sorted({tuple(array.shape) for array in arrays})
     full = [array for array in arrays if 0 not in array.shape]  # An empty list has no type or depth to go by.
     if len({array.ndim for array in full}) > 1 or (len(shapes) > 1 and pad is None):

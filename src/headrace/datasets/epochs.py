@@ -1,36 +1,38 @@
-"""What one epoch of a stream gives this rank: its own values, a stated number of them, or as many as the others."""
+"""What one epoch of a plan gives this rank: its own values, a stated number of them, or as many as the others."""
 
 import contextlib
 from collections.abc import Callable, Generator
 from typing import Any
 
 from headrace.checkpoint.fingerprints.digests import digest
-from headrace.datasets.chunks import Cursor, State, StreamChunks, drain
 from headrace.datasets.equal_steps import EqualSteps, Reserve, Steps
+from headrace.datasets.nodes import Cursor, State, StreamChunks, drain
 from headrace.datasets.ordering import Membership
+from headrace.datasets.physical_plan import PhysicalPlan
 from headrace.datasets.states import LoaderPosition
-from headrace.datasets.stream import Stream
 from headrace.engine.plan import Stage
 from headrace.errors import InputError
 from headrace.system import launchers
 from headrace.units import count
 
 
-def rest_of_epoch(stream: Stream, place: LoaderPosition, steps: int | None) -> Generator[Steps, None, None]:
+def rest_of_epoch(
+    physical_plan: PhysicalPlan, place: LoaderPosition, steps: int | None
+) -> Generator[Steps, None, None]:
     """Yield the values that follow `place`. With `steps`, the whole epoch has exactly that many."""
     if place.finished:
         return
     at, skip, _ = place.cursor
     if steps is None:
-        member, chunks = group_to_agree_in(stream), stream.node.chunks(place.epoch, at)
+        member, chunks = group_to_agree_in(physical_plan), physical_plan.node.chunks(place.epoch, at)
     else:
-        member, chunks = None, _counted(stream, place.epoch, at, steps - place.steps + skip, steps)
+        member, chunks = None, _counted(physical_plan, place.epoch, at, steps - place.steps + skip, steps)
     with contextlib.closing(chunks):
         reserve = Reserve(chunks, at)
         reserve.skip(skip)
         if member:
-            name = _name_of_loop(stream, place.epoch)
-            yield from EqualSteps(reserve, member, name, place.steps, stream).steps()
+            name = _name_of_loop(physical_plan, place.epoch)
+            yield from EqualSteps(reserve, member, name, place.steps, physical_plan).steps()
             return
         if reserve.count:
             yield _alone(*reserve.take(reserve.count))
@@ -38,9 +40,9 @@ def rest_of_epoch(stream: Stream, place: LoaderPosition, steps: int | None) -> G
             yield _alone(values, after)
 
 
-def group_to_agree_in(stream: Stream) -> Membership | None:
+def group_to_agree_in(physical_plan: PhysicalPlan) -> Membership | None:
     """Return this rank's place in the process group, if ranks must agree on their steps. Warn if they cannot."""
-    if not (cause := stream.uneven()) or not (shards := stream.training_shards()):
+    if not (cause := physical_plan.uneven()) or not (shards := physical_plan.training_shards()):
         return None
     member = shards[0].membership()
     if member and all(shard.world is None for shard in shards):
@@ -49,7 +51,7 @@ def group_to_agree_in(stream: Stream) -> Membership | None:
     if member and not others and not member.world % world:
         return Membership(rank, world, member.store, process=member.rank)
     lack = "these shards do not divide the process group's ranks" if member else "there is no torch.distributed group"
-    stream.relay.notes.warn(
+    physical_plan.relay.notes.warn(
         f"Because of {cause}, ranks may take different numbers of steps, and then distributed training hangs. "
         f"They cannot agree, since {lack}. Pass loader(steps=N) for exactly N on every rank, or "
         'shard(mode="eval") if ranks need not keep step.'
@@ -57,9 +59,9 @@ def group_to_agree_in(stream: Stream) -> Membership | None:
     return None
 
 
-def _counted(stream: Stream, epoch: int, at: State, left: int, steps: int) -> StreamChunks:
+def _counted(physical_plan: PhysicalPlan, epoch: int, at: State, left: int, steps: int) -> StreamChunks:
     """Yield `left` more values, and start the data again whenever it runs out."""
-    node = stream.node
+    node = physical_plan.node
     while left > 0:
         before = left
         with contextlib.closing(node.chunks(epoch, at)) as chunks:
@@ -73,14 +75,14 @@ def _counted(stream: Stream, epoch: int, at: State, left: int, steps: int) -> St
         if at is None and left == before:
             raise InputError(f"steps is {steps:,}, and the pipeline gives nothing on this rank.")
         at = None
-        stream.relay.notes.warn(
+        physical_plan.relay.notes.warn(
             f"The data ran out before the {count(steps, 'step')} of an epoch, so its first values came again."
         )
 
 
-def _name_of_loop(stream: Stream, epoch: int) -> str:
+def _name_of_loop(physical_plan: PhysicalPlan, epoch: int) -> str:
     """Return what the same loop is called on every rank, whichever other loops each has run."""
-    logical_plan, worker = stream.logical_plan, launchers.dataloader_worker()
+    logical_plan, worker = physical_plan.logical_plan, launchers.dataloader_worker()
     steps = [step.kind if isinstance(step, Stage) else type(step).__name__ for step in logical_plan.all_steps()]
     return digest([[source.length for source, _ in logical_plan.sources()], steps, epoch, worker and worker.id])
 

@@ -100,7 +100,7 @@ def sample_of(length: int) -> list[int]:
 
 
 def _glance(value: Any, depth: int = 3) -> Any:
-    """In microseconds, however large it is."""
+    """Return a little JSON that describes a value, in microseconds however large it is."""
     if isinstance(value, (str, bytes, PurePath)):
         return ascii(value.name if isinstance(value, PurePath) else value[:100])
     if value is None or isinstance(value, (int, float)):

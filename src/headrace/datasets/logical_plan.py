@@ -26,7 +26,7 @@ class Batch:
 
     @property
     def rows(self) -> int:
-        """How many are taken together: one batch, or the pool that is sorted by length and cut into batches."""
+        """The rows that are taken together: one batch, or the pool that is sorted by length and cut into batches."""
         return self.size if self.bucket_by is None else self.size * min(100, max(8, 16384 // self.size))
 
     def kept(self, rows: int) -> int:
@@ -101,7 +101,7 @@ def _depth_of_floats(values: Any) -> int | None:
 
 @dataclass(frozen=True)
 class Request:
-    """What a source is asked for. Where it can do more than give rows, and faster, it says so in its `SourceReader`."""
+    """What a plan would like a source to do beyond giving rows. Its `SourceReader` says how much of it is done."""
 
     batch: Batch | None = None  # Each value is then a list of `batch.rows` rows.
     shape: Shape | None = None  # Given where no step comes between the source and that batch.
@@ -125,10 +125,10 @@ class SourceReader:
         self.name: Callable[[Any], Any] = lambda key: key  # What messages call a record.
 
     def begin(self, order: Order) -> None:
-        """Before each pass."""
+        """Prepare for a pass over the records in `order`."""
 
     def end(self) -> None:
-        """After each pass, however it ended."""
+        """Release what a pass held, however it ended."""
 
 
 class _Recognizable(Protocol):
@@ -245,7 +245,7 @@ class LogicalPlan:
         return replace(self, source=replace(source, logical_plans=logical_plans))
 
     def sharded(self, shard: Shard) -> "LogicalPlan":
-        """Wherever it stands among the steps, it divides the source's records, so no rank does another's work."""
+        """Return the plan with its source divided among ranks, whichever steps it has, so no rank repeats work."""
         if isinstance(source := self.source, Mixture):
             return replace(
                 self, source=replace(source, logical_plans=tuple(each.sharded(shard) for each in source.logical_plans))
@@ -257,7 +257,7 @@ class LogicalPlan:
         return replace(self, ordering=replace(self.ordering, shard=shard))
 
     def row_types(self, steps: int) -> RowTypes:
-        """After so many of its steps."""
+        """Return the types that rows have after so many of the plan's steps."""
         if isinstance(self.source, Mixture):
             first, *others = (
                 logical_plan.row_types(len(logical_plan.steps)) for logical_plan in self.source.logical_plans
@@ -276,7 +276,7 @@ class LogicalPlan:
         return types
 
     def with_tail(self) -> "LogicalPlan":
-        """So that its shards drop no record, and are this process's wherever it is sent."""
+        """Return the plan with shards that drop no record, and that stay this process's wherever it is sent."""
         if isinstance(source := self.source, Mixture):
             logical_plans = tuple(each.with_tail() for each in source.logical_plans)
             return replace(self, source=replace(source, logical_plans=logical_plans))
@@ -284,14 +284,14 @@ class LogicalPlan:
         return replace(self, ordering=replace(self.ordering, shard=shard))
 
     def batched(self) -> bool:
-        """Whether its values are batches. After a `flat_map` they count as rows."""
+        """Tell whether the plan's values are batches. After a `flat_map` they count as rows."""
         for step in reversed(self.steps):
             if _regroups(step) and not isinstance(step, Shuffle):
                 return isinstance(step, Batch)
         return isinstance(self.source, Mixture) and self.source.logical_plans[0].batched()
 
     def walk(self) -> Iterator["LogicalPlan"]:
-        """Those that are mixed into it, and then itself."""
+        """Yield the plans that are mixed into this one, and then this one."""
         if isinstance(self.source, Mixture):
             for logical_plan in self.source.logical_plans:
                 yield from logical_plan.walk()
@@ -309,7 +309,7 @@ class LogicalPlan:
         return any(not step.builtin if isinstance(step, Stage) else getattr(step, "collate", None) for step in steps)
 
     def sequential(self) -> str | None:
-        """For a write: the first step that depends on all the values before it. A last `pack` is left to the join."""
+        """Return the first step of a write that depends on all the values before it. A last `pack` does not count."""
         if isinstance(self.source, Mixture):
             return "mix"
         uneven = None

@@ -1,4 +1,4 @@
-"""Draws each value from one of several streams, by weight. The draws depend on the seed and the step alone."""
+"""Draws each value from one of several pipelines, by weight. The draws depend on the seed and the step alone."""
 
 import contextlib
 import functools
@@ -6,20 +6,20 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from headrace.datasets.chunks import Node, State, StreamChunk, StreamChunks, Tap
 from headrace.datasets.logical_plan import Mixture
+from headrace.datasets.nodes import Node, State, StreamChunk, StreamChunks, Tap
 from headrace.datasets.permutation import Indices, fractions, key_of
 from headrace.engine.workers.base import as_path
 
 
 def draws(mixture: Mixture, ended: Collection[int], start: int, stop: int) -> Indices:
-    """Which stream each step is from. Saved states rest on this."""
+    """Return which pipeline each step is drawn from. Saved states rest on this."""
     bounds = np.cumsum([0.0 if index in ended else weight for index, weight in enumerate(mixture.weights)])
     return np.searchsorted(bounds / bounds[-1], fractions(key_of(mixture.seed, "mix"), start, stop), side="right")
 
 
 def _first_beyond(drawn: Indices, counts: Sequence[int]) -> int:
-    """The first step that draws on a stream after its count is used up, or else the number of steps."""
+    """Return the first step that draws on a pipeline after its count is used up, or else the number of steps."""
     beyond = [np.flatnonzero(drawn == index)[count : count + 1] for index, count in enumerate(counts)]
     return int(np.concatenate(beyond).min(initial=len(drawn)))
 
@@ -72,7 +72,7 @@ class MixNode:
                         return
                     ended = [*ended, int(drawn[0])]
                     continue
-                # Only what is in hand is taken, so the mix holds no more than its streams' budgets allow for.
+                # Only what is in hand is taken, so the mix holds no more than its pipelines' budgets allow for.
                 drawn = drawn[: _first_beyond(drawn, [tap.in_hand for tap in taps])]
                 after = functools.partial(_mixed, step, ended, drawn, [tap.marks() for tap in taps])
                 counts = np.bincount(drawn, minlength=len(taps)).tolist()

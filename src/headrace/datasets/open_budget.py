@@ -1,22 +1,28 @@
 """Keeps the opening of sources within the budget: scanning text, parsing footers and listing batches take memory too.
 
 Each reader estimates a step before it takes it, so a source that cannot fit is refused while the budget still holds.
+
+Under a tight budget, Arrow also allocates from the system. Its own allocator is faster, but keeps tens of megabytes for
+each thread. That choice belongs to the whole process, so it lasts only as long as a run needs it.
 """
 
 import dataclasses
 import sys
+import weakref
+from typing import Any
 
-from headrace.datasets.arrow_memory import lean_if_tight
 from headrace.datasets.logical_plan import LogicalPlan
 from headrace.engine.budget import ask_for, held_already
 from headrace.engine.options import Allowance, Options
 from headrace.engine.trace import Trace
 from headrace.errors import BudgetError
+from headrace.system.process import release_freed_memory
 from headrace.units import format_size
 
 # An ordinary file opens within this. Under a smaller budget it is still opened, for its refusal to name the exact need.
 _LEAST_BYTES = 20_000_000
 _READING_BYTES = 60_000_000  # What reading usually takes beside what opening did: two windows, and the run's own.
+_AMPLE_BYTES, _SMALL_BYTES = 2_000_000_000, 200_000_000
 
 
 class NoRoomToOpen(BudgetError):
@@ -60,7 +66,7 @@ class OpenBudget:
 
 
 def open_sources(logical_plan: LogicalPlan, options: Options) -> None:
-    """Open each of the recipe's sources within the run's budget. Call it before asking for a length or a type."""
+    """Open each of the plan's sources within the run's budget. Call it before asking for a length or a type."""
     allowance = Allowance.of(dataclasses.replace(options, cpus=None), Trace())
     lean, held = lean_if_tight(allowance.memory), 0
     before = held_already(options, allowance)
@@ -74,3 +80,43 @@ def open_sources(logical_plan: LogicalPlan, options: Options) -> None:
                 f"{format_size(allowance.memory)} has no room for. {advice}."
             ) from None
     del lean
+
+
+class _Lean:
+    """A token that has Arrow allocate from the system for as long as it exists. Buffers may outlive it."""
+
+    def __init__(self, arrow: Any) -> None:
+        self.crowded = False  # Whether Arrow needs much of some run's budget.
+        self.usual = usual = arrow.default_memory_pool()
+        arrow.set_memory_pool(arrow.system_memory_pool())
+        usual.release_unused()
+        weakref.finalize(self, arrow.set_memory_pool, usual)
+
+
+_shared: "weakref.WeakValueDictionary[None, _Lean]" = weakref.WeakValueDictionary()
+
+
+def lean_if_tight(budget: int, held: int = 0) -> object:
+    """Switch Arrow to the system's allocator if the budget is tight, for as long as the result is kept.
+
+    `held` is what Arrow is known to need of the budget.
+    """
+    if "pyarrow" not in sys.modules or budget >= max(_AMPLE_BYTES, 3 * held):
+        return None
+    lean = _shared.get(None) or _shared.setdefault(None, _Lean(sys.modules["pyarrow"]))
+    lean.crowded |= budget < max(_SMALL_BYTES, 3 * held)
+    return lean
+
+
+def usual_pool() -> Any:
+    """Return Arrow's own allocator while the system's stands in for it, and otherwise None.
+
+    It is for work that frees thousands of large buffers between small lasting ones. glibc would reuse none of them.
+    """
+    return lean.usual if (lean := _shared.get(None)) else None
+
+
+def after_decoding() -> None:
+    """Give back the aligned buffers that a decoder has freed. glibc seldom reuses them, and they outgrow the rows."""
+    if (lean := _shared.get(None)) and lean.crowded:
+        release_freed_memory()

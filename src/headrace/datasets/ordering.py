@@ -92,7 +92,10 @@ class Ordering:
         place: tuple[int, int],
         earlier: Sequence[Sequence[int]],
     ) -> Order:
-        """`earlier` holds, for each number of ranks that has worked on this epoch, how many records each consumed."""
+        """Return the records that one share has left to read in an epoch.
+
+        `earlier` holds, for each number of ranks that has worked on this epoch, how many records each consumed.
+        """
         key = key_of(self.shuffle.seed, epoch) if self.shuffle else None
         if not layout and not self.fixed_share:
             # Ranks take turns, so what all of them have consumed is a prefix of one order, however many they are.

@@ -1,4 +1,4 @@
-"""An order says which record comes at each position. It is made of stretches, which can be cut and joined."""
+"""An order says which record comes at each position. It is made of segments, which can be cut and joined."""
 
 import bisect
 import itertools
@@ -43,7 +43,7 @@ class Order:
         self.length = self._starts[-1]
 
     def parts(self, start: int, stop: int) -> Iterator[tuple[int, OrderSegment]]:
-        """What lies between two positions, each part with the number of the stretch that it is from."""
+        """Yield what lies between two positions, each part with the number of the segment that it is from."""
         for number in range(bisect.bisect_right(self._starts, start) - 1, len(self.stretches)):
             if (first := self._starts[number]) >= stop:
                 return
@@ -54,7 +54,7 @@ class Order:
         return Order(part for _, part in self.parts(start, self.length if stop is None else stop))
 
     def among(self, runs: Iterable[range]) -> "Order":
-        """Runs of positions that touch are cut as one, so that a window among them stays whole."""
+        """Return the order of some runs of positions. Those that touch are cut as one, to keep windows whole."""
         merged: list[range] = []
         for run in runs:
             merged.append(range(merged.pop().start, run.stop) if merged and merged[-1].stop == run.start else run)
@@ -65,13 +65,13 @@ class Order:
         return found[0] if len(found) == 1 else np.concatenate([np.empty(0, np.int64), *found])
 
     def plain(self) -> range | None:
-        """All its records, where they need no looking up."""
+        """Return all the records as a range, or None if they need looking up."""
         if len(self.stretches) == 1 and isinstance(self.stretches[0].base, Natural):
             return self.stretches[0].positions
         return None
 
 
 def share_of(length: int, rank: int, world: int) -> tuple[int, int]:
-    """Where a rank's contiguous share starts and stops. Where they cannot be equal, the first ranks have one more."""
+    """Return where a rank's contiguous share starts and stops. The first ranks may have one more than the rest."""
     each, extra = divmod(length, world)
     return rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra)

@@ -15,12 +15,12 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def key_of(*parts: int | str) -> int:
-    """A digest, not a sum, so that neighbouring seeds and epochs have nothing in common."""
+    """Return a key made of seeds and epochs. It is a digest, so that neighbouring ones have nothing in common."""
     return int.from_bytes(hashlib.blake2b(",".join(map(str, parts)).encode(), digest_size=8).digest(), "little")
 
 
 def hashes(key: int, values: NDArray[np.integer]) -> NDArray[np.uint64]:
-    """SplitMix64, started from `key`."""
+    """Return the SplitMix64 hash of each value, started from `key`."""
     mixed = values.astype(np.uint64)
     mixed *= _GOLDEN
     mixed += np.uint64(key)
@@ -32,7 +32,7 @@ def hashes(key: int, values: NDArray[np.integer]) -> NDArray[np.uint64]:
 
 
 def fractions(key: int, start: int, stop: int) -> NDArray[np.float64]:
-    """One in [0, 1) for each position."""
+    """Return a pseudo-random number in [0, 1) for each position."""
     return (hashes(key, np.arange(start, stop)) >> np.uint64(11)) * 2.0**-53
 
 
@@ -41,7 +41,7 @@ def shuffled(length: int, key: int) -> Indices:
 
 
 class Permutation:
-    """Of any length, in constant memory: a Feistel network on the two digits of a position."""
+    """A permutation of any length in constant memory: a Feistel network on the two digits of a position."""
 
     def __init__(self, length: int, key: int) -> None:
         self.length, self._key = length, key

@@ -1,4 +1,4 @@
-"""Divides a stream into sections, fixed runs of its source's positions, so that each can be written anywhere.
+"""Divides a plan's values into sections, fixed runs of its source's positions, so that each can be written anywhere.
 
     source     | 0 1 2 3 | 4 5 6 7 | 8 9 |     a value belongs to the section of the record that it came from
     this part  |    x    |         |  x  |     one pass reads these records alone, with no pause between them
@@ -14,8 +14,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from headrace.datasets.chunks import Node, State, Tap
-from headrace.datasets.stream import Stream
+from headrace.datasets.nodes import Node, State, Tap
+from headrace.datasets.physical_plan import PhysicalPlan
 
 
 class Grid(NamedTuple):
@@ -24,7 +24,7 @@ class Grid(NamedTuple):
 
     @property
     def length(self) -> int:
-        """Even no records have a section, which holds their types."""
+        """The number of sections. Even an empty source has one, which holds its types."""
         return max(1, -(-self.records // self.each))
 
     def positions(self, number: int) -> range:
@@ -32,10 +32,15 @@ class Grid(NamedTuple):
 
 
 class Sections:
-    """Of `node`, which is the stream's or one before it. `state_after` is given where sections follow on each other."""
+    """A reader of one section after another from `node`, which is the plan's last or one before it.
 
-    def __init__(self, stream: Stream, node: Node, grid: Grid, state_after: Callable[[int], State] | None) -> None:
-        self._stream, self._node, self._grid, self._state_after = stream, node, grid, state_after
+    Where each section goes on from the one before, `state_after` gives the state after a section, by its number.
+    """
+
+    def __init__(
+        self, physical_plan: PhysicalPlan, node: Node, grid: Grid, state_after: Callable[[int], State] | None
+    ) -> None:
+        self._physical_plan, self._node, self._grid, self._state_after = physical_plan, node, grid, state_after
         self._expected = collections.deque[int]()
         self._ahead = collections.deque[tuple[int, float]]()  # In this pass, each with the position at its end.
         self._tap: Tap | None = None
@@ -43,7 +48,7 @@ class Sections:
         self._ours = 0  # How many of the values in hand are known to be in this section.
 
     def expect(self, numbers: Sequence[int]) -> None:
-        """From any thread: these will be asked for in turn, so their records may be read ahead."""
+        """Note, from any thread, that these sections will be asked for in turn, so that they may be read ahead."""
         self._expected.extend(numbers)
 
     def begin(self, number: int) -> None:
@@ -54,7 +59,7 @@ class Sections:
         _, self._stop = self._ahead.popleft()
 
     def take(self, most: int) -> tuple[list[Any], list[Any]]:
-        """The section's next keys and values. Fewer than were asked for are its last."""
+        """Return the section's next keys and values. Fewer than were asked for are its last."""
         assert self._tap
         tap, keys, values = self._tap, list[Any](), list[Any]()
         while len(values) < most and (self._ours or self._look_ahead(tap)):
@@ -65,7 +70,7 @@ class Sections:
         return keys, values
 
     def state(self) -> State:
-        """From which a later pass can go on, after what has been taken."""
+        """Return the state from which a later pass can go on after what has been taken."""
         return self._tap.mark()() if self._tap and self._state_after else None
 
     def close(self) -> None:
@@ -81,7 +86,7 @@ class Sections:
             # Only the source's last section is short, so it must be the last of a pass.
             pairs = itertools.pairwise([first, *self._expected.copy()])
             numbers, passed = [first, *(b for _, b in itertools.takewhile(lambda pair: pair[0] < pair[1], pairs))], 0
-            self._stream.keep_to([self._grid.positions(number) for number in numbers])
+            self._physical_plan.keep_to([self._grid.positions(number) for number in numbers])
         stops = [self._grid.each * (passed + count) for count in range(1, len(numbers))]
         self._ahead = collections.deque(zip(numbers, [*stops, math.inf], strict=True))
         state = self._state_after(first - 1) if self._state_after and first else None
@@ -100,7 +105,7 @@ class Sections:
 
 
 def _reach(state: State) -> int:
-    """How many records had been touched, in all the sources together. It never falls."""
+    """Return how many records a state has touched, in all the sources together. It never falls."""
     if not state:
         return 0
     if "reach" in state:

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from headrace.datasets.chunks import Mark, Node, State, StreamChunk, StreamChunks, Tap
+from headrace.datasets.nodes import Mark, Node, State, StreamChunk, StreamChunks, Tap
 from headrace.datasets.permutation import key_of, shuffled
 from headrace.engine.sizes import size_of_all
 from headrace.errors import BudgetError

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from headrace.checkpoint.fingerprints.digests import digest
-from headrace.datasets.chunks import Cursor
-from headrace.datasets.stream import Stream
+from headrace.datasets.nodes import Cursor
+from headrace.datasets.physical_plan import PhysicalPlan
 from headrace.errors import InputError, UsageError
 from headrace.storage.documents import COUNT, Format
 
@@ -34,40 +34,40 @@ class LoaderPosition:
     finished: bool = False  # The loop over it has ended.
 
 
-def stored(stream: Stream, place: LoaderPosition) -> dict[str, Any]:
+def stored(physical_plan: PhysicalPlan, place: LoaderPosition) -> dict[str, Any]:
     at, skip, peers = place.cursor
-    values = (dict(stream.fingerprint), _ranks(stream), place.epoch, at, place.steps, place.finished)
+    values = (dict(physical_plan.fingerprint), _ranks(physical_plan), place.epoch, at, place.steps, place.finished)
     fields = dict(zip(_CHECKED, values, strict=True))
-    details = {"contents": [dict(each) for each in stream.contents], "skip": skip, "peers": peers}
-    if seeds := stream.draw_seeds():
+    details = {"contents": [dict(each) for each in physical_plan.contents], "skip": skip, "peers": peers}
+    if seeds := physical_plan.draw_seeds():
         details["seeds"] = seeds
     check = digest(fields)
     return FORMAT.stamped({**fields, "check": check, "details": {**details, "check": digest([check, details])}})
 
 
-def restored(stream: Stream, document: Any) -> LoaderPosition:
-    """Return this rank's place, from its own state or from another rank's, and have the stream draw as it did."""
+def restored(physical_plan: PhysicalPlan, document: Any) -> LoaderPosition:
+    """Return this rank's place, from its own state or from another rank's, and have the plan draw as it did."""
     details = _opened(document)
-    place, seeds = _place_in(stream, document, details), details.get("seeds")
-    if (peers := details.get("peers")) and (shards := stream.training_shards()):
+    place, seeds = _place_in(physical_plan, document, details), details.get("seeds")
+    if (peers := details.get("peers")) and (shards := physical_plan.training_shards()):
         rank, world = shards[0].rank_and_world()
         seeds = peers[rank][2] if len(peers) == world else seeds  # A script may seed each rank differently.
-    stream.set_draw_seeds(seeds)
+    physical_plan.set_draw_seeds(seeds)
     return place
 
 
-def _place_in(stream: Stream, document: Any, details: dict[str, Any]) -> LoaderPosition:
+def _place_in(physical_plan: PhysicalPlan, document: Any, details: dict[str, Any]) -> LoaderPosition:
     cursor = Cursor(document.get("at"), details.get("skip", 0), details.get("peers"))
     place = LoaderPosition(document["epoch"], cursor, document["steps"], document["finished"])
     way_out = f"or leave the state out and start afresh with set_epoch({place.epoch + 1})."
     for name, difference in _DIFFERENCES.items():
-        if document["fingerprint"][name] != stream.fingerprint[name] and not (
-            name == "data" and _moved(stream, details)
+        if document["fingerprint"][name] != physical_plan.fingerprint[name] and not (
+            name == "data" and _moved(physical_plan, details)
         ):
             raise UsageError(f"This state is from {difference}. Build the pipeline as it was, {way_out}")
     if details:
         for (source, _), theirs, ours in zip(
-            stream.logical_plan.sources(), details["contents"], stream.contents, strict=True
+            physical_plan.logical_plan.sources(), details["contents"], physical_plan.contents, strict=True
         ):
             for name in sorted(
                 name for name in (theirs.keys() & ours.keys()) - {"outline"} if theirs[name] != ours[name]
@@ -78,13 +78,17 @@ def _place_in(stream: Stream, document: Any, details: dict[str, Any]) -> LoaderP
                 )
     if cursor.at is None and not place.steps:
         return place
-    for (rank, world), (our_rank, our_world) in zip(document["ranks"], _ranks(stream), strict=True):
-        if (cause := stream.uneven()) and (rank, world) != (our_rank, our_world):
-            if world == our_world and not place.finished and (found := _place_of_peer(stream, place, rank, our_rank)):
+    for (rank, world), (our_rank, our_world) in zip(document["ranks"], _ranks(physical_plan), strict=True):
+        if (cause := physical_plan.uneven()) and (rank, world) != (our_rank, our_world):
+            if (
+                world == our_world
+                and not place.finished
+                and (found := _place_of_peer(physical_plan, place, rank, our_rank))
+            ):
                 return found
             why = f"Because of {cause}, ranks advance unevenly. Keep their number"
-            why += " and load each one's own state" * (not stream.training_shards())
-        elif world != our_world and (cause := stream.unordered()):
+            why += " and load each one's own state" * (not physical_plan.training_shards())
+        elif world != our_world and (cause := physical_plan.unordered()):
             why = f"With {cause}, records are not consumed in order. Keep the number of ranks"
         else:
             continue
@@ -96,10 +100,10 @@ def _place_in(stream: Stream, document: Any, details: dict[str, Any]) -> LoaderP
     return place
 
 
-def _moved(stream: Stream, details: dict[str, Any]) -> bool:
+def _moved(physical_plan: PhysicalPlan, details: dict[str, Any]) -> bool:
     """Tell whether the sources differ from a state's at most in the folders of the files that their items name."""
     outlines = [each.get("outline") for each in details.get("contents", ())]
-    return outlines == [each["outline"] for each in stream.contents]
+    return outlines == [each["outline"] for each in physical_plan.contents]
 
 
 def _opened(document: Any) -> dict[str, Any]:
@@ -123,9 +127,11 @@ def _opened(document: Any) -> dict[str, Any]:
     return details
 
 
-def _place_of_peer(stream: Stream, place: LoaderPosition, rank: int, our_rank: int) -> LoaderPosition | None:
+def _place_of_peer(
+    physical_plan: PhysicalPlan, place: LoaderPosition, rank: int, our_rank: int
+) -> LoaderPosition | None:
     """Return where this rank was when another, with which it trains in step, was at `place`."""
-    if not (shards := stream.training_shards()):
+    if not (shards := physical_plan.training_shards()):
         return None
     world = shards[0].rank_and_world()[1]
     if rank // world != our_rank // world:  # Another of a DataLoader's workers saved it.
@@ -133,11 +139,11 @@ def _place_of_peer(stream: Stream, place: LoaderPosition, rank: int, our_rank: i
     if peers := place.cursor.peers:
         at, skip, _ = peers[our_rank % world]
         return LoaderPosition(place.epoch, Cursor(at, skip, peers), place.steps)
-    stream.relay.notes.note(
+    physical_plan.relay.notes.note(
         "The state is another rank's, so the steps that it had taken are read again and passed over."
     )
     return LoaderPosition(place.epoch, Cursor(None, place.steps), place.steps)
 
 
-def _ranks(stream: Stream) -> list[list[int]]:
-    return [list(ordering.place()) for _, ordering in stream.logical_plan.sources()]
+def _ranks(physical_plan: PhysicalPlan) -> list[list[int]]:
+    return [list(ordering.place()) for _, ordering in physical_plan.logical_plan.sources()]

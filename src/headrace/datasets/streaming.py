@@ -18,11 +18,10 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from headrace.datasets.chunks import Mark, Node, State, StreamChunk, StreamChunks, Tap
-from headrace.datasets.feeds import Origins, Pass
 from headrace.datasets.logical_plan import LogicalPlan, PlanSource, SplitSource
+from headrace.datasets.nodes import Mark, Node, State, StreamChunk, StreamChunks, Tap
 from headrace.datasets.ordering import Ordering
-from headrace.datasets.staged import StagedNode
+from headrace.datasets.staged import Origins, Pass, StagedNode
 from headrace.engine.plan import Chunk, Executor, Stage, Task
 from headrace.engine.sizes import size_of_all
 from headrace.engine.workers.base import describe

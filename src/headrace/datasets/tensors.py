@@ -19,7 +19,7 @@ _NARROW = frozenset(map(np.dtype, "bBhi"))  # Torch can do little with the wider
 
 
 class Tensors:
-    """Makes tensors of a recipe's values. Integers become int64, except for images and what a function has cast."""
+    """A converter of values to tensors. Integers become int64, except for images and what a function has cast."""
 
     def __init__(self, device: Any, logical_plan: LogicalPlan) -> None:
         self._logical_plan = logical_plan
@@ -35,13 +35,13 @@ class Tensors:
 
     @property
     def stage(self) -> Stage:
-        """Pinning is a copy, so it has threads. Without it, the work is less than a hand-over."""
+        """The stage that converts. It has threads only where it pins memory, which is a copy."""
         if self._side:
             return Stage("pin", self._pinned, memory=0, executor="thread", builtin=True)
         return Stage("torch", self._converted, memory=0, executor="inline", builtin=True)
 
     def sent(self, values: list[Any]) -> list[Any]:
-        """To the device, in the caller's thread. It returns before a CUDA copy has ended."""
+        """Return the values on the device. It runs in the caller's thread, and does not wait for a CUDA copy."""
         torch, device, side = self._torch, self._device, self._side
         if device is None:
             return values

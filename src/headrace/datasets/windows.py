@@ -75,7 +75,7 @@ class BlockLayout:
         return self._memory(min(2 * window, records) * record_bytes, cursors, cursors if records > window else 0)
 
     def _memory(self, rows: float, cursors: int, paused: int) -> WindowMemory:
-        """`rows` is the bytes of the two windows, and `paused` the number of blocks that are half read between them."""
+        """Return the memory for two windows of `rows` bytes in all, with `paused` blocks half read between them."""
         readers, whole = self.readers, self.sizes <= self.readers.whole_below
         batches = float(np.ceil(self.sizes / readers.batch_bytes).sum()) * rows / max(1, int(self.sizes.sum()))
         # Each window has a slice of a batch from each paused block.
@@ -97,7 +97,7 @@ class Window:
         self._permutation: Permutation | None = None
 
     def slices(self) -> Indices:
-        """The spans that it holds, in the order in which `places` counts their records."""
+        """Return the spans that it holds, in the order in which `places` counts their records."""
         block, start, stop = self._spans.T
         lag = np.arange(len(block)) * self._turns // len(block)  # So that short spans do not all round the same way.
         bounds = [start + ((stop - start) * turn + lag) // self._turns for turn in (self._turn, self._turn + 1)]
@@ -124,7 +124,7 @@ class Window:
 
 
 def dealt(blocks: Indices, key: int) -> Indices:
-    """The blocks in a random order in which every run draws evenly on all parts of the source."""
+    """Return the blocks in a random order in which every run draws evenly on all parts of the source."""
     count = len(blocks)
     parts = np.arange(count) * min(count, _MOST_OPEN) // max(1, count)
     by_part = np.lexsort((fractions(key_of(key, "turn"), 0, count), parts))
@@ -133,7 +133,7 @@ def dealt(blocks: Indices, key: int) -> Indices:
 
 
 def windowed(layout: BlockLayout, rank: int, world: int, window: int, key: int | None, *, fixed_share: bool) -> Order:
-    """A rank's share. With no key it is in the source's order. With `fixed_share`, each epoch has the same records."""
+    """Return a rank's share, which `key` shuffles. With `fixed_share`, each epoch has the same records."""
     blocks = np.flatnonzero(layout.counts)
     if key is not None and not fixed_share:
         blocks = dealt(blocks, key)
@@ -153,7 +153,7 @@ def windowed(layout: BlockLayout, rank: int, world: int, window: int, key: int |
 
 
 def _cut(spans: Indices, start: int, stop: int, ends: Indices | None = None) -> Indices:
-    """The records from `start` to `stop` of those that the spans hold."""
+    """Return the records from `start` to `stop` of those that the spans hold."""
     if start >= stop:
         return spans[:0]
     ends = np.cumsum(spans[:, 2] - spans[:, 1]) if ends is None else ends
@@ -165,7 +165,7 @@ def _cut(spans: Indices, start: int, stop: int, ends: Indices | None = None) -> 
 
 
 def _in_order(layout: BlockLayout, spans: Indices) -> Iterator[Window]:
-    """Each holds about as many bytes, however the records' sizes differ from block to block."""
+    """Yield unshuffled windows of about equal bytes, however the records' sizes differ from block to block."""
     block, start, stop = spans.T
     ends = np.cumsum(stop - start)
     weights = np.cumsum([0, *((stop - start) * np.maximum(1, layout.sizes[block] / layout.counts[block]))])
@@ -175,7 +175,7 @@ def _in_order(layout: BlockLayout, spans: Indices) -> Iterator[Window]:
 
 
 def _groups(spans: Indices, window: int, most_open: int) -> Iterator[tuple[Indices, int]]:
-    """Runs of spans, each either few enough to read side by side or small enough to read in one turn."""
+    """Yield runs of spans, each either few enough to read side by side or small enough to read in one turn."""
     turns = -(-int((spans[:, 2] - spans[:, 1]).sum()) // window)
     groups = min(turns, -(-len(spans) // most_open))
     if groups == 1:

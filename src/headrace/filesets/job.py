@@ -17,7 +17,7 @@ from headrace.checkpoint.dependencies import with_version
 from headrace.checkpoint.journal import ITEM_LOGS, Journal
 from headrace.checkpoint.leases import Backoff, Busy, Lease
 from headrace.checkpoint.write_job import Destination, WriteJob
-from headrace.datasets.stream import Listed, warn_of_skipped
+from headrace.datasets.physical_plan import Listed, warn_of_skipped
 from headrace.engine.cluster_protocol import Errand
 from headrace.engine.items import is_plain, source_stage
 from headrace.engine.options import Options

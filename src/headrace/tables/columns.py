@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.datasets.arrow_types import NanosecondTime
+from headrace.datasets.arrow import NanosecondTime
 from headrace.datasets.collate import stack
 from headrace.datasets.logical_plan import Shape
 from headrace.errors import InputError

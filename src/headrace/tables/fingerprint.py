@@ -18,8 +18,8 @@ from headrace.checkpoint.staging import Staging
 from headrace.datasets.items import SequenceSource
 from headrace.datasets.iterables import IterableSource
 from headrace.datasets.logical_plan import Batch, LogicalPlan, Mixture, PlanSource, Step
+from headrace.datasets.physical_plan import PhysicalPlan
 from headrace.datasets.sections import Grid
-from headrace.datasets.stream import Stream
 from headrace.engine.plan import Stage
 from headrace.engine.trace import Trace
 from headrace.errors import InputError
@@ -55,7 +55,7 @@ class WriteIdentity:
     def __init__(
         self,
         logical_plan: LogicalPlan,
-        stream: Stream,
+        stream: PhysicalPlan,
         grid: Grid,
         sink: RecordSink,
         version: str | int | None,

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from headrace.datasets.arrow_types import plain_type
+from headrace.datasets.arrow import plain_type
 from headrace.errors import InputError
 
 _types = pa.types

@@ -17,7 +17,7 @@ from typing import IO, Any, NamedTuple
 import pyarrow as pa
 from isal.isal_zlib import crc32
 
-from headrace.datasets.chunks import State
+from headrace.datasets.nodes import State
 from headrace.errors import OutputError
 from headrace.storage.documents import COUNT, Format
 from headrace.storage.local import File, reader_of

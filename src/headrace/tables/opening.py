@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.datasets.arrow_memory import after_decoding
-from headrace.datasets.open_budget import OpenBudget
+from headrace.datasets.open_budget import OpenBudget, after_decoding
 from headrace.errors import BudgetError, InputError, OutputError
 from headrace.formats.ipc import open_ipc
 from headrace.formats.live import files_of, open_live

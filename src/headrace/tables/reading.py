@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.datasets.buckets import arrange
+from headrace.datasets.batching import arrange
 from headrace.datasets.logical_plan import Request, SourceReader
 from headrace.datasets.orders import Order
 from headrace.datasets.permutation import Indices

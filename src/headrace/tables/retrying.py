@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from headrace.checkpoint.output import Output
 from headrace.datasets.logical_plan import Batch, LogicalPlan, Shape
+from headrace.datasets.physical_plan import PhysicalPlan
 from headrace.datasets.sections import Grid
-from headrace.datasets.stream import Stream
 from headrace.engine.options import Options
 from headrace.engine.parts import WHOLE, numbers_in
 from headrace.engine.plan import Failure
@@ -119,7 +119,7 @@ class Retries:
         unit = next((step.rows for step in logical_plan.steps if isinstance(step, Batch)), 1)
         starts = sorted({(skip.position or 0) // unit * unit for skip in skips})
         options = dataclasses.replace(self._options, part=None)
-        stream, trace = Stream(logical_plan, options, Shape("arrow", ragged=True, written=True)), _Unheard()
+        stream, trace = PhysicalPlan(logical_plan, options, Shape("arrow", ragged=True, written=True)), _Unheard()
         trace.listen(Failure, lambda failure: self._failures.setdefault(Skip.of(failure)[:2], failure))
         stream.relay.switch(trace)
         stream.keep_to([range(start, start + unit) for start in starts])

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.datasets.arrow import record_batch, typed_rows
-from headrace.datasets.arrow_types import plain_type
+from headrace.datasets.arrow import plain_type, record_batch, typed_rows
 from headrace.datasets.collate import columns_of
 from headrace.datasets.logical_plan import RowTypes
 from headrace.errors import InputError

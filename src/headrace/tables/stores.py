@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.datasets.arrow import record_batch
-from headrace.datasets.buckets import length_of
+from headrace.datasets.batching import length_of
 from headrace.datasets.collate import check_pad, pad_of, padded_type
 from headrace.datasets.logical_plan import Batch, Shape
 from headrace.datasets.permutation import Indices

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from headrace.datasets.batching import Packing
 from headrace.datasets.logical_plan import Batch, LogicalPlan, Pack, PlanSource
+from headrace.datasets.physical_plan import PhysicalPlan
 from headrace.datasets.sections import Grid, Sections
-from headrace.datasets.stream import Stream
 from headrace.datasets.streaming import positions_of
 from headrace.engine.plan import Stage, Task, Work
 from headrace.tables.dictionary_types import with_wide_dictionaries
@@ -64,7 +64,9 @@ def last_pack(logical_plan: LogicalPlan) -> Pack | None:
 class Fragments:
     """The plan, and the source for it. `store` takes the earlier rows of a fragment that grows large."""
 
-    def __init__(self, stream: Stream, grid: Grid, sink: RecordSink, store: Callable[[str, Fragment], None]) -> None:
+    def __init__(
+        self, stream: PhysicalPlan, grid: Grid, sink: RecordSink, store: Callable[[str, Fragment], None]
+    ) -> None:
         self.length, self._sink, self._store = grid.length, sink, store
         logical_plan, node = stream.logical_plan, stream.node
         self._batched, self._pack, self._kept = (

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.datasets.arrow_memory import after_decoding
+from headrace.datasets.open_budget import after_decoding
 from headrace.datasets.orders import Order
 from headrace.datasets.permutation import Indices
 from headrace.datasets.windows import Window

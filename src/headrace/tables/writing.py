@@ -18,8 +18,8 @@ from headrace.checkpoint.write_job import WriteJob
 from headrace.checkpoint.writing import Outputs
 from headrace.datasets.logical_plan import Batch, LogicalPlan, Shape
 from headrace.datasets.open_budget import open_sources
+from headrace.datasets.physical_plan import PhysicalPlan, warn_of_skipped
 from headrace.datasets.sections import Grid
-from headrace.datasets.stream import Stream, warn_of_skipped
 from headrace.engine.items import items_work
 from headrace.engine.options import Options
 from headrace.engine.plan import Failure, Stage
@@ -134,7 +134,7 @@ class _RecordWriter:
             encoders.join_memory, self.sink.encoder, remote=is_object(target), columns=columns
         )
         shape = Shape("arrow", ragged=True, written=True)
-        self.stream = Stream(_in_batches(logical_plan, tasks), options, shape, writing=lambda: self._needs(size))
+        self.stream = PhysicalPlan(_in_batches(logical_plan, tasks), options, shape, writing=lambda: self._needs(size))
         self._trace = self.stream.relay.branch(["fragments", "write"], counted=True, consumed=False, fed=True)
         self.stream.relay.switch(trace)
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 import headrace as hr
-from headrace.datasets import process_group
+from headrace.datasets import equal_steps
 
 WORLD = 3
 
@@ -161,19 +161,19 @@ def spawned_dataloader_worker(rank):
 
 def rank_0_alone(rank):
     """It makes no difference to a later loop of all ranks, or to a group that the user makes."""
-    process_group.PATIENCE_SECONDS = 0.05
+    equal_steps.PATIENCE_SECONDS = 0.05
     alone = list(filtered()) if rank == 0 else None
-    process_group.PATIENCE_SECONDS = 60
+    equal_steps.PATIENCE_SECONDS = 60
     dist.barrier(dist.new_group())
     return [alone, trained(filtered())]
 
 
 def rank_0_is_late(rank):
     """It begins only when the others have given up waiting, and have taken their first step."""
-    process_group.PATIENCE_SECONDS = 0.05
+    equal_steps.PATIENCE_SECONDS = 0.05
     values = iter(filtered())
     first = [next(values)] if rank else []
-    process_group.PATIENCE_SECONDS = 60
+    equal_steps.PATIENCE_SECONDS = 60
     dist.barrier()
     return trained(itertools.chain(first, values))
 
@@ -183,7 +183,7 @@ def rank_0_looks_first(rank):
     values = iter(filtered())
     first = [next(values)]
     if rank == 0:
-        process_group.PATIENCE_SECONDS, values, first = 0.05, iter(filtered()), []
+        equal_steps.PATIENCE_SECONDS, values, first = 0.05, iter(filtered()), []
     return trained(itertools.chain(first, values))
 
 
@@ -215,7 +215,7 @@ def tensor_parallel(rank):
 def play(rank, folder, port, ready):
     ready.wait()
     store = dist.TCPStore("127.0.0.1", port.value, wait_for_workers=False)
-    process_group.PATIENCE_SECONDS, seen = 60, {}
+    equal_steps.PATIENCE_SECONDS, seen = 60, {}
     for world, scenes in ((WORLD + 1, [tensor_parallel]), (WORLD, SCENES)):
         if rank >= world:
             break

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from headrace.datasets.arrow_memory import usual_pool
+from headrace.datasets.open_budget import usual_pool
 from headrace.errors import InputError
 from headrace.formats.text import cells
 from headrace.formats.text.cutting import PIECE_BYTES, LineError, arrow_input, excerpt, line_ends

@@ -1,4 +1,4 @@
-"""What passes between the parts of a stream: values in portions, with the state after any one of them on demand."""
+"""The interface between the nodes of a plan: chunks of values, with the state after any one value on demand."""
 
 import collections
 import contextlib
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from headrace.errors import HeadraceError
 
 State = Any  # Plain JSON types. None is the start of an epoch.
-Seeds = list[list[int] | None] | None  # For the global generators, of each run of a stream.
+Seeds = list[list[int] | None] | None  # For the global generators, of each run of a plan.
 Mark = Callable[[], State]  # Holds keys and counts, never values.
 
 
@@ -20,7 +20,7 @@ class StreamChunk(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """A place in an epoch: a stream's state, and how many of the values after it have been consumed too."""
+    """A place in an epoch: the last node's state, and how many of the values after it have been consumed too."""
 
     at: State = None
     skip: int = 0
@@ -32,16 +32,16 @@ StreamChunks = Generator[StreamChunk, None, None]
 
 class Node(Protocol):
     def chunks(self, epoch: int, state: State) -> StreamChunks:
-        """The rest of an epoch. Workers are kept for the next only if it reaches its end."""
+        """Yield the rest of an epoch. Workers are kept for the next only if it reaches its end."""
 
     def wind_down(self) -> None:
-        """Begins no more work in this pass, so that it soon reaches its end."""
+        """Begin no more work in this pass, so that it soon reaches its end."""
 
     def close(self) -> None: ...
 
 
 def drain(node: Node, chunks: StreamChunks) -> None:
-    """Ends a pass early and keeps its workers. What was read ahead is thrown away, and so are its faults."""
+    """End a pass early and keep its workers. What was read ahead is thrown away, and so are its faults."""
     if inspect.getgeneratorstate(chunks) == inspect.GEN_SUSPENDED:
         node.wind_down()
         with contextlib.suppress(HeadraceError):
@@ -49,7 +49,7 @@ def drain(node: Node, chunks: StreamChunks) -> None:
 
 
 class Tap:
-    """Takes a node's values in any amounts."""
+    """A reader of a node that takes its values in any amounts, and knows the state after them."""
 
     def __init__(self, node: Node, epoch: int, state: State) -> None:
         self._node, self._chunks, self._at = node, node.chunks(epoch, state), 0
@@ -61,7 +61,7 @@ class Tap:
         return len(self._chunk.values) - self._at
 
     def fill(self) -> bool:
-        """Waits until there is a value in hand. False at the end."""
+        """Wait until there is a value in hand, and return False if the node has ended instead."""
         if not self.in_hand:
             self._before, self._at = self.mark(), 0
             self._chunk = empty = StreamChunk((), [], lambda _: None)  # The last one's memory goes to the next.
@@ -70,17 +70,17 @@ class Tap:
         return bool(self.in_hand)
 
     def take(self, most: int) -> tuple[Sequence[Any], list[Any]]:
-        """Of those in hand."""
+        """Return the keys and the values of up to `most` of those in hand."""
         start, self._at = self._at, min(self._at + most, len(self._chunk.values))
         return self._chunk.keys[start : self._at], self._chunk.values[start : self._at]
 
     def mark(self) -> Mark:
-        """Of what has been taken."""
+        """Return a function that gives the state after all that has been taken so far."""
         after, at = self._chunk.after, self._at
         return (lambda: after(at)) if at else self._before
 
     def marks(self) -> Callable[[int], State]:
-        """The state after so many more of those in hand, which may be none."""
+        """Return a function that gives the state after so many more of those in hand, which may be none."""
         after, at, now = self._chunk.after, self._at, self.mark()
         return lambda more: after(at + more) if more else now()
 

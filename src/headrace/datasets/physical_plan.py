@@ -1,7 +1,8 @@
-"""Builds the nodes for a recipe, and shares the memory budget among their runs.
+"""Builds the nodes that carry out a logical plan, and shares the memory budget among their runs.
 
 source -> maps -> batch -> maps            one run: a batch is a position in the plan
 source -> filter | batch -> maps           two runs: what a batch holds is known only after the filter
+stream | shard | shuffle | maps            one run reads the splits, and another follows the nodes that keep order
 """
 
 import contextlib
@@ -12,13 +13,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from headrace.checkpoint.fingerprints.digests import digest
-from headrace.datasets.arrow_memory import lean_if_tight
-from headrace.datasets.batching import Grouping, GroupingInPlace, Packing
-from headrace.datasets.buckets import Buckets
-from headrace.datasets.chunks import Node, Seeds
+from headrace.datasets.batching import Buckets, Grouping, GroupingInPlace, Packing
 from headrace.datasets.collate import Collate
 from headrace.datasets.content_digests import NAMED
-from headrace.datasets.feeds import NodeFeed, SourceFeed
 from headrace.datasets.logical_plan import (
     Batch,
     LogicalPlan,
@@ -34,10 +31,11 @@ from headrace.datasets.logical_plan import (
     Step,
 )
 from headrace.datasets.mixing import MixNode, mixed_length
-from headrace.datasets.open_budget import open_sources
+from headrace.datasets.nodes import Node, Seeds
+from headrace.datasets.open_budget import lean_if_tight, open_sources
 from headrace.datasets.ordering import Ordering, Shard, Shuffle
 from headrace.datasets.shuffling import ShuffleNode
-from headrace.datasets.staged import StagedNode
+from headrace.datasets.staged import NodeFeed, SourceFeed, StagedNode
 from headrace.datasets.streaming import SplitFeed, StreamNode, StrideNode, divides_splits, reach_in
 from headrace.datasets.window_memory import window_memory
 from headrace.engine.budget import ask_for, held_already, too_small
@@ -52,19 +50,22 @@ from headrace.errors import UsageError
 from headrace.system.process import footprint, release_freed_memory
 from headrace.units import count
 
-_SPARE = 12_000_000  # The least that runs need beside their sources' windows.
-_FRAGMENTS = 48_000_000  # What a write takes to turn values into fragments.
-_AMPLE = 64_000_000  # For each CPU, with which no task need be smaller than its reader would like.
-_CODE = 60_000_000  # Of Arrow, that a conversion touches.
+_SPARE_BYTES = 12_000_000  # The least that runs need beside their sources' windows.
+_FRAGMENTS_BYTES = 48_000_000  # What a write takes to turn values into fragments.
+_AMPLE_BYTES = 64_000_000  # For each CPU, with which no task need be smaller than its reader would like.
+_CODE_BYTES = 60_000_000  # Of Arrow, that a conversion touches.
 _USERS_SHARE = 4  # A run with a user's function gets so many times the memory of one without.
-_READ_AHEAD = 64_000_000  # The most that a stream holds in rows that it has read ahead.
-_STREAM_WINDOW = 8192  # Rows, where a stream's shuffle names no window. Saved states rest on it.
+_READ_AHEAD_BYTES = 64_000_000  # The most that a stream holds in rows that it has read ahead.
+_STREAM_WINDOW_ROWS = 8192  # Rows, where a stream's shuffle names no window. Saved states rest on it.
 _NODE_NAMES = {MixNode: "mix", Packing: "pack", ShuffleNode: "shuffle", StreamNode: "stream", StrideNode: "stream"}
 _sampled: "weakref.WeakKeyDictionary[PlanSource, tuple[int, dict[str, str]]]" = weakref.WeakKeyDictionary()
 
 
-class Stream:
-    """`last` are stages for after the recipe's own. `writing` gives a write's own memory, once the sources are open."""
+class PhysicalPlan:
+    """The nodes and runs that carry out a logical plan. `node` gives its values.
+
+    `last` are stages to follow the plan's own. `writing` gives a write's own memory, once the sources are open.
+    """
 
     def __init__(
         self,
@@ -80,7 +81,7 @@ class Stream:
         self._given_seeds: set[StagedNode] = set()
         self._allowance = Allowance.of(dataclasses.replace(options, cpus=None), Trace())
         self.budget = self._allowance.memory
-        self.code = footprint().mapped + _CODE if options.whole_process else 0
+        self.code = footprint().mapped + _CODE_BYTES if options.whole_process else 0
         self.relay = Relay()
         open_sources(logical_plan, options)
         self._held, self._lean, builtin = 0, lean_if_tight(self.budget), False
@@ -92,7 +93,7 @@ class Stream:
         self._writing, self.before = writing(), self._held_before()
         self.node = self._build(logical_plan, (), functions_follow=False)
         self.before = self._held_before()  # Readers may have loaded their kernels.
-        if builtin and (room := self._room() - _SPARE - self._writing) < 0:
+        if builtin and (room := self._room() - _SPARE_BYTES - self._writing) < 0:
             raise too_small(self.budget - room, self._allowance, self.before)
         self._lean = lean_if_tight(self.budget, self.budget - self._room())
         if last:
@@ -109,7 +110,7 @@ class Stream:
         self.spare = self._share_out(written=shape.written)
 
     def length(self, logical_plan: LogicalPlan | None = None) -> int:
-        """Of an epoch, where `logical_plan.uncounted` names nothing."""
+        """Return the number of values in an epoch, for a plan whose `uncounted` names nothing."""
         logical_plan = logical_plan or self.logical_plan
         if isinstance(source := logical_plan.source, Mixture):
             length = mixed_length(source, [self.length(each) for each in source.logical_plans])
@@ -121,7 +122,7 @@ class Stream:
         return length
 
     def positions(self) -> int | None:
-        """How many the run that counts as progress has."""
+        """Return how many positions the run that counts as progress has, if that is known."""
         feed = self._runs[0].feed
         if isinstance(self.logical_plan.source, Mixture) or not isinstance(feed, SourceFeed):
             return None
@@ -129,17 +130,17 @@ class Stream:
         return -(-feed.batch.kept(records) // feed.batch.rows) if feed.batch else records
 
     def keep_to(self, positions: Sequence[range]) -> None:
-        """Later passes read only these runs of the one source's positions. Each starts where a batch does."""
+        """Have later passes read only these runs of the one source's positions. Each starts where a batch does."""
         feed = self._runs[0].feed
         assert isinstance(feed, (SourceFeed, SplitFeed))
         feed.only = positions
 
     def options_within(self, memory: int | None) -> Options:
-        """For a run that has this share of the budget."""
+        """Return the options of a run that has this share of the budget."""
         return dataclasses.replace(self._options, memory=memory, whole_process=False, code=self.code, pool=self._pool)
 
     def uneven(self) -> str | None:
-        """What makes ranks advance through their records at different rates."""
+        """Return what makes ranks advance through their records at different rates, if anything does."""
         if cause := self.logical_plan.uncounted_step():
             return cause
         for source, ordering in self.logical_plan.sources():
@@ -166,7 +167,7 @@ class Stream:
         return seeds if any(seeds) else None
 
     def set_draw_seeds(self, seeds: Seeds) -> None:
-        """Have later passes draw as they did in the stream whose `draw_seeds` these are."""
+        """Have later passes draw as they did in the plan whose `draw_seeds` these are."""
         for run, each in zip(self._runs, seeds or (), strict=False):
             if each:
                 run.draw_seeds = list(each)
@@ -193,7 +194,7 @@ class Stream:
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:
-        """Of what a state rests on. Functions, paths, ranks and the size of a plain batch are no part of it."""
+        """The digests of the data and the order that a state rests on, without functions, paths or ranks."""
         data = [source.likeness() for source, _ in self.logical_plan.sources()]
         order, sizes = [_order_of(each) for each in self.logical_plan.walk()], []
         for step in self.logical_plan.all_steps():
@@ -208,7 +209,7 @@ class Stream:
         source, steps = logical_plan.source, list(logical_plan.steps)
 
         def shape_before(rest: Sequence[Step]) -> Shape:
-            """A function is given NumPy arrays, unless the loop itself is to get Arrow."""
+            """Return the form of a batch that `rest` follows. A function gets NumPy, unless the loop gets Arrow."""
             if (self._shape.kind == "arrow" and not self._shape.written) or not (functions_follow or rest):
                 return self._shape
             written = self._shape.written
@@ -265,21 +266,27 @@ class Stream:
 
     def _streamed(self, source: SplitSource, ordering: Ordering, seed: tuple[int, ...]) -> Node:
         """Return the nodes that read a stream, keep this rank's share of it, and shuffle that."""
-        self._runs.append(reads := StagedNode(SplitFeed(source), seed, min(_READ_AHEAD, max(0, self._room() // 8))))
+        self._runs.append(
+            reads := StagedNode(SplitFeed(source), seed, min(_READ_AHEAD_BYTES, max(0, self._room() // 8)))
+        )
         node: Node = StreamNode(source, ordering, reads, reach_in(self.logical_plan) if self._shape.written else None)
         if ordering.shard:
             node = StrideNode(node, source, ordering)
         return self._shuffled(node, ordering.shuffle, seed) if ordering.shuffle else node
 
     def _shuffled(self, node: Node, shuffle: Shuffle, seed: tuple[int | str, ...]) -> Node:
-        """The size of values is not known beforehand, so the plan's windows share half of the budget."""
+        """Return a shuffle of a node's values. Their size is not known, so all windows share half of the budget."""
         plan = self.logical_plan
         windows = sum(isinstance(step, Shuffle) for step in plan.all_steps())
         windows += sum(isinstance(source, SplitSource) and bool(order.shuffle) for source, order in plan.sources())
         memory = max(0, self._room() + self._in_windows - self._writing) // (2 * windows)
         self._in_windows += memory
         return ShuffleNode(
-            node, shuffle.window or _STREAM_WINDOW, seed, memory, lambda more: self._ask_for(5 * windows * more // 2)
+            node,
+            shuffle.window or _STREAM_WINDOW_ROWS,
+            seed,
+            memory,
+            lambda more: self._ask_for(5 * windows * more // 2),
         )
 
     def _staged(self, node: Node, seed: tuple[int, ...]) -> StagedNode:
@@ -289,7 +296,7 @@ class Stream:
         return node
 
     def _planned_batch(self, source: RandomAccessSource, steps: Sequence[Step]) -> tuple[list[Stage], Batch | None]:
-        """A batch whose records are known beforehand, with the maps before it. Either way gives the same batches."""
+        """Return a batch whose records are known beforehand, with the maps before it, so that one run does all."""
         maps: list[Stage] = []
         for step in steps:
             if isinstance(step, Batch):
@@ -303,9 +310,9 @@ class Stream:
         return [], None
 
     def _held_before(self) -> int:
-        """Python and its libraries, with the code yet to be paged in, where the budget is for the whole process."""
+        """Return what Python and its libraries take of a budget for the whole process, with code not yet paged in."""
         held = held_already(self._options, self._allowance)
-        return held and held - self._held + _CODE
+        return held and held - self._held + _CODE_BYTES
 
     def _ask_for(self, more: int) -> str:
         return ask_for(self.budget + more, self._allowance, self.before)
@@ -314,7 +321,7 @@ class Stream:
         return self.budget - self.before - self._held - self._in_windows - sum(run.fixed_memory for run in self._runs)
 
     def _window_memory(self, source: RandomAccessSource, ordering: Ordering, reader: SourceReader) -> int:
-        room = self._room() - _SPARE - self._writing
+        room = self._room() - _SPARE_BYTES - self._writing
         if not source.layout:
             return 0
         place = (0, 1)  # Under Lightning, a loader is made before its rank can be known.
@@ -325,17 +332,17 @@ class Stream:
         return window_memory(source, ordering, self.budget, room, self._ask_for, notes, reader, functions=functions)
 
     def _share_out(self, *, written: bool) -> int:
-        """Returns the share of the run that writes."""
+        """Give each run its share of the budget, and return the share of the run that writes."""
         weights = [1 if all(stage.builtin for stage in run.stages) else _USERS_SHARE for run in self._runs]
         room = self._room()
-        spare = max(2 * room // (sum(weights) + 2), min(_FRAGMENTS, 2 * room // 3)) if written else 0
+        spare = max(2 * room // (sum(weights) + 2), min(_FRAGMENTS_BYTES, 2 * room // 3)) if written else 0
         each = max(1, (room - spare) // sum(weights))
         alone = len(self._runs) == 1 and not written and not self._held and not self._in_windows
         self.relay.budget = None if alone else self.budget
         for run, weight in zip(self._runs, weights, strict=True):
             memory = self._options.memory if alone else each * weight + run.fixed_memory
             if isinstance(run.feed, SourceFeed):
-                run.feed.room = min(1.0, each * weight / (self._options.cpus or self._allowance.cpus) / _AMPLE)
+                run.feed.room = min(1.0, each * weight / (self._options.cpus or self._allowance.cpus) / _AMPLE_BYTES)
             run.options = self.options_within(memory)
             run.trace = self.relay.branch(
                 [stage.name for stage in run.stages],
@@ -356,7 +363,7 @@ class Listed(NamedTuple):
 
 
 def listed(logical_plan: LogicalPlan, options: Options) -> Listed:
-    """For work that treats each item alone."""
+    """Return a plan's items and stages, for work that treats each item alone."""
     source, stages = logical_plan.source, tuple(step for step in logical_plan.steps if isinstance(step, Stage))
     if isinstance(source, SplitSource):
         raise UsageError("write_each needs all its items beforehand. Use write, or hr.items(list(...)) for the stream.")
@@ -388,7 +395,7 @@ def warn_of_skipped(trace: Trace, failures: Sequence[Failure], listing: str) -> 
 
 
 def _seed_of(logical_plan: LogicalPlan) -> tuple[int, ...]:
-    """With the epoch after it, this keys the generators that functions get."""
+    """Return the seed that, with the epoch, keys the generators that functions get."""
     return (logical_plan.ordering.shuffle.seed if logical_plan.ordering.shuffle else 0,)
 
 
@@ -429,7 +436,7 @@ def _order_of(logical_plan: LogicalPlan) -> list[object]:
         return [steps, [weight / sum(source.weights) for weight in source.weights], source.seed, source.until]
     blocks: object = None
     if isinstance(source, SplitSource):
-        blocks = ["stream", ordering.shuffle and (ordering.shuffle.window or _STREAM_WINDOW)]
+        blocks = ["stream", ordering.shuffle and (ordering.shuffle.window or _STREAM_WINDOW_ROWS)]
     elif layout := source.layout:
         window = ordering.window(layout)
         blocks = [layout.counts.tolist(), window, layout.side_by_side(window)] if ordering.shuffle else True
