@@ -33,7 +33,7 @@ class HeadraceWarning(UserWarning):
 
 
 def warn(text: str) -> None:
-    """Python shows the line that a warning came from, so name the caller's own, however deep the call went."""
+    """Give a `HeadraceWarning` that points at the user's own line, however deep the call went."""
     frame, level = sys._getframe(), 1
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in ("headrace", "contextlib"):
         frame, level = frame.f_back, level + 1

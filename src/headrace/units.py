@@ -15,7 +15,7 @@ _CLOCK = re.compile(r"(?:(\d{1,9})-)?(\d{1,9}):(\d\d?):(\d\d?)", re.ASCII)
 
 
 def parse_size(size: float | str, name: str = "size") -> int:
-    """Bytes, from a number or from text such as "400MB" (10^6 each) or "1.5 GiB" (2^30 each)."""
+    """Return the bytes in a number or in text such as "400MB" (10^6 each) or "1.5 GiB" (2^30 each)."""
     value = 0
     if isinstance(size, str):
         if match := _SIZE.fullmatch(size):
@@ -31,7 +31,7 @@ def parse_size(size: float | str, name: str = "size") -> int:
 
 
 def parse_duration(text: str) -> float | None:
-    """Seconds, from text such as "1.5h", "1h30m" or "2-12:00:00". None for any other, and for a bare number."""
+    """Return the seconds in text such as "1.5h", "1h30m" or "2-12:00:00", or None for a bare number or other text."""
     text = text.strip().lower()
     if match := _CLOCK.fullmatch(text):
         return sum(int(number or 0) * _SECONDS[unit] for number, unit in zip(match.groups(), "dhms", strict=True))
@@ -55,11 +55,11 @@ def format_seconds(seconds: float) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    """The number with its noun, as in "1 task" and "1,200 tasks"."""
+    """Return the number with its noun, as in "1 task" and "1,200 tasks"."""
     ending = "" if number == 1 else "es" if noun.endswith("s") else "s"
     return f"{number:,} {noun}{ending}"
 
 
 def printable(text: str) -> str:
-    """With control characters and undecodable bytes spelled out, so that a file's name cannot steer a terminal."""
+    """Spell out control characters and undecodable bytes, so that a file's name cannot steer a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)

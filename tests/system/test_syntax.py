@@ -9,7 +9,7 @@ import pytest
 
 from headrace.checkpoint.fingerprints.digests import CodeIdentity
 from headrace.storage import npy_header
-from headrace.system.syntax import undisturbed
+from headrace.system.syntax import parse_safely
 
 
 @contextlib.contextmanager
@@ -43,10 +43,10 @@ def test_a_sound_npy_file_is_not_called_damaged(tmp_path):
 
 def test_other_errors_are_raised_and_collection_is_left_as_it_was():
     with pytest.raises(SyntaxError):
-        undisturbed(lambda: ast.parse("("))
+        parse_safely(lambda: ast.parse("("))
     gc.disable()
     try:
-        assert undisturbed(lambda: ast.literal_eval("[1]")) == [1]
+        assert parse_safely(lambda: ast.literal_eval("[1]")) == [1]
         assert not gc.isenabled()
     finally:
         gc.enable()

@@ -11,8 +11,8 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="Windows has no such 
 
 START = """import ctypes, faulthandler, os, signal, threading
 from headrace.system import termination
-from headrace.system.termination import leaving_in_time
-termination.GRACE = 600
+from headrace.system.termination import graceful_shutdown
+termination.GRACE_SECONDS = 600
 """
 
 
@@ -24,7 +24,7 @@ def ending_of(code):
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGUSR2"])
 def test_cleanup_runs_through_a_second_signal_and_then_the_first_ends_the_process(name):
     code = f"""
-with leaving_in_time(), leaving_in_time(lambda: print("forced")):
+with graceful_shutdown(), graceful_shutdown(lambda: print("forced")):
     try:
         signal.raise_signal(signal.{name})
     except Exception:
@@ -38,9 +38,9 @@ print("went on")"""
 
 def test_a_main_thread_in_native_code_does_not_keep_the_process():
     code = """
-termination.GRACE = 0.01
+termination.GRACE_SECONDS = 0.01
 libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(256)
-with leaving_in_time(), leaving_in_time(lambda: print("released")):
+with graceful_shutdown(), graceful_shutdown(lambda: print("released")):
     libc.pthread_mutex_init(mutex, None)
     libc.pthread_mutex_lock(mutex)
     try:
@@ -56,12 +56,12 @@ def test_the_users_handlers_stay_and_ours_go_with_the_block():
 signal.signal(signal.SIGTERM, lambda *_: print("theirs"))
 faulthandler.register(signal.SIGUSR1, open(os.devnull, "w"))
 def elsewhere():
-    with leaving_in_time():
+    with graceful_shutdown():
         print(signal.getsignal(signal.SIGUSR2).name)
 thread = threading.Thread(target=elsewhere)
 thread.start()
 thread.join()
-with leaving_in_time():
+with graceful_shutdown():
     signal.raise_signal(signal.SIGTERM)
     signal.raise_signal(signal.SIGUSR1)
 print(signal.getsignal(signal.SIGUSR2).name, signal.set_wakeup_fd(-1), threading.active_count())"""
@@ -71,12 +71,12 @@ print(signal.getsignal(signal.SIGUSR2).name, signal.set_wakeup_fd(-1), threading
 def test_a_signal_for_a_forked_child_ends_only_that_child():
     code = """
 import multiprocessing
-with leaving_in_time():
+with graceful_shutdown():
     for _ in range(5):
         child = multiprocessing.get_context("fork").Process(target=signal.pause)
         child.start()
         child.terminate()
         child.join()
         print(child.exitcode)
-print(termination.is_leaving())"""
+print(termination.is_shutting_down())"""
     assert ending_of(code)[:2] == (0, [*["-15"] * 5, "False"])

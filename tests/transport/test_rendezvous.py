@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from headrace.transport.rendezvous import peer_user
 from headrace.errors import HeadraceError, HeadraceWarning, UsageError
 from headrace.transport.rendezvous import connect, listen
 from tests.support import wait_until
@@ -161,3 +162,11 @@ def test_the_socket_of_another_user_is_neither_joined_nor_replaced(open_path):
     for call in (listen, connect):
         with pytest.raises(HeadraceError, match=f"belongs to user {NOBODY}"):
             call(open_path, timeout=1)
+
+
+def test_the_peer_is_named_only_where_the_system_tells(monkeypatch):
+    near, far = socket.socketpair()
+    with near, far:
+        assert peer_user(near) == os.geteuid()
+        monkeypatch.delattr(socket, "SO_PEERCRED")
+        assert peer_user(near) is None

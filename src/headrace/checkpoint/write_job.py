@@ -17,7 +17,7 @@ from headrace.engine.options import Options
 from headrace.engine.plan import Task, Work
 from headrace.engine.runner import Run
 from headrace.engine.trace import TaskEnded, Trace
-from headrace.system.termination import leaving_in_time
+from headrace.system.termination import graceful_shutdown
 
 
 class Destination(ABC):
@@ -89,7 +89,7 @@ class WriteJob:
             self._trace.note(note)
         destination.plan()
         placement.prepare()
-        with leaving_in_time(destination.let_go), contextlib.ExitStack() as cleanup:
+        with graceful_shutdown(destination.let_go), contextlib.ExitStack() as cleanup:
             destination.claim(cleanup)
             if (left := destination.resume()) is not None:
                 with destination.running():

@@ -1,4 +1,4 @@
-"""`headrace doctor`."""
+"""`headrace doctor` says what this job may use, and how fast its transport and storage are."""
 
 import argparse
 import json

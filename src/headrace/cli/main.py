@@ -12,12 +12,12 @@ from typing import Any
 from headrace._version import __version__
 from headrace.cli import convert, demo, doctor, explain, info, preprocess, status, submit
 from headrace.errors import HeadraceError, UsageError
-from headrace.system.termination import Terminated, leaving_in_time
+from headrace.system.termination import Terminated, graceful_shutdown
 from headrace.units import printable
 
 
 def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    """That of the program, and each command's."""
+    """Return the program's parser, and each command's."""
     parser = argparse.ArgumentParser(prog="headrace", description="A fast engine for data pipelines.")
     parser.add_argument("--version", action="version", version=f"headrace {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
@@ -52,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # A job's locale may be plain ASCII.
     try:
-        with leaving_in_time(end=lambda _: _say(stopped)) if resumes else contextlib.nullcontext():
+        with graceful_shutdown(end=lambda _: _say(stopped)) if resumes else contextlib.nullcontext():
             code: int = given.run(given)
         if sys.stdout:  # None where it was closed, as by `>&-`.
             sys.stdout.flush()
@@ -75,7 +75,7 @@ def _terminate(*_: object) -> None:
     raise Terminated
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     _say(f"warning: {message}")
 
 

@@ -1,4 +1,4 @@
-"""`headrace submit`."""
+"""`headrace submit` runs a command as a job array, having checked that each task will do only its part."""
 
 import argparse
 import hashlib
@@ -9,11 +9,13 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
+from headrace.cli import convert, preprocess
 from headrace.cli.arguments import positive
-from headrace.errors import HeadraceError, OutputError, UsageError
+from headrace.errors import HeadraceError, OutputError, UsageError, warn
 from headrace.storage.objects.urls import refuse_url
+from headrace.system.batch_schedulers import INDICES
 from headrace.units import count, parse_duration, parse_size, printable
 
 if TYPE_CHECKING:
@@ -21,6 +23,10 @@ if TYPE_CHECKING:
 
 SUMMARY = "Run a command as a job array on Slurm or SGE, each task doing one part."
 _LEAST_MEMORY = 10_000_000  # Python alone needs more.
+_WRITERS = {"preprocess": preprocess, "convert": convert}
+_DIVIDES = re.compile(rf"\bpart\s*=|--part\b|[\"']part[\"']|{'|'.join(INDICES)}")
+_WRITES = re.compile(r"\.write\(|\bwrite_(each|all)\(")
+_LONGEST_SCRIPT = 1 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,21 +69,20 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
 
 
 def _time_limit(text: str) -> int:
-    """A bare number is minutes to Slurm and seconds to SGE, and 2:00 is as unclear."""
+    """Parse a time limit. It needs a unit, since a bare number is minutes to Slurm and seconds to SGE."""
     if not (seconds := round(parse_duration(text) or 0)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a time limit, such as 45m, 2h, 1h30m, 3d or 02:00:00")
     return seconds
 
 
 def _memory(text: str) -> int:
-    """A bare number is bytes to us, and megabytes to those who know Slurm."""
+    """Parse --memory. A bare number is bytes to Headrace, but megabytes to those who know Slurm."""
     if (size := parse_size(text, "--memory")) < _LEAST_MEMORY:
         raise UsageError(f"--memory {text} is {count(size, 'byte')}, too few to start in. Give a size such as 16GB.")
     return size
 
 
 def run(given: argparse.Namespace) -> int:
-    from headrace.cli.array_task import in_parts
     from headrace.cluster.job_array import JobArray, quoted
 
     refuse_url(given.logs, "--logs")
@@ -141,14 +146,14 @@ def _scheduler(given: argparse.Namespace) -> "BatchScheduler":
 
 
 def _name(asked: str | None, words: Sequence[str]) -> str:
-    """Fit for a file's name, and for SGE, which wants no digit first."""
+    """Return a name for the job that is fit for a file's name, and for SGE, which wants no digit first."""
     telling = [word for word in words if word in ("preprocess", "convert") or word.endswith((".py", ".sh"))]
     name = re.sub(r"[^\w.+-]+", "_", asked or Path((telling or words)[0]).stem, flags=re.ASCII)[:64]
     return name if name[:1].isalpha() else f"job{name}"
 
 
 def _save(array: "JobArray", text: bytes) -> Path:
-    """Named after its content, so that an earlier array's script stays as it was."""
+    """Save the script under a digest of its content, so that an earlier array's script stays as it was."""
     script = array.logs / f"{array.name}-{hashlib.sha256(text).hexdigest()[:8]}.sh"
     try:
         array.logs.mkdir(parents=True, exist_ok=True)
@@ -156,3 +161,65 @@ def _save(array: "JobArray", text: bytes) -> Path:
     except OSError as error:
         raise OutputError(f"Cannot save the script in {array.logs}: {error.strerror}. Give another --logs.") from error
     return script
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"Every task would fail, so none was submitted. {self.prog}: {message}")
+
+
+def in_parts(words: Sequence[str], parts: int) -> list[str]:
+    """Return the command as each task should run it. A mistake is cheaper here than after a wait in the queue."""
+    words = list(words)
+    if words[0] == "headrace" and not shutil.which("headrace"):
+        words[:1] = [sys.executable, "-m", "headrace"]
+    if not shutil.which(words[0]):
+        hint = "A command is words, and not a line for a shell: for that, submit bash -c '...'."
+        warn(f"There is no program {words[0]!r} here. {hint}")
+    for at in range(len(words) - 1):
+        if Path(words[at]).name == "headrace" and words[at + 1] in _WRITERS:
+            return [*words[: at + 2], *_part_option(words[at + 1], words[at + 2 :], parts), *words[at + 2 :]]
+    if parts > 1:
+        _check_script(words, parts)
+    return words
+
+
+def _part_option(command: str, words: list[str], parts: int) -> list[str]:
+    parser = _Parser(prog=f"headrace {command}", allow_abbrev=False, add_help=False)
+    _WRITERS[command].add_arguments(parser)
+    parser.add_argument("--json", action="store_true")
+    given = parser.parse_intermixed_args(words)
+    if len(given.paths) < 2:
+        parser.error("name an OUTPUT after the input")
+    if parts == 1:
+        return []
+    if given.overwrite:
+        raise UsageError("With --overwrite, each task would discard the others' work. Remove the old output instead.")
+    if given.cluster or getattr(given, "preview", None) or given.part not in (None, "auto"):
+        option = "--cluster" if given.cluster else "--part I/N" if given.part else "--preview"
+        raise UsageError(f"With {option}, all {parts} tasks would do the same work. Leave it out, or give --parts 1.")
+    return [] if given.part else ["--part", "auto"]
+
+
+def _check_script(words: list[str], parts: int) -> None:
+    """Refuse a script that never passes `part`. It is not implied, since a script's other writes must stay whole."""
+    scripts = {word: _text_of(Path(word)) for word in words if word.endswith((".py", ".sh"))}
+    if any(_DIVIDES.search(text) for text in (*words, *scripts.values())):
+        return
+    for name, text in scripts.items():
+        # Options that come in by ** are out of sight.
+        if "headrace" in text and _WRITES.search(text) and not re.search(r"[(,]\s*\*\*\w", text):
+            raise UsageError(
+                f'{name} passes no part=, so each of the {parts} tasks would try to write everything. Add part="auto" '
+                "to its write, which changes nothing outside an array. If it divides the work itself, pass --as-is."
+            )
+    warn(f'All {parts} tasks run the same command. Its writes need part="auto" or --part auto, which was not seen.')
+
+
+def _text_of(script: Path) -> str:
+    try:
+        return (
+            script.read_text(errors="replace") if script.is_file() and script.stat().st_size < _LONGEST_SCRIPT else ""
+        )
+    except OSError:
+        return ""

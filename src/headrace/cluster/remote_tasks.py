@@ -32,9 +32,9 @@ from headrace.engine.trace import Began, Noted, TaskEnded, Trace
 from headrace.engine.workers.server import portable
 from headrace.errors import BudgetError, HeadraceError, InputError, OutputError, UsageError
 from headrace.storage import revalidation
+from headrace.system.children import work_in
 from headrace.system.limits import cpu_limit
 from headrace.system.process import release_freed_memory
-from headrace.system.working_directory import work_in
 from headrace.units import format_size
 
 _DASK_SHARE = 0.6  # Of a worker's memory limit. At 0.8 Dask pauses it.

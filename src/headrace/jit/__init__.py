@@ -1,1 +1,5 @@
-"""Compiles kernels with Numba and caches them (`compiler.py`), and gives them portable vectors (`simd.py`)."""
+"""Turns a Python function into machine code that runs free of the GIL.
+
+Start with `compiler.py`, which compiles kernels with Numba and caches them on disk. `simd.py` gives kernels vectors
+that suit any processor.
+"""

@@ -23,12 +23,12 @@ _compiling = threading.Lock()
 
 
 def inline(function: F) -> F:
-    """A helper that kernels call. It becomes part of its caller."""
+    """Mark a helper that kernels call, so that it becomes part of its caller."""
     return cast(F, numba.njit(no_cpython_wrapper=True, **_INLINED)(function))
 
 
 def by_type(choose: Callable[..., Any]) -> Callable[..., Any]:
-    """A helper whose body depends on its arguments' types: `choose` gets the types and returns the body."""
+    """Make a helper whose body depends on its arguments' types: `choose` gets the types and returns the body."""
 
     def helper(*arguments: Any) -> Any:
         raise TypeError(f"{choose.__name__} can only be called from a kernel")
@@ -44,8 +44,8 @@ class Kernel:
         self._function = function
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
-    def prepare(self, *examples: Any) -> Callable[..., Any]:
-        """The machine code for arguments of these types. It checks neither types nor bounds when it is called.
+    def prepare(self, *examples: object) -> Callable[..., Any]:
+        """Return the machine code for arguments of these types. It checks neither types nor bounds when it is called.
 
         The rows of a 2-D array may lie any distance apart, but each row must be contiguous.
         """
@@ -72,7 +72,7 @@ class Kernel:
         return result
 
 
-def _type_of(example: Any) -> Any:
+def _type_of(example: object) -> Any:
     kind = numba.typeof(example)
     return kind.copy(layout="A", readonly=False) if isinstance(kind, types.Array) and kind.ndim == 2 else kind
 

@@ -35,7 +35,7 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
 
 
 def _primitive(define: Callable[..., Any]) -> Callable[..., Any]:
-    """Registers `define(typing_context, *types)`, which returns a signature and the code that it stands for."""
+    """Register `define(typing_context, *types)`, which returns a signature and the code that it stands for."""
     registered: Callable[..., Any] = intrinsic(prefer_literal=True)(define)
     return registered
 
@@ -59,7 +59,7 @@ def _broadcast(builder: Any, value: Any, lanes: int) -> Any:
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any, points_to: Any) -> Any:
-    """Of `array[row, column]`, from the first three arguments."""
+    """Emit the address of `array[row, column]`, from the first three arguments."""
     kind = signature.args[0]
     array = context.make_array(kind)(context, builder, arguments[0])
     row = builder.mul(arguments[1], builder.extract_value(array.strides, 0))
@@ -68,7 +68,7 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any, points_
 
 
 def _convert(context: Any, builder: Any, value: Any, source: Any, target: Any) -> Any:
-    """To a float type from any, or to a wider integer type."""
+    """Emit a conversion to a float type from any, or to a wider integer type."""
     kind = ir.VectorType(context.get_value_type(target), value.type.count)
     if source == target:
         return value
@@ -80,7 +80,7 @@ def _convert(context: Any, builder: Any, value: Any, source: Any, target: Any) -
 
 
 def _quantise(builder: Any, value: Any, source: Any, target: Any) -> tuple[Any, Any]:
-    """16-bit integers, rounded half to even and saturated, with NaN as zero; and the lanes that did not fit."""
+    """Emit 16-bit integers, rounded half to even and saturated, with NaN as zero, and the lanes that did not fit."""
     real, limits = np.dtype(source.name).type, np.iinfo(target.name)
     lowest = _filled(value.type, limits.min - 0.5)
     highest = _filled(value.type, float(np.nextafter(real(limits.max + 0.5), real(0))))
@@ -96,7 +96,7 @@ def _quantise(builder: Any, value: Any, source: Any, target: Any) -> tuple[Any, 
 
 @_primitive
 def zeros(_: Any, array: Any, registers: Any) -> Any:
-    """A vector of `array`'s type that fills that many registers. With 0 it has a single lane."""
+    """Return a vector of zeros of `array`'s type that fills that many registers. With 0 it has a single lane."""
     if not isinstance(registers, types.IntegerLiteral):
         return None
     kind = Vector(array.dtype, max(1, registers.literal_value * REGISTER_BYTES * 8 // array.dtype.bitwidth))
@@ -105,7 +105,7 @@ def zeros(_: Any, array: Any, registers: Any) -> Any:
 
 @_primitive
 def no_counts(_: Any, like: Any) -> Any:
-    """Zeros, to which the results of `store` can be added."""
+    """Return zeros, to which the results of `store` can be added."""
     kind = Vector(types.int32, like.lanes)
     return kind(like), lambda context, *_: ir.Constant(context.get_value_type(kind), None)
 
@@ -122,7 +122,7 @@ def splat(_: Any, value: Any, like: Any) -> Any:
 
 @_primitive
 def load(_: Any, array: Any, row: Any, column: Any, like: Any) -> Any:
-    """`array[row, column:column + lanes]`, converted."""
+    """Return `array[row, column:column + lanes]`, converted."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         stored = ir.VectorType(context.get_value_type(array.dtype), like.lanes)
@@ -134,7 +134,7 @@ def load(_: Any, array: Any, row: Any, column: Any, like: Any) -> Any:
 
 @_primitive
 def store(_: Any, array: Any, row: Any, column: Any, vector: Any) -> Any:
-    """Writes `array[row, column:column + lanes]`, rounding and saturating. Gives 1 in each lane that was clipped."""
+    """Write `array[row, column:column + lanes]`, rounding and saturating. Return 1 in each lane that was clipped."""
     counts = Vector(types.int32, vector.lanes)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -152,7 +152,7 @@ def store(_: Any, array: Any, row: Any, column: Any, vector: Any) -> Any:
 
 @_primitive
 def row_of(_: Any, array: Any, row: Any) -> Any:
-    """A pointer to the start of `array[row]`, for plain loops that the compiler vectorises."""
+    """Return a pointer to the start of `array[row]`, for plain loops that the compiler vectorises."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return _address(context, builder, signature, (*arguments, _I64(0)), context.get_value_type(array.dtype))
@@ -162,7 +162,7 @@ def row_of(_: Any, array: Any, row: Any) -> Any:
 
 @_primitive
 def prefetch(_: Any, array: Any, row: Any, column: Any) -> Any:
-    """Asks for the cache line of `array[row, column]`, which need not exist."""
+    """Ask for the cache line of `array[row, column]`, which need not exist."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address = _address(context, builder, signature, arguments, _I8)
@@ -212,7 +212,7 @@ def absolute(_: Any, vector: Any) -> Any:
 
 @_primitive
 def transpose(_: Any, source: Any, row: Any, column: Any, target: Any, to_row: Any, to_column: Any, like: Any) -> Any:
-    """Copies the square of `lanes` by `lanes` at `source[row, column]`, converted and transposed, into floats."""
+    """Copy the square of `lanes` by `lanes` at `source[row, column]`, converted and transposed, into floats."""
     size = like.lanes
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -253,13 +253,13 @@ total, smallest, largest = _reduction("add"), _reduction("smin"), _reduction("sm
 
 @_primitive
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c`, rounded once."""
+    """Return `a * b + c`, rounded once."""
     return a(a, a, a), lambda _, builder, __, arguments: _call(builder, "fma", *arguments)
 
 
 @_primitive
 def add_pairs(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """Each int32 of `a` and `b` holds two int16. Adds both of their products to `c`, modulo 2**32."""
+    """Add to `c` the products of the two int16 in each int32 of `a` and `b`, modulo 2**32."""
     width = REGISTER_BYTES // 4
     name = "avx512.pmaddw.d.512" if REGISTER_BYTES == 64 else "avx2.pmadd.wd"
 
@@ -289,7 +289,7 @@ def add_pairs(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 @_primitive
 def add_products(_: Any, start: Any, factors: Any, vectors: Any) -> Any:
-    """`start` plus each number in the tuple `factors` times its vector, the last first. Spare vectors are ignored."""
+    """Return `start` plus each of the tuple `factors` times its vector, the last first. Spare vectors are ignored."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         result = arguments[0]
@@ -303,7 +303,7 @@ def add_products(_: Any, start: Any, factors: Any, vectors: Any) -> Any:
 
 @_primitive
 def where_above(_: Any, vector: Any, limit: Any, then: Any, otherwise: Any) -> Any:
-    """`then` in the lanes where the integer `vector` is above `limit`, and `otherwise` in the rest."""
+    """Return `then` in the lanes where the integer `vector` is above `limit`, and `otherwise` in the rest."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.select(builder.icmp_signed(">", *arguments[:2]), *arguments[2:])
@@ -313,7 +313,7 @@ def where_above(_: Any, vector: Any, limit: Any, then: Any, otherwise: Any) -> A
 
 @_primitive
 def count_above(_: Any, vector: Any, limit: Any) -> Any:
-    """How many lanes of an integer vector are above `limit`."""
+    """Return how many lanes of an integer vector are above `limit`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         mask = builder.bitcast(builder.icmp_signed(">", *arguments), ir.IntType(vector.lanes))
@@ -324,7 +324,7 @@ def count_above(_: Any, vector: Any, limit: Any) -> Any:
 
 @_primitive
 def swap_float_mode(_: Any, mode: Any) -> Any:
-    """Sets x86's floating-point control word and gives the old one. Other processors need none of this."""
+    """Set x86's floating-point control word and return the old one. Other processors need none of this."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         old, new = cgutils.alloca_once_value(builder, _I32(0)), cgutils.alloca_once_value(builder, arguments[0])

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from headrace.errors import InputError
-from headrace.system.syntax import undisturbed
+from headrace.system.syntax import parse_safely
 
 HEADER_BYTES = 1 << 17
 
@@ -30,7 +30,7 @@ class Header(NamedTuple):
 def read_header(start: bytes, size: int, name: object) -> Header:
     """From the first `HEADER_BYTES` of a file of that size."""
     try:
-        header = undisturbed(lambda: _parsed(start))
+        header = parse_safely(lambda: _parsed(start))
     except Exception as error:  # The header is a Python literal, and each step in reading it fails in its own way.
         problem = str(error)[:200] or "it is nested too deeply"  # Python's parser says that with a bare MemoryError.
         raise InputError(f"{name} is cut short or damaged, in its header: {problem}. Copy or make it again.") from None

@@ -29,7 +29,7 @@ _WAY_OUT = (
 
 
 def array_part(environment: Mapping[str, str]) -> tuple[int, int] | None:
-    """Which of how many tasks this is, from zero. None outside a job array."""
+    """Return which of how many tasks this is, from zero, or None outside a job array."""
     names = [name for name in INDICES if environment.get(name, "") not in ("", _NOT_AN_ARRAY.get(name))]
     stated, bound, job = environment.get(ARRAY, "").partition("@")
     if bound and not any(environment.get(INDICES[name], "") == job for name in names or INDICES):
@@ -82,7 +82,7 @@ def _published(environment: Mapping[str, str], name: str, index: int) -> list[ra
 
 
 def _runs(text: str, name: str) -> list[range]:
-    """As all four schedulers spell them. A limit on tasks at once, such as %4, changes no number."""
+    """Parse runs of indices, as all four schedulers spell them. A limit on tasks at once, such as %4, is ignored."""
     runs: list[range] = []
     for piece in re.sub(r"%\d+$", "", text.strip()).split(","):
         match = _RUN.fullmatch(piece.strip())
@@ -186,7 +186,7 @@ def slurm_tasks_here(environment: Mapping[str, str]) -> int:
 
 
 def _sge_slots_here(environment: Mapping[str, str]) -> int:
-    """The file has a line for each host and queue, which begins with the host and its slots."""
+    """Return this host's slots in PE_HOSTFILE, where a line begins with a host and its slots in one queue."""
     with contextlib.suppress(OSError):
         text, host = Path(environment.get("PE_HOSTFILE", "")).read_text(errors="replace"), socket.gethostname()
         return sum(map(int, re.findall(rf"^{re.escape(host.partition('.')[0])}(?:\.\S+)? (\d+)", text, re.MULTILINE)))

@@ -12,7 +12,7 @@ _HELD_V2 = ("anon", "shmem", "slab_unreclaimable", "pagetables", "kernel_stack")
 
 
 def cpu_quotas(root: Path, pid: int | str = "self") -> Iterator[tuple[float, Path]]:
-    """Each quota in CPUs, with the file that sets it."""
+    """Yield each quota in CPUs, with the file that sets it."""
     for folder in _folders("cpu", root, pid):
         if (file := folder / "cpu.max").exists():
             quota, _, period = _text(file).partition(" ")
@@ -24,7 +24,7 @@ def cpu_quotas(root: Path, pid: int | str = "self") -> Iterator[tuple[float, Pat
 
 
 def memory_left(root: Path) -> Iterator[tuple[int, Path]]:
-    """The bytes left under each limit, with the file that sets it. Cached files give way, so they count as left."""
+    """Yield the bytes left under each limit, with the file that sets it. Cached files count as free."""
     for folder in _folders("memory", root):
         figures = dict(re.findall(r"^(\w+) (\d+)$", _text(folder / "memory.stat"), re.MULTILINE))
         held = sum(int(figures.get(name, 0)) for name in (_HELD_V1 if "total_rss" in figures else _HELD_V2))
@@ -37,7 +37,7 @@ def memory_left(root: Path) -> Iterator[tuple[int, Path]]:
 
 
 def _folders(controller: str, root: Path, pid: int | str = "self") -> Iterator[Path]:
-    """From the process's group up to the top of what is mounted."""
+    """Yield a controller's folders, from the process's group up to the top of what is mounted."""
     groups = {}
     for line in _text(root / f"proc/{pid}/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)

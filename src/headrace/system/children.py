@@ -1,4 +1,4 @@
-"""Ties a worker process to its parent's life, and a worker to a NUMA node or to some cores."""
+"""Sets a worker up: ties it to its parent's life, pins it to cores or a NUMA node, and sets its folder."""
 
 import contextlib
 import functools
@@ -12,11 +12,12 @@ from pathlib import Path
 from headrace.system import libc, procfs
 
 _PR_SET_PDEATHSIG = 1
+_CLONE_FS = 0x200
 CAN_PIN = hasattr(os, "sched_setaffinity")
 
 
 def end_with_parent(parent: int) -> None:
-    """On Linux the kernel does it, so even a native call that holds the GIL cannot delay it."""
+    """End this process when its parent ends. On Linux the kernel does it, so not even a native call can delay it."""
     if not libc.LINUX or libc.LINUX.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0):
         threading.Thread(target=_watch, args=(parent,), daemon=True).start()
     if os.getppid() != parent:  # It went before we asked.
@@ -30,7 +31,7 @@ def _watch(parent: int) -> None:
 
 
 def numa_nodes(allowed: frozenset[int], root: Path = Path("/")) -> list[frozenset[int]]:
-    """The allowed CPUs, by node. One group where the system does not say."""
+    """Return the allowed CPUs by node, or as one group where the system does not say."""
     nodes = []
     for file in sorted((root / "sys/devices/system/node").glob("node*/cpulist")):
         if cpus := _listed_in(file) & allowed:
@@ -40,7 +41,7 @@ def numa_nodes(allowed: frozenset[int], root: Path = Path("/")) -> list[frozense
 
 @functools.cache
 def siblings_of(cpu: int) -> frozenset[int]:
-    """The other hardware threads of its core."""
+    """Return the other hardware threads of a CPU's core."""
     try:
         return _listed_in(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")) - {cpu}
     except OSError:
@@ -53,7 +54,7 @@ def _listed_in(file: Path) -> frozenset[int]:
 
 
 def choose_node(nodes: list[frozenset[int]], taken: list[tuple[frozenset[int], int]], cpus: int) -> frozenset[int]:
-    """The least loaded node that is large enough, given each other worker's node and CPU count."""
+    """Return the least loaded node that is large enough, given each other worker's node and CPU count."""
     roomy = [node for node in nodes if len(node) >= cpus]
     if not roomy:
         return frozenset().union(*nodes)
@@ -61,7 +62,7 @@ def choose_node(nodes: list[frozenset[int]], taken: list[tuple[frozenset[int], i
 
 
 def pin(cpus: frozenset[int]) -> None:
-    """Every thread of this process: affinity belongs to a thread, and native pools outlive the job that made them."""
+    """Pin every thread of this process: affinity belongs to a thread, and native pools outlive their jobs."""
     for thread in (procfs.thread_ids("self") or [0]) if CAN_PIN else ():
         with contextlib.suppress(OSError):  # It has ended, or the job has lost those CPUs.
             os.sched_setaffinity(thread, cpus)
@@ -69,7 +70,7 @@ def pin(cpus: frozenset[int]) -> None:
 
 @contextlib.contextmanager
 def pinned_thread(cpus: frozenset[int]) -> Iterator[None]:
-    """Afterwards, the threads that it started meanwhile are set free too."""
+    """Pin the calling thread for a block. Afterwards, the threads that it started meanwhile are set free too."""
     if not CAN_PIN:
         yield
         return
@@ -83,3 +84,16 @@ def pinned_thread(cpus: frozenset[int]) -> Iterator[None]:
             with contextlib.suppress(OSError):
                 if not thread or os.sched_getaffinity(thread) == cpus:
                     os.sched_setaffinity(thread, before)
+
+
+def work_in(folder: str) -> bool:
+    """Give this thread, and all that it starts, a working directory of its own. Return False if that fails."""
+    try:
+        if os.path.samefile(folder, os.curdir):
+            return True
+        if not libc.LINUX or libc.LINUX.unshare(_CLONE_FS):
+            return False
+        os.chdir(folder)
+    except OSError:
+        return False
+    return True

@@ -7,6 +7,7 @@ from headrace.errors import UsageError
 
 
 def need(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional library, or raise an error that says what `purpose` needs and which extra brings it."""
     try:
         return import_module(module)
     except ImportError as error:

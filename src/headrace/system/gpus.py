@@ -36,7 +36,7 @@ class Gpu(NamedTuple):
 
 
 class NoGpu(Exception):
-    """Its text says why."""
+    """No GPU can be used, for the reason in the message."""
 
 
 def listed_gpus() -> list[str] | None:

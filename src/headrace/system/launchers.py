@@ -35,7 +35,7 @@ _NODE_COUNTS = ("GROUP_WORLD_SIZE", "NNODES", "NUM_NODES", "SLURM_NNODES")
 
 
 class StoreAddress(NamedTuple):
-    """Where the key-value store of a process group is: a host and a port, or a file's path and no port."""
+    """The place where the key-value store of a process group is: a host and a port, or a file's path and no port."""
 
     location: str
     port: int | None

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 _SPAN = (ctypes.c_void_p, ctypes.c_size_t)
-_ARGUMENTS: dict[str, tuple[Any, ...]] = {
+_ARGUMENTS: dict[str, tuple[type, ...]] = {
     "mmap": (*_SPAN, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long),
     "munmap": _SPAN,
     "madvise": (*_SPAN, ctypes.c_int),

@@ -22,7 +22,7 @@ class _HeapSurvey(ctypes.Structure):
 
 
 class Footprint(NamedTuple):
-    """In bytes. Without /proc, everything resident counts as private and the peak is the present size."""
+    """The memory of a process, in bytes. Without /proc, all counts as private, and the peak is its present size."""
 
     peak: int
     resident: int
@@ -31,7 +31,7 @@ class Footprint(NamedTuple):
 
     @property
     def mapped(self) -> int:
-        """From files: libraries' code, and any data."""
+        """The bytes that are mapped from files: libraries' code, and any data."""
         return self.resident - self.private - self.shared
 
     @property
@@ -41,7 +41,7 @@ class Footprint(NamedTuple):
 
 
 def footprint(pid: int | None = None) -> Footprint:
-    """All zero for a process that has gone."""
+    """Return the memory of a process, which is all zero if it has gone."""
     if match := _FIELDS.search(procfs.read(f"{pid or 'self'}/status")):
         return Footprint(*(int(kibibytes) << 10 for kibibytes in match.groups()))
     try:
@@ -52,7 +52,7 @@ def footprint(pid: int | None = None) -> Footprint:
 
 
 def recycle_freed_memory(size: int) -> None:
-    """Has glibc reuse freed blocks up to this size, as it does by itself once a program has freed one so large.
+    """Have glibc reuse freed blocks up to this size, as it does by itself once a program has freed one so large.
 
     Otherwise threads hand back every temporary array, and stall each other faulting it in again.
     """
@@ -60,13 +60,13 @@ def recycle_freed_memory(size: int) -> None:
 
 
 def release_freed_memory() -> None:
-    """Has glibc hand back the pages of what has been freed. Other allocators do so by themselves."""
+    """Have glibc hand back the pages of what has been freed. Other allocators do so by themselves."""
     if trim := getattr(libc.LINUX, "malloc_trim", None):
         trim(0)
 
 
 def release_thread_heap(freed: int) -> None:
-    """Hands back the end of this thread's heap, which `release_freed_memory` cannot. It has at most `freed` bytes.
+    """Hand back the end of this thread's heap, which `release_freed_memory` cannot. It has at most `freed` bytes.
 
     glibc has no call for that. So this borrows the free space, and has the system drop its pages.
     """
@@ -83,7 +83,7 @@ def release_thread_heap(freed: int) -> None:
 
 
 def freed_memory() -> int:
-    """What glibc's heaps hold that is not in use. It walks them, so ask seldom. Zero for other allocators."""
+    """Return the unused bytes in glibc's heaps, or zero for other allocators. This walks the heaps, so ask seldom."""
     if not (survey := getattr(libc.LINUX, "mallinfo2", None)):
         return 0
     survey.restype = _HeapSurvey
@@ -91,19 +91,19 @@ def freed_memory() -> int:
 
 
 def cpu_seconds() -> float:
-    """Of all this process's threads, and of the programs that it has run to their end."""
+    """Return the CPU time of all this process's threads, and of the programs that it has run to their end."""
     times = os.times()
     return time.process_time() + times.children_user + times.children_system
 
 
 def seconds_queued() -> float:
-    """How long this thread has been ready to run with no CPU free for it. Zero where the system does not say."""
+    """Return how long this thread has been ready to run with no CPU free, or zero where the system does not say."""
     fields = procfs.read("thread-self/schedstat").split()
     return int(fields[1]) / 1e9 if fields else 0.0
 
 
 def start_mark(pid: int) -> str | None:
-    """Tells a process from a later one with the same id. None if it has ended."""
+    """Return a mark that tells a process from a later one with the same id, or None if it has ended."""
     if stat := procfs.stat(str(pid)):
         # Ticks since the boot, which unlike a date do not move when the clock is set.
         return None if stat.state in "ZX" else str(stat.started)
@@ -116,14 +116,14 @@ def start_mark(pid: int) -> str | None:
 
 @functools.cache
 def boot_id() -> str:
-    """Changes when the machine restarts, and so when bytes that were never synced may have been lost."""
+    """Return an id that changes when the machine restarts, and so when unsynced bytes may have been lost."""
     return (
         procfs.read("sys/kernel/random/boot_id").decode().strip() or f"{socket.gethostname()}-{psutil.boot_time():.0f}"
     )
 
 
 def pid_space() -> str:
-    """Equal for two processes only if a process id means the same to both. Containers on one host differ."""
+    """Return a text that two processes share only if a process id means the same to both, unlike two containers."""
     try:
         return f"{boot_id()} {os.readlink(f'{procfs.ROOT}/self/ns/pid')}"
     except OSError:

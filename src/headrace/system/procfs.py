@@ -14,7 +14,7 @@ _NOT_DATA = re.compile(r"^/(dev|memfd:|SYSV|usr/lib|usr/share|sys)|\.so(\.[\d.]+
 
 
 class Stat(NamedTuple):
-    """Of a process or of one thread. Times are in seconds."""
+    """The `stat` file of a process or of one thread. Times are in seconds."""
 
     name: str
     state: str
@@ -58,7 +58,7 @@ def available() -> bool:
 
 
 def read(*parts: str, long: bool = False) -> bytes:
-    """In one call, unless it is a `long` file, which comes in pieces."""
+    """Read a file of /proc in one call, unless it is a `long` file, which comes in pieces."""
     try:
         descriptor = os.open("/".join((ROOT, *parts)), os.O_RDONLY)
     except OSError:
@@ -75,7 +75,7 @@ def read(*parts: str, long: bool = False) -> bytes:
 
 
 def newest_id() -> bytes:
-    """Changes whenever a process or a thread starts, anywhere. Empty where the system does not say."""
+    """Return a text that changes whenever any process or thread starts. It is empty where the system does not say."""
     return read("loadavg").rpartition(b" ")[2].strip().lstrip(b"0")
 
 
@@ -91,7 +91,7 @@ def thread_ids(pid: int | str) -> list[int]:
 
 
 def stat(task: str) -> Stat | None:
-    """`task` is "PID" or "PID/task/TID", here and below."""
+    """Read a task's `stat` file. `task` is "PID" or "PID/task/TID", here and below."""
     head, _, tail = read(task, "stat").rpartition(b")")
     if len(f := tail.split(None, 20)) < 20:
         return None
@@ -142,12 +142,12 @@ def command_line(pid: int) -> list[str]:
 
 
 def inherited(pid: int, text: str) -> bool:
-    """Whether the environment that the process started with holds this text."""
+    """Return whether the environment that the process started with holds this text."""
     return os.fsencode(text) in read(str(pid), "environ", long=True)
 
 
 def is_pending(pid: int, number: int) -> bool:
-    """Whether this signal has been sent to a process that blocks it."""
+    """Return whether this signal has been sent to a process that blocks it."""
     return _has_signal(pid, b"ShdPnd", number)
 
 
@@ -157,7 +157,7 @@ def _has_signal(pid: int, field: bytes, number: int) -> bool:
 
 
 def signal_thread(pid: int, tid: int, number: int) -> bool:
-    """Only if its process has a handler for the signal, which could otherwise end it."""
+    """Signal one thread, but only if its process has a handler for the signal, which could otherwise end it."""
     import ctypes
 
     send = getattr(ctypes.CDLL(None), "tgkill", None)
@@ -185,7 +185,7 @@ def mappings(pid: int) -> ProcessMappings:
 
 
 def mounts(pid: int) -> dict[str, str]:
-    """The type of each file system that the process sees, by where it is mounted."""
+    """Return the type of each file system that the process sees, by where it is mounted."""
     found = {}
     for line in os.fsdecode(read(str(pid), "mountinfo", long=True)).splitlines():
         mount, _, system = (part.split() for part in line.partition(" - "))
@@ -195,10 +195,10 @@ def mounts(pid: int) -> dict[str, str]:
 
 
 def unescaped(path: str) -> str:
-    """`mountinfo` spells spaces, tabs, newlines and backslashes in octal."""
+    """Undo the escapes of `mountinfo`, which spells spaces, tabs, newlines and backslashes in octal."""
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)
 
 
 def mount_of(path: str, mounted: dict[str, str]) -> str:
-    """By its name alone: asking a file system that hangs would hang us too."""
+    """Return a path's mount point, by its name alone: asking a file system that hangs would hang us too."""
     return next((str(folder) for folder in PurePosixPath(path).parents if str(folder) in mounted), "")

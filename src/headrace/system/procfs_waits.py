@@ -56,14 +56,17 @@ _CHANNELS = [
 
 
 class Wait(NamedTuple):
-    """`kind` is a key of the tables above, or gil, lock (a futex that is not the GIL), terminal or other."""
+    """What a thread is blocked on.
+
+    `kind` is a key of the tables above, or gil, lock (a futex that is not the GIL), terminal or other.
+    """
 
     kind: str
     path: str = ""
 
 
 def wait_of(pid: int, tid: int, interpreter: range) -> Wait | None:
-    """None if it is running, or ready to."""
+    """Return what a thread waits for, or None if it is running or ready to."""
     task = f"{pid}/task/{tid}"
     words = procfs.read(task, "syscall").split()
     if words and words[0] == b"running":

@@ -10,6 +10,7 @@ import mmap
 import os
 import sys
 import threading
+import weakref
 
 from headrace.system import libc
 
@@ -19,12 +20,14 @@ ONE = (1).to_bytes(8, sys.byteorder)
 _MFD_CLOEXEC = 1
 _EFD_SEMAPHORE = 1
 _MADV_REMOVE = 9
-_MADV_POPULATE_WRITE = 23
 _PUNCH_HOLE_KEEP_SIZE = 3
+_MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
+# Of the top byte of an entry in the page map: present or swapped, and not the file's.
+_IS_OURS = bytes(bool(top & 0xC0) and not top & 0x20 for top in range(256))
 
 
 def create(size: int) -> int:
-    """The descriptor of a sparse file in memory. It is not in /dev/shm, whose size does not limit it."""
+    """Return the descriptor of a sparse file in memory. It is not in /dev/shm, whose size does not limit it."""
     if sys.platform != "linux":
         raise OSError("only Linux has memfd_create and eventfd")
     import resource
@@ -52,12 +55,12 @@ def _memfd_create() -> int:
 
 
 def machine_bytes() -> int:
-    """All the memory there is. The kernel would not refuse a larger shared file, but kill a process as it fills."""
+    """Return the machine's memory. The kernel would accept a larger shared file, and kill a process as it fills."""
     return PAGE * os.sysconf("SC_PHYS_PAGES")
 
 
 def create_semaphore() -> int:
-    """A descriptor that is readable while its count is above zero. Writing ONE adds one, and reading takes one."""
+    """Return a descriptor that is readable while its count is above zero. Writing ONE adds one; reading takes one."""
     return _checked(libc.typed().eventfd(0, _EFD_SEMAPHORE | os.O_CLOEXEC | os.O_NONBLOCK))
 
 
@@ -66,12 +69,12 @@ def resident_bytes(descriptor: int) -> int:
 
 
 def punch(descriptor: int, start: int, size: int) -> None:
-    """Gives pages of the file back to the system, whether or not they are mapped here."""
+    """Give pages of the file back to the system, whether or not they are mapped here."""
     libc.typed().fallocate(descriptor, _PUNCH_HOLE_KEEP_SIZE, start, size)
 
 
 def fence() -> None:
-    """Orders this thread's reads and writes of shared memory: those before it, then those after it."""
+    """Order this thread's reads and writes of shared memory: those before it, then those after it."""
     # Python has no barrier of its own. A release followed by an acquire is one, on x86 and on ARMv8.
     lock = threading.Lock()
     lock.acquire()
@@ -94,7 +97,7 @@ class _Unmapper:
 
 
 def view_of_mapping(address: int, size: int) -> memoryview:
-    """It is unmapped once this view, and everything made from it, is gone."""
+    """Return a view of mapped memory, which is unmapped once the view and everything made from it are gone."""
     memory = (ctypes.c_ubyte * size).from_address(address)
     vars(memory)["unmapper"] = _Unmapper(address, size)
     return memoryview(memory).cast("B")
@@ -111,11 +114,64 @@ class SharedMapping:
         self.view = view_of_mapping(address, size)
 
     def populate(self, offset: int, size: int) -> None:
-        """Allocates pages now, so that a lack of memory is an error here, and not SIGBUS in the middle of a copy."""
+        """Allocate pages now, so that a lack of memory is an error here, and not SIGBUS in the middle of a copy."""
         failed = self._libc.madvise(self.address + offset, size, _MADV_POPULATE_WRITE)
         if failed and ctypes.get_errno() in (errno.ENOMEM, errno.EFAULT):  # Before Linux 5.14: EINVAL, and faults.
             raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
 
     def discard(self, offset: int, size: int) -> None:
-        """Gives pages back to the system. Every process then reads zeros there."""
+        """Give pages back to the system. Every process then reads zeros there."""
         self._libc.madvise(self.address + offset, size, _MADV_REMOVE)
+
+
+class PrivatePages:
+    """A mapping of a shared file that this process reads in place, while its writes go to pages of its own.
+
+    Until `detach`, the pages that it has not written follow the file.
+    """
+
+    def __init__(self, address: int, size: int, memory: object) -> None:
+        self.address, self.size, self._memory = address, size, weakref.ref(memory)
+
+    @classmethod
+    def map(cls, descriptor: int, start: int, size: int) -> tuple["PrivatePages", memoryview]:
+        """Map part of a file, which stays mapped while the view, or anything made from it, lives."""
+        address = libc.typed().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, descriptor, start)
+        if address == libc.MAP_FAILED:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        libc.typed().madvise(address, size, _MADV_POPULATE_READ)  # Faults cost more, above all inside a system call.
+        view = view_of_mapping(address, size)
+        return cls(address, size, view.obj), view
+
+    def written(self) -> int:
+        """Return the bytes in the pages that have become this process's own."""
+        wanted = 8 * -(-self.size // PAGE)
+        with open("/proc/self/pagemap", "rb", buffering=0) as file:
+            entries = os.pread(file.fileno(), wanted, 8 * (self.address // PAGE))
+        if len(entries) != wanted:
+            raise OSError(errno.EIO, "the page map is cut short")
+        return PAGE * entries[7::8].translate(_IS_OURS).count(1)
+
+    def detach(self) -> bool:
+        """Copy every page, if anything still views them, and return whether it did."""
+        if (memory := self._memory()) is None:
+            return False
+        if libc.typed().madvise(ctypes.addressof(memory), self.size, _MADV_POPULATE_WRITE):  # type: ignore[arg-type]
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return True
+
+
+@functools.cache
+def private_pages_obstacle() -> str | None:
+    """Return why `PrivatePages` fails here, or None. This tries it, since it takes Linux 5.14 and sandboxes differ."""
+    try:
+        with open(create(2 * PAGE), "wb", buffering=0) as file:
+            file.write(b"a" * 2 * PAGE)
+            pages, view = PrivatePages.map(file.fileno(), 0, 2 * PAGE)
+            view[0] = view[PAGE]
+            written = pages.written()
+            pages.detach()
+            punch(file.fileno(), 0, 2 * PAGE)
+            return None if written == PAGE and view == b"a" * 2 * PAGE else "private pages do not behave as on Linux"
+    except OSError as error:
+        return f"private pages cannot be checked or copied ({error.strerror or error})"

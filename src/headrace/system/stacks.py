@@ -19,12 +19,15 @@ _CALLER, _PLACE = attrgetter("f_back"), attrgetter("f_code", "f_lineno")
 
 
 def readable() -> bool:
-    """Python 3.11.0 shows frames that it is already destroying, and without a GIL nothing holds a thread still."""
+    """Return whether other threads' stacks can be read safely.
+
+    Python 3.11.0 shows frames that it is already destroying, and without a GIL nothing holds a thread still.
+    """
     return not (3, 11) <= sys.version_info < (3, 11, 1) and getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
 def stacks_of(idents: Iterable[int]) -> dict[int, Stack]:
-    """Each thread's code and line, innermost first. The stack is empty if the thread has ended, or cannot be read.
+    """Return each thread's code and line, innermost first. It is empty if the thread has ended, or cannot be read.
 
     On Python 3.11, `f_back` may start a garbage collection. If a finalizer then gives up the GIL, the other thread
     returns, and `f_back` goes on with a frame that has been freed. So collection is off for the whole walk, which is
@@ -58,5 +61,5 @@ def stacks_of(idents: Iterable[int]) -> dict[int, Stack]:
 
 
 def _later(function: Callable[..., Any], *arguments: Any) -> Iterator[Any]:
-    """Makes the call when it is iterated over."""
+    """Return an iterator that makes the call when it is iterated over."""
     return starmap(function, [arguments])

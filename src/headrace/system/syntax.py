@@ -9,8 +9,8 @@ T = TypeVar("T")
 _ATTEMPTS = 5
 
 
-def undisturbed(parse: Callable[[], T]) -> T:
-    """For whatever ends in `ast.parse`. It must be safe to call again.
+def parse_safely(parse: Callable[[], T]) -> T:
+    """Call a function that ends in `ast.parse`, so that other threads cannot spoil it. It must be safe to call again.
 
     Some releases of Python 3.11 and 3.12 count a tree's depth in one variable for all threads. A garbage collection
     within one parse may let another begin, and the first then fails. So it is made again, with collection off.

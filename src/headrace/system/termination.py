@@ -13,7 +13,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
-GRACE = 5.0  # Seconds. By default, Slurm kills after 30, SGE after 60, and LSF and PBS Pro after 10.
+GRACE_SECONDS = 5.0  # By default, Slurm kills after 30, SGE after 60, and LSF and PBS Pro after 10.
 # SGE warns with the last three, and LSF with SIGUSR2. Left alone, each ends a process at once.
 SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGXCPU") if os.name == "posix"]
 
@@ -27,22 +27,22 @@ _forking = threading.local()
 
 
 class Terminated(KeyboardInterrupt):
-    """Ends a run as Ctrl-C does: what is finished is recorded first."""
+    """A signal to end, which stops a run as Ctrl-C does: what is finished is recorded first."""
 
 
 def end_by(number: int) -> None:
-    """As if the signal had never been caught."""
+    """End this process by a signal, as if the signal had never been caught."""
     _set_handler(number, None)
     os.kill(os.getpid(), number)
 
 
 @contextlib.contextmanager
-def leaving_in_time(
+def graceful_shutdown(
     let_go: Callable[[], object] = lambda: None, *, end: Callable[[int], None] = end_by
 ) -> Iterator[None]:
-    """Takes only signals that would have ended the process at once, and only in the main thread. It may be nested.
+    """Turn a signal that would end the process at once into `Terminated`. It acts in the main thread, and may nest.
 
-    If the block is still running `GRACE` seconds after the signal, as behind a long item, another thread calls
+    If the block is still running `GRACE_SECONDS` seconds after the signal, as behind a long item, another thread calls
     `let_go`, and the process ends there and then. The outermost block's `end` is given the signal, and if it
     returns, the exit code is the one that a shell gives for that signal.
     """
@@ -55,8 +55,8 @@ def leaving_in_time(
         yield
 
 
-def is_leaving(patience: float = 0) -> bool:
-    """Whether this process has been told to end. A scheduler signals a job's processes one by one, so it can wait."""
+def is_shutting_down(patience: float = 0) -> bool:
+    """Return whether this process has been told to end. It can wait, as a scheduler signals processes one by one."""
     return any(guard.told.wait(patience) for guard in list(_guards))
 
 
@@ -114,7 +114,7 @@ class _Guard:
             if byte[0] in self._numbers and signal.getsignal(byte[0]) in (self._interrupt, signal.SIG_DFL):
                 self._received = self._received or byte[0]
                 self.told.set()
-                threading.Event().wait(GRACE)
+                threading.Event().wait(GRACE_SECONDS)
                 self._leave(list(_holdings.values()))
 
     def _leave(self, holdings: list[Callable[[], object]]) -> None:
@@ -138,7 +138,7 @@ def _after_fork() -> None:
 
 
 def _in_fork() -> None:
-    """A signal for a stage's own child, as from `Pool.terminate`, must end that child and not us."""
+    """Drop the guards, since a signal for a stage's own child, as from `Pool.terminate`, must end only that child."""
     for guard in list(_guards):
         guard.stand_down()
     _holdings.clear()

@@ -13,7 +13,7 @@ _TRAFFIC = re.compile(rb"rchar: (\d+)\nwchar: (\d+)\n.*?read_bytes: (\d+)\n", re
 
 
 def cpu_seconds(pid: int) -> float | None:
-    """Of all its threads. None for a process that has gone."""
+    """Return the CPU time of all a process's threads, or None if it has gone."""
     try:
         if pid == os.getpid():
             return time.process_time()
@@ -26,7 +26,7 @@ def cpu_seconds(pid: int) -> float | None:
 
 
 def bytes_moved(pid: int) -> tuple[int, int] | None:
-    """Read and written. None where the system does not say."""
+    """Return the bytes that a process has read and written, or None where the system does not say."""
     if match := _TRAFFIC.search(_read(f"/proc/{pid}/io")):
         asked, written, fetched = map(int, match.groups())
         return max(asked, fetched), written  # A mapped file is fetched without being asked for.
@@ -38,7 +38,7 @@ def bytes_moved(pid: int) -> tuple[int, int] | None:
 
 
 def queued_seconds(pid: int, thread: int) -> float | None:
-    """How long a thread has been ready to run with no CPU free for it."""
+    """Return how long a thread has been ready to run with no CPU free for it."""
     fields = _read(f"/proc/{pid}/task/{thread}/schedstat").split()
     return int(fields[1]) / 1e9 if fields else None
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 from headrace.errors import UsageError
 from headrace.transport.end import CLOSED, End, deadline_after
 from headrace.transport.errors import ChannelError, EndOfChannel
-from headrace.transport.handshake import Greeting, open_outlet, warn_of_fallback
-from headrace.transport.links import Inlet, Outlet
+from headrace.transport.handshake import Greeting, open_send_link, warn_of_fallback
+from headrace.transport.links import ReceiveLink, SendLink
 from headrace.transport.pickling import decode, encode
 from headrace.units import parse_size
 
@@ -23,7 +23,7 @@ _LARGEST_CAPACITY = 1 << 60  # Counts in the arena have 63 bits.
 
 
 def channel(capacity: float | str = DEFAULT_CAPACITY) -> tuple["Sender", "Receiver"]:
-    """Two ends that carry any picklable object between processes, with arrays through shared memory.
+    """Return two ends that carry any picklable object between processes, with arrays through shared memory.
 
     `capacity` bounds the bytes that are sent and not yet received. Passing an end to a `multiprocessing.Process`
     moves it there.
@@ -42,7 +42,7 @@ def channel(capacity: float | str = DEFAULT_CAPACITY) -> tuple["Sender", "Receiv
     return sender, receiver
 
 
-class Sender(End[Outlet]):
+class Sender(End[SendLink]):
     """The sending end of a channel, from `channel` or `connect`. Threads may share it.
 
     The constructor is internal. It takes over one end of a connected stream socket, does not wait for the peer, and
@@ -53,18 +53,18 @@ class Sender(End[Outlet]):
         self, connection: socket.socket, capacity: int, *, cloudpickle: bool = False, movable: bool = False
     ) -> None:
         try:
-            outlet = open_outlet(connection, min(capacity, _LARGEST_CAPACITY))
+            link = open_send_link(connection, min(capacity, _LARGEST_CAPACITY))
         except BaseException:
             connection.close()
             raise
-        super().__init__(outlet, movable=movable)
+        super().__init__(link, movable=movable)
         self._cloudpickle = cloudpickle
 
-    def _options(self) -> dict[str, Any]:
+    def _options(self) -> dict[str, object]:
         return {"_cloudpickle": self._cloudpickle}
 
     def send(self, obj: object, timeout: float | None = None) -> None:
-        """Sends `obj`, which may be changed as soon as this returns. Waits while the channel is full.
+        """Send `obj`, which may be changed as soon as this returns. It waits while the channel is full.
 
         Raises TimeoutError, with nothing sent, and BrokenPipeError if the receiver has closed or died.
         """
@@ -89,7 +89,7 @@ class Sender(End[Outlet]):
                 self._finish()
 
     def empty(self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: "DTypeLike" = float) -> "NDArray[Any]":
-        """An array to fill, like `numpy.empty`, that `send` hands over without a copy. Do not use it after that."""
+        """Return an array to fill, like `numpy.empty`, that `send` hands over uncopied. Do not use it after that."""
         import numpy as np
 
         try:
@@ -110,7 +110,7 @@ class Sender(End[Outlet]):
                 self._finish()
 
 
-class Receiver(End[Inlet]):
+class Receiver(End[ReceiveLink]):
     """The receiving end of a channel, from `channel` or `listen`. Threads may share it.
 
     The constructor is internal. It takes over one end of a connected stream socket and does not wait for the peer.
@@ -125,11 +125,11 @@ class Receiver(End[Inlet]):
 
     def _meet(self, deadline: float) -> None:
         if isinstance(self._link, Greeting):
-            self._link = self._link.open_inlet(deadline)
+            self._link = self._link.open_receive_link(deadline)
         self._met = True
 
     def recv(self, timeout: float | None = None) -> Any:
-        """The next object. Its arrays are the caller's to keep and to change.
+        """Return the next object. Its arrays are the caller's to keep and to change.
 
         Raises TimeoutError, and EOFError after the last message of a sender that has closed or died.
         """
@@ -155,7 +155,7 @@ class Receiver(End[Inlet]):
         return decode(data, buffers)
 
     async def arecv(self) -> Any:
-        """`recv` for asyncio. Cancelling it loses no message."""
+        """Return the next object, under asyncio. Cancelling it loses no message."""
         while True:
             with contextlib.suppress(TimeoutError):
                 return self.recv(0)
@@ -184,13 +184,13 @@ class Receiver(End[Inlet]):
                 waker()
 
     def fileno(self) -> int:
-        """A descriptor for `select`, readable while a message waits or the sender is gone."""
+        """Return a descriptor for `select`, readable while a message waits or the sender is gone."""
         if self._over:
             raise self._unusable()
         return self._link.fileno()
 
     def __iter__(self) -> Iterator[Any]:
-        """Every message, until the sender closes. If it dies instead, this raises EOFError."""
+        """Yield every message, until the sender closes. If it dies instead, this raises EOFError."""
         with contextlib.suppress(EndOfChannel):
             while True:
                 yield self.recv()

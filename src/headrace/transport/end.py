@@ -14,11 +14,9 @@ from typing import Any, Generic, Self, TypeVar
 
 from headrace.errors import UsageError
 from headrace.system import compat
-from headrace.system.finalizers import quiet_at_exit
 from headrace.transport.arena import Descriptor
 from headrace.transport.handshake import SHARED_MEMORY, SOCKET
-from headrace.transport.links import Link, Parting
-from headrace.transport.waiting import seconds_until
+from headrace.transport.links import CloseMode, Link, quiet_at_exit, seconds_until
 
 LinkT = TypeVar("LinkT", bound=Link)
 
@@ -37,13 +35,15 @@ def deadline_after(timeout: float | None) -> float:
 
 
 class End(Generic[LinkT]):
+    """What a `Sender` and a `Receiver` share: one link, used under a lock, in one process at a time."""
+
     def __init__(self, link: LinkT, *, movable: bool) -> None:
         self._link = link
         self._movable = movable
         self._lock = threading.Lock()
         self._ready = False  # Used in this process, and not over: the one check on the fast path.
         self._over: str | None = None
-        self._parting: Parting | None = None  # How to close the link, until that is done.
+        self._close_mode: CloseMode | None = None  # How to close the link, until that is done.
         self._claim: Descriptor | None = None  # After a plain fork: a pipe with one byte, for the first to use the end.
         self._last_size = 0
         _ends[id(self)] = self
@@ -69,20 +69,20 @@ class End(Generic[LinkT]):
         return 0 if self._over else self._link.arena_bytes()
 
     def close(self) -> None:
-        """Ends the channel. Messages already sent still arrive, and received arrays stay valid."""
-        self._part(Parting.CLOSE, CLOSED)
+        """End the channel. Messages already sent still arrive, and received arrays stay valid."""
+        self._shut(CloseMode.CLOSE, CLOSED)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         # A stream that an error cut short must not look finished.
-        self._part(Parting.ABANDON if kind else Parting.CLOSE, CLOSED)
+        self._shut(CloseMode.ABANDON if kind else CloseMode.CLOSE, CLOSED)
 
     @quiet_at_exit
     def __del__(self) -> None:
         with contextlib.suppress(Exception):  # The end may be half made.
-            self._part(Parting.ABANDON, CLOSED)
+            self._shut(CloseMode.ABANDON, CLOSED)
 
     def __repr__(self) -> str:
         state = "closed" if self._over else self.transport
@@ -95,10 +95,10 @@ class End(Generic[LinkT]):
         return True
 
     def _get_ready(self) -> None:
-        """Called with the lock, before the first use and after the last."""
+        """Claim the end for this process, or raise if it is unusable. The caller holds the lock."""
         if self._claim and not self._over:
             if not os.read(self._claim.number, 1):
-                self._over, self._parting = _TAKEN, Parting.FORGET
+                self._over, self._close_mode = _TAKEN, CloseMode.FORGET
             self._claim = None
         self._ready = True
         if self._over:
@@ -108,32 +108,32 @@ class End(Generic[LinkT]):
     def _unusable(self) -> UsageError:
         return UsageError(f"This {type(self).__name__} {self._over}")
 
-    def _part(self, parting: Parting, why: str) -> None:
+    def _shut(self, close_mode: CloseMode, why: str) -> None:
         if self._over:
             return
-        self._over, self._parting, self._ready = why, Parting.FORGET if self._claim else parting, False
-        if self._lock.locked() and self._parting in (Parting.CLOSE, Parting.ABANDON):
+        self._over, self._close_mode, self._ready = why, CloseMode.FORGET if self._claim else close_mode, False
+        if self._lock.locked() and self._close_mode in (CloseMode.CLOSE, CloseMode.ABANDON):
             self._link.interrupt()
         self._finish()
 
     def _finish(self) -> None:
-        """Closes the link, unless a thread is inside it: that one does so on its way out."""
+        """Close the link, unless a thread is inside it: that one does so on its way out."""
         if self._lock.acquire(False):
             try:
-                parting, self._parting, self._claim = self._parting, None, None
-                if parting:
-                    self._link.close(parting)
+                close_mode, self._close_mode, self._claim = self._close_mode, None, None
+                if close_mode:
+                    self._link.close(close_mode)
             finally:
                 self._lock.release()
 
     def _can_move(self) -> bool:
         return self._movable and not self._over and not self._lock.locked() and self._link.settled()
 
-    def _options(self) -> dict[str, Any]:
-        """Attributes that move with the end."""
+    def _options(self) -> dict[str, object]:
+        """Return the attributes that move with the end."""
         return {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         name, spawn = type(self).__name__, compat.spawn_in_progress()
         if spawn is None:
             raise UsageError(
@@ -146,11 +146,11 @@ class End(Generic[LinkT]):
             raise UsageError(f"This {name} is in the middle of a message. Pass it on when that has been received.")
         self._get_ready()
         self._over, self._ready = _MOVED, False
-        weakref.finalize(spawn, self._link.close, Parting.FORGET)  # A copy that stayed would hide the child's death.
+        weakref.finalize(spawn, self._link.close, CloseMode.FORGET)  # A copy that stayed would hide the child's death.
         return _arrive, (type(self), self._link, self._options())
 
 
-def _arrive(kind: type[End[Any]], link: Link, options: dict[str, Any]) -> End[Any]:
+def _arrive(kind: type[End[Any]], link: Link, options: dict[str, object]) -> End[Any]:
     end = kind.__new__(kind)
     End.__init__(end, link, movable=True)
     vars(end).update(options)
@@ -207,7 +207,7 @@ def _before_fork() -> None:
 
 def _in_parent() -> None:
     for end in _fork.moving:
-        end._part(Parting.FORGET, _MOVED)
+        end._shut(CloseMode.FORGET, _MOVED)
     _fork.moving = _fork.shared = []
 
 
@@ -215,10 +215,10 @@ def _in_child() -> None:
     for end in _all_ends():
         end._lock = threading.Lock()
         if end._over:
-            end._parting = end._parting and Parting.FORGET
+            end._close_mode = end._close_mode and CloseMode.FORGET
             end._finish()
         elif end not in _fork.moving and end not in _fork.shared:
-            end._part(Parting.FORGET, _NOT_PASSED)
+            end._shut(CloseMode.FORGET, _NOT_PASSED)
     _fork.moving = _fork.shared = []
 
 

@@ -26,7 +26,7 @@ def sender_ended(*, cleanly: bool) -> EOFError:
 
 
 def receiver_ended(*, cleanly: bool | None) -> BrokenPipeError:
-    """`cleanly` is None where the transport cannot tell."""
+    """Return the error for a receiver that is gone. `cleanly` is None where the transport cannot tell."""
     if cleanly:
         return BrokenPipeError("The receiver closed the channel.")
     if cleanly is None:

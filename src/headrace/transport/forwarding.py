@@ -1,7 +1,7 @@
 """Passes arrays that one channel has brought on to another process, where they lie, with no copy.
 
     forwarder --- descriptors of the arenas, on a socket ---> guest     who maps each array privately, so the
-              --- Envelope: a pickle, with Places ----------->          original survives whatever it does
+              --- Envelope: a pickle, with ArenaSpans ------->          original survives whatever it does
               <-- Envelope: the reply, with Unchanged --------          for arrays that come back as they went
               <-- Left ---------------------------------------          it has dropped or copied all it was shown
 
@@ -15,17 +15,16 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from headrace.system import private_pages
-from headrace.system.private_pages import PrivatePages
-from headrace.system.shared_memory import PAGE
+from headrace.system import shared_memory
+from headrace.system.shared_memory import PAGE, PrivatePages
 from headrace.transport.channel import Receiver
 from headrace.transport.links import NO_SIGPIPE
 from headrace.transport.pickling import Buffer, Encoded, Message, decode, encode, numpy, sendable
-from headrace.transport.shared_inlet import SharedInlet
+from headrace.transport.shared import SharedReceiveLink
 
-_SMALLEST = 1 << 20  # Below this, a copy costs less than a mapping.
-_MOST = 32  # Arrays in one message, each of which takes a descriptor for a moment.
-_MAPPED_TOGETHER = 64 << 10  # What Linux maps around a fault.
+_SMALLEST_BYTES = 1 << 20  # Below this, a copy costs less than a mapping.
+_MOST_ARRAYS = 32  # Arrays in one message, each of which takes a descriptor for a moment.
+_FAULT_AROUND_BYTES = 64 << 10  # What Linux maps around a fault.
 _COPIES_PER_WRITE = 6  # A page that is copied by a fault costs about this many copied in bulk.
 
 
@@ -35,12 +34,12 @@ class ArenaSpan(NamedTuple):
 
 
 class Unchanged(NamedTuple):
-    number: int  # Among the message's places.
+    number: int  # Among the message's spans.
 
 
 class Envelope(NamedTuple):
     pickled: bytes
-    buffers: Sequence[Any]  # Each is data, a Place or an Unchanged.
+    buffers: Sequence[Any]  # Each is data, an ArenaSpan or an Unchanged.
     may_return: bool = False
 
 
@@ -64,12 +63,12 @@ class Forwarded:
         message = pieces, buffers, length, size = encode(obj, True)
         self.message: object = Encoded(message)
         self.originals: list[Buffer] = []
-        if size - length < max(_SMALLEST, 2 * length):  # In an envelope, the pickle is copied again.
+        if size - length < max(_SMALLEST_BYTES, 2 * length):  # In an envelope, the pickle is copied again.
             return
         with contextlib.ExitStack() as stack:
             sources, descriptors, parts = list(sources), list[int](), list[Any]()
             for buffer in buffers:
-                if len(descriptors) < _MOST and (found := _find(buffer, sources)):
+                if len(descriptors) < _MOST_ARRAYS and (found := _find(buffer, sources)):
                     stack.callback(os.close, found[0])
                     descriptors.append(found[0])
                     parts.append(ArenaSpan(found[1], buffer.nbytes))
@@ -81,7 +80,7 @@ class Forwarded:
                     each for each, part in zip(buffers, parts, strict=True) if isinstance(part, ArenaSpan)
                 ]
         for original in self.originals:  # What a process has not mapped is missing from its count of memory.
-            _as_bytes(original)[::_MAPPED_TOGETHER].max()
+            _as_bytes(original)[::_FAULT_AROUND_BYTES].max()
 
     def open(self, reply: Any) -> Any:
         if not isinstance(reply, Envelope):
@@ -102,7 +101,7 @@ class Visit:
         try:
             if len(descriptors) != len(places):
                 raise OSError("their descriptors did not arrive, as when `ulimit -n` is reached")
-            if why := private_pages.obstacle():
+            if why := shared_memory.private_pages_obstacle():
                 raise OSError(why)
             for at, descriptor in zip(places, descriptors, strict=True):
                 pages, view = PrivatePages.map(descriptor, *self._parts[at])
@@ -118,7 +117,7 @@ class Visit:
         return decode(self._pickled, [_as_bytes(x) if isinstance(x, memoryview) else x for x in self._parts])
 
     def wrap(self, reply: object) -> object:
-        """What to send for the reply."""
+        """Return what to send for the reply."""
         message: Message = encode(reply, True)
         pieces, buffers, _, _ = message
         written = [_written(pages) for pages in self._pages]
@@ -134,7 +133,7 @@ class Visit:
         return Encoded(message)
 
     def leave(self) -> Left:
-        """Call it once the request and the reply have been dropped."""
+        """Let go of the forwarder's arrays. Call it once the request and the reply have been dropped."""
         self._parts, self._views = [], []
         copied = self._written + self.detach()
         _visits.discard(self)
@@ -160,8 +159,8 @@ def _as_bytes(buffer: Buffer) -> Any:
 
 
 def _address(buffer: Buffer) -> int:
-    """Zero for one that is small or not in one piece."""
-    if buffer.nbytes < _SMALLEST or not (isinstance(buffer, memoryview) or buffer.flags.c_contiguous):
+    """Return a buffer's address, or zero if it is small or not in one piece."""
+    if buffer.nbytes < _SMALLEST_BYTES or not (isinstance(buffer, memoryview) or buffer.flags.c_contiguous):
         return 0
     return int(_as_bytes(buffer).__array_interface__["data"][0])
 
@@ -169,8 +168,8 @@ def _address(buffer: Buffer) -> int:
 def _find(buffer: Buffer, sources: Iterable[Receiver]) -> tuple[int, int] | None:
     if not (address := _address(buffer)) or address % PAGE:
         return None
-    inlets = (source._link for source in sources if isinstance(source._link, SharedInlet))
-    return next(filter(None, (inlet.locate(address, buffer.nbytes) for inlet in inlets)), None)
+    links = (source._link for source in sources if isinstance(source._link, SharedReceiveLink))
+    return next(filter(None, (link.locate(address, buffer.nbytes) for link in links)), None)
 
 
 def _send_descriptors(side: socket.socket, descriptors: list[int]) -> bool:
@@ -183,7 +182,7 @@ def _send_descriptors(side: socket.socket, descriptors: list[int]) -> bool:
 
 
 def _before_fork() -> None:
-    """The child may outlive the visit."""
+    """Copy the forwarded arrays, since the child may outlive the visit."""
     for visit in _visits.copy():
         visit.detach()
 

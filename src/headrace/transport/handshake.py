@@ -10,11 +10,9 @@ from headrace.errors import HeadraceWarning, UsageError
 from headrace.system import shared_memory
 from headrace.transport.arena import HEAD_SIZE, Arena, ArenaBlock, Descriptor
 from headrace.transport.errors import ChannelError, no_message, receiver_ended, sender_ended
-from headrace.transport.links import NO_SIGPIPE, Inlet, Outlet, Parting, hang_up, stop_reading
-from headrace.transport.shared_inlet import SharedInlet
-from headrace.transport.shared_outlet import SharedOutlet
-from headrace.transport.stream import StreamInlet, StreamOutlet
-from headrace.transport.waiting import wait_for
+from headrace.transport.links import NO_SIGPIPE, CloseMode, ReceiveLink, SendLink, hang_up, stop_reading, wait_for
+from headrace.transport.shared import SharedReceiveLink, SharedSendLink
+from headrace.transport.stream import SocketReceiveLink, SocketSendLink
 
 SHARED_MEMORY, SOCKET = "shared-memory", "socket"
 _VARIABLE = "HEADRACE_TRANSPORT"
@@ -24,7 +22,7 @@ _PROTOCOL = b"headrace-channel-1"
 _GREETING = struct.Struct(f"<{len(_PROTOCOL)}sQ5Q256s")
 
 
-def open_outlet(connection: socket.socket, capacity: int) -> Outlet:
+def open_send_link(connection: socket.socket, capacity: int) -> SendLink:
     choice = os.environ.get(_VARIABLE) or SHARED_MEMORY
     if choice not in (SHARED_MEMORY, SOCKET):
         raise UsageError(f'{_VARIABLE} is "{choice}". Set it to "{SHARED_MEMORY}" or "{SOCKET}", or leave it unset.')
@@ -32,7 +30,7 @@ def open_outlet(connection: socket.socket, capacity: int) -> Outlet:
         reason = f"{_VARIABLE} is set to {SOCKET}"
         if choice == SHARED_MEMORY:
             try:
-                return _open_shared_outlet(connection, capacity)
+                return _open_shared_send_link(connection, capacity)
             except ConnectionError:
                 raise
             except (OSError, ChannelError) as error:
@@ -40,21 +38,21 @@ def open_outlet(connection: socket.socket, capacity: int) -> Outlet:
         connection.sendall(_GREETING.pack(_PROTOCOL, capacity, 0, 0, 0, 0, 0, reason.encode()), NO_SIGPIPE)
     except ConnectionError:
         raise receiver_ended(cleanly=None) from None
-    return StreamOutlet(connection, reason, capacity)
+    return SocketSendLink(connection, reason, capacity)
 
 
-def _open_shared_outlet(connection: socket.socket, capacity: int) -> Outlet:
+def _open_shared_send_link(connection: socket.socket, capacity: int) -> SendLink:
     arena = Arena(Descriptor(shared_memory.create(HEAD_SIZE)), capacity)
-    bell = Descriptor(shared_memory.create_semaphore())
-    outlet = SharedOutlet(connection, arena, bell)
-    greeting = _GREETING.pack(_PROTOCOL, capacity, *outlet.first, b"")
-    rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("2i", arena.file.number, bell.number))
+    doorbell = Descriptor(shared_memory.create_semaphore())
+    link = SharedSendLink(connection, arena, doorbell)
+    greeting = _GREETING.pack(_PROTOCOL, capacity, *link.first, b"")
+    rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("2i", arena.file.number, doorbell.number))
     connection.sendmsg([greeting], [rights], NO_SIGPIPE)
-    return outlet
+    return link
 
 
 class Greeting:
-    """Stands in for the inlet until the sender's greeting has been read."""
+    """The receiver's link until the sender's greeting has been read."""
 
     fallback_reason: str | None = None
 
@@ -62,10 +60,10 @@ class Greeting:
         connection.set_inheritable(False)
         self._connection = connection
 
-    def open_inlet(self, deadline: float) -> Inlet:
+    def open_receive_link(self, deadline: float) -> ReceiveLink:
         if not wait_for(self._connection, deadline):
             raise no_message()
-        return _open_inlet(self._connection)
+        return _open_receive_link(self._connection)
 
     def receive(self, deadline: float) -> NoReturn:
         raise no_message()
@@ -82,11 +80,11 @@ class Greeting:
     def interrupt(self) -> None:
         stop_reading(self._connection)
 
-    def close(self, parting: Parting) -> None:
-        hang_up(self._connection, parting)
+    def close(self, close_mode: CloseMode) -> None:
+        hang_up(self._connection, close_mode)
 
 
-def _open_inlet(connection: socket.socket) -> Inlet:
+def _open_receive_link(connection: socket.socket) -> ReceiveLink:
     greeting, descriptors = _read_greeting(connection)
     if not greeting:
         raise sender_ended(cleanly=False)
@@ -94,11 +92,11 @@ def _open_inlet(connection: socket.socket) -> Inlet:
         raise ChannelError("The other end is not a Headrace channel of this version. Run one version on both sides.")
     _, capacity, *first, text = _GREETING.unpack(greeting)
     if reason := text.rstrip(b"\0").decode(errors="replace"):
-        return StreamInlet(connection, reason)
+        return SocketReceiveLink(connection, reason)
     try:
         if len(descriptors) != 2:
             raise OSError("its descriptors did not arrive, as when `ulimit -n` is reached")
-        return SharedInlet(connection, Arena(descriptors[0], capacity), descriptors[1], ArenaBlock(*first))
+        return SharedReceiveLink(connection, Arena(descriptors[0], capacity), descriptors[1], ArenaBlock(*first))
     except OSError as error:
         raise ChannelError(
             f"Cannot open the sender's shared memory: {error}. Raise the limit, or set {_VARIABLE}={SOCKET}."
@@ -118,7 +116,7 @@ def _read_greeting(connection: socket.socket) -> tuple[bytes, list[Descriptor]]:
 
 
 def warn_of_fallback(reason: str | None) -> None:
-    """Warns the caller's caller, if there is a reason."""
+    """Warn the caller's caller, if there is a reason."""
     if reason:
         message = f"This channel copies its messages through a socket, which is slower than shared memory: {reason}."
         warnings.warn(message, HeadraceWarning, stacklevel=3)

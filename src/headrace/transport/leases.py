@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from headrace.system.finalizers import quiet_at_exit
 from headrace.system.shared_memory import SharedMapping
 from headrace.transport.arena import ArenaBlock, Descriptor
+from headrace.transport.links import quiet_at_exit
 from headrace.transport.pickling import numpy
 
 Release = Callable[[ArenaBlock, SharedMapping], None]
@@ -72,7 +72,7 @@ class _LeasedBlock:
 
 
 def lease(block: ArenaBlock, mapping: SharedMapping, size: int, release: Release) -> Any:
-    """The block's first bytes, as an array. `release` is called once nothing views them, here or in a forked child."""
+    """Return a block's first bytes as an array. `release` is called once nothing views them, here or in a fork."""
     return numpy().asarray(_LeasedBlock(block, mapping, size, release))
 
 

@@ -20,30 +20,30 @@ Buffer: TypeAlias = "memoryview | NDArray[Any]"
 Message: TypeAlias = tuple[Sequence[bytes], Sequence[Buffer], int, int]
 
 SMALLEST_BUFFER = 16 << 10  # Below this, a copy inside the pickle costs less than a block of the arena.
-_HOLDS_THE_GIL_TOO_LONG = 256 << 10
+_COPY_WITHOUT_GIL_BYTES = 256 << 10
 _SCALARS = frozenset({type(None), bool, int, float})
 _own_classes: weakref.WeakSet[type] | None = None
 
 
 @functools.cache
 def numpy() -> Any:
-    """NumPy, imported when the first array needs it."""
+    """Return NumPy, which is imported when the first array needs it."""
     return importlib.import_module("numpy")
 
 
 class Encoded(NamedTuple):
-    """Sending it sends what was encoded."""
+    """A message that has been encoded already, and is sent as it is."""
 
     message: Message
 
 
-def sendable(buffer: Buffer) -> Any:
-    """A message's buffer, in a form that another message can carry."""
+def sendable(buffer: Buffer) -> object:
+    """Return a message's buffer in a form that another message can carry."""
     return pickle.PickleBuffer(buffer) if isinstance(buffer, memoryview) else buffer
 
 
 def encode(obj: Any, cloudpickle: bool, reducer: Callable[[Any], Any] | None = None) -> Message:
-    """`reducer` is asked first about each object, in the manner of `reducer_override`."""
+    """Pickle an object, leaving its large buffers uncopied. `reducer` is asked first, as `reducer_override` is."""
     kind = type(obj)
     try:
         if kind in _SCALARS or ((kind is bytes or kind is str) and len(obj) < SMALLEST_BUFFER):
@@ -67,7 +67,7 @@ def encode(obj: Any, cloudpickle: bool, reducer: Callable[[Any], Any] | None = N
 
 
 def _encode_plain_array(array: "NDArray[Any]") -> Message | None:
-    """The commonest message. Its pickle depends on its shape and dtype alone, so no pickler need run."""
+    """Encode a bare array, the commonest message. Its pickle depends on its shape and dtype, so no pickler runs."""
     size, dtype = array.nbytes, array.dtype
     if size < SMALLEST_BUFFER or dtype.isbuiltin != 1 or dtype.hasobject or array.flags.fnc:
         return None
@@ -82,11 +82,11 @@ def _array_pickle(shape: tuple[int, ...], dtype: str) -> bytes:
 
 
 class _Reduced(tuple[Any, ...]):
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return tuple(self)
 
 
-def decode(data: bytes | memoryview, buffers: Sequence[Any]) -> Any:
+def decode(data: bytes | memoryview, buffers: Sequence[object]) -> Any:
     try:
         return pickle.loads(data, buffers=buffers) if buffers else pickle.loads(data)
     except Exception as error:
@@ -97,8 +97,8 @@ def decode(data: bytes | memoryview, buffers: Sequence[Any]) -> Any:
 
 
 def copy_into(target: memoryview, source: "bytes | Buffer") -> None:
-    """Copies to a target of the same size. An array is laid out in C order."""
-    if isinstance(source, (bytes, bytearray, memoryview)) and len(source) < _HOLDS_THE_GIL_TOO_LONG:
+    """Copy to a target of the same size. An array is laid out in C order."""
+    if isinstance(source, (bytes, bytearray, memoryview)) and len(source) < _COPY_WITHOUT_GIL_BYTES:
         target[:] = source
         return
     np = numpy()
@@ -120,7 +120,7 @@ class _PickleParts:
         self.pieces.append(piece)
 
     def stand_in(self, array: "NDArray[Any]") -> pickle.PickleBuffer:
-        """A buffer, to be pickled next, that stands for an array, which may be strided, read-only or of dates."""
+        """Return a buffer to pickle next in place of an array, which may be strided, read-only or of dates."""
         self.array = array
         return pickle.PickleBuffer(bytearray())
 
@@ -176,7 +176,7 @@ def _cloud_pickler() -> type[_Pickler]:
 
 
 def refer_to_received_classes() -> None:
-    """For a worker: a class that came by value, as from `__main__`, goes back as a reference to the original.
+    """Have this worker send a class that came by value, as from `__main__`, back as a reference to the original.
 
     cloudpickle would send the whole class, and overwrite the original's methods with copies that have stale globals.
     """
@@ -184,7 +184,7 @@ def refer_to_received_classes() -> None:
     _own_classes = weakref.WeakSet()
 
 
-def _reduce_array(array: "NDArray[Any]", parts: _PickleParts) -> Any:
+def _reduce_array(array: "NDArray[Any]", parts: _PickleParts) -> object:
     dtype = array.dtype
     if dtype.hasobject or not dtype.itemsize:
         return NotImplemented
@@ -199,7 +199,7 @@ def _array(buffer: Any, shape: tuple[int, ...], dtype: Any, fortran: bool) -> An
     return numpy().ndarray(shape, dtype, buffer, 0, None, "F" if fortran else "C")
 
 
-def _reduce_tensor(tensor: Any) -> Any:
+def _reduce_tensor(tensor: Any) -> object:
     torch = sys.modules["torch"]
     if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or vars(tensor):
         return NotImplemented
@@ -215,7 +215,7 @@ def _tensor(array: "NDArray[Any]", dtype: Any, requires_grad: bool) -> Any:
 
 
 def _reduce_arrow(array: Any) -> Any:
-    """Arrow pickles a slice with the whole of its parent's buffers, so a small slice is cut out first."""
+    """Cut a small slice out before it is pickled, since Arrow would send the whole of its parent's buffers."""
     arrow = sys.modules["pyarrow"]
     try:
         if array.get_total_buffer_size() > 2 * array.nbytes + SMALLEST_BUFFER:

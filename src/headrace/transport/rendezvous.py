@@ -5,28 +5,29 @@ import errno
 import os
 import socket
 import stat
+import struct
+import sys
 import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 from headrace.errors import HeadraceWarning, UsageError
-from headrace.system.peers import peer_user
 from headrace.transport.channel import DEFAULT_CAPACITY, Receiver, Sender
 from headrace.transport.end import deadline_after
 from headrace.transport.errors import ChannelError
 from headrace.transport.handshake import warn_of_fallback
-from headrace.transport.links import NO_SIGPIPE
-from headrace.transport.waiting import seconds_until, wait_for
+from headrace.transport.links import NO_SIGPIPE, seconds_until, wait_for
 from headrace.units import parse_size
 
 _WELCOME = b"H"  # From the listener to the one sender that it admits.
 _RETRY_SECONDS, _LOCK_SECONDS = 0.02, 2.0
-_LONGEST_ADDRESS = 100
+_LONGEST_ADDRESS_BYTES = 100
+_CREDENTIALS = struct.Struct("iII")  # process, user, group
 
 
 def listen(path: str | os.PathLike[str], *, timeout: float | None = None) -> Receiver:
-    """Waits until a process of the same user calls `connect(path)`, and returns the receiving end."""
+    """Wait until a process of the same user calls `connect(path)`, and return the receiving end."""
     deadline, path = deadline_after(timeout), _checked(path)
     with _listening(path) as server:
         while wait_for(server, deadline):
@@ -41,7 +42,7 @@ def listen(path: str | os.PathLike[str], *, timeout: float | None = None) -> Rec
 def connect(
     path: str | os.PathLike[str], capacity: float | str = DEFAULT_CAPACITY, *, timeout: float | None = 60
 ) -> Sender:
-    """Waits until a process of the same user calls `listen(path)`, and returns the sending end."""
+    """Wait until a process of the same user calls `listen(path)`, and return the sending end."""
     deadline, path, size = deadline_after(timeout), _checked(path), parse_size(capacity, "capacity")
     while not (connection := _knock(path, deadline)):
         if time.monotonic() >= deadline:
@@ -62,8 +63,8 @@ def _checked(path: str | os.PathLike[str]) -> Path:
 
 @contextlib.contextmanager
 def _address(path: Path) -> Iterator[str]:
-    """A name for the path that fits a socket's address, which holds about 100 bytes."""
-    if len(bytes(path)) <= _LONGEST_ADDRESS or not os.path.isdir("/proc/self/fd"):
+    """Yield a name for the path that fits a socket's address, which holds about 100 bytes."""
+    if len(bytes(path)) <= _LONGEST_ADDRESS_BYTES or not os.path.isdir("/proc/self/fd"):
         yield str(path)
         return
     folder = os.open(path.parent, os.O_RDONLY)
@@ -101,7 +102,7 @@ def _listening(path: Path) -> Iterator[socket.socket]:
 
 @contextlib.contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
-    """Until it listens, a socket looks like that of a killed listener, which a rival would remove.
+    """Lock a folder, since a socket that does not yet listen looks like a dead one, which a rival would remove.
 
     Any program may lock a folder, and some storage has no locks, so neither keeps a listener out.
     """
@@ -138,7 +139,7 @@ def _bind(server: socket.socket, path: Path) -> None:
 
 
 def _admit(connection: socket.socket, path: Path, deadline: float) -> Receiver | None:
-    """None for another user, or for a caller that leaves without a word."""
+    """Return the receiver for a connection, or None for another user or a caller that leaves without a word."""
     with contextlib.ExitStack() as on_failure:
         receiver = on_failure.enter_context(Receiver(connection, movable=True))
         if (user := peer_user(connection)) not in (None, os.geteuid()):
@@ -154,7 +155,7 @@ def _admit(connection: socket.socket, path: Path, deadline: float) -> Receiver |
 
 
 def _knock(path: Path, deadline: float) -> socket.socket | None:
-    """A connection that a listener has admitted, or None if there is none to be had yet."""
+    """Return a connection that a listener has admitted, or None if there is none to be had yet."""
     with contextlib.ExitStack() as on_failure:
         connection = on_failure.enter_context(socket.socket(socket.AF_UNIX))
         connection.setblocking(False)
@@ -172,3 +173,11 @@ def _knock(path: Path, deadline: float) -> socket.socket | None:
             raise ChannelError(f"Cannot connect to {path}: {error}. Check the path, and the user.") from error
         on_failure.pop_all()
     return connection
+
+
+def peer_user(connection: socket.socket) -> int | None:
+    """Return the peer's user id, or None where the system does not tell and only the file's mode guards the socket."""
+    if sys.platform != "linux" or not hasattr(socket, "SO_PEERCRED"):
+        return None
+    _, user, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return int(user)

@@ -15,9 +15,8 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from headrace.transport.errors import ChannelError, no_message, no_room, receiver_ended, sender_ended, torn
-from headrace.transport.links import NO_SIGPIPE, Parting, hang_up, stop_reading
+from headrace.transport.links import NO_SIGPIPE, CloseMode, hang_up, seconds_until, stop_reading, wait_for
 from headrace.transport.pickling import Message, copy_into, numpy
-from headrace.transport.waiting import seconds_until, wait_for
 from headrace.units import format_size
 
 if TYPE_CHECKING:
@@ -29,7 +28,7 @@ _GOODBYE = _HEADER.pack(0, 0)
 _receiver_gone = partial(receiver_ended, cleanly=None)
 
 
-class _StreamLink:
+class _SocketLink:
     def __init__(self, connection: socket.socket, reason: str) -> None:
         connection.setblocking(False)
         connection.set_inheritable(False)
@@ -40,7 +39,7 @@ class _StreamLink:
         return 0
 
 
-class StreamOutlet(_StreamLink):
+class SocketSendLink(_SocketLink):
     def __init__(self, connection: socket.socket, reason: str, capacity: int) -> None:
         super().__init__(connection, reason)
         self._capacity = capacity
@@ -49,10 +48,10 @@ class StreamOutlet(_StreamLink):
         self._waiting = 0
         self._failure: Callable[[], Exception] | None = None
         self._interrupted = False
-        self._parting: Parting | None = None
+        self._close_mode: CloseMode | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return StreamOutlet, (self._connection, self.fallback_reason, self._capacity)
+    def __reduce__(self) -> tuple[object, ...]:
+        return SocketSendLink, (self._connection, self.fallback_reason, self._capacity)
 
     def settled(self) -> bool:
         return not self._backlog
@@ -81,7 +80,7 @@ class StreamOutlet(_StreamLink):
             raise failure()
 
     def _post(self, frame: memoryview) -> Callable[[], Exception] | None:
-        """Writes the frame or queues it, or returns what stands in the way."""
+        """Write the frame or queue it, or return what stands in the way."""
         with self._changed:
             if self._failure:
                 return self._failure
@@ -97,7 +96,7 @@ class StreamOutlet(_StreamLink):
             return self._failure
 
     def _write(self) -> None:
-        """Writes what the socket takes at once of the oldest frame."""
+        """Write what the socket takes at once of the oldest frame."""
         rest, size = self._backlog[0]
         self._failure = torn  # It stays so if Ctrl-C comes between the write and the note of it.
         try:
@@ -123,8 +122,8 @@ class StreamOutlet(_StreamLink):
             with self._changed:
                 self._write()
                 if not self._backlog:
-                    if self._parting:
-                        hang_up(self._connection, self._parting)
+                    if self._close_mode:
+                        hang_up(self._connection, self._close_mode)
                     return
 
     def interrupt(self) -> None:
@@ -132,19 +131,19 @@ class StreamOutlet(_StreamLink):
             self._interrupted = True
             self._changed.notify_all()
 
-    def close(self, parting: Parting) -> None:
-        if parting is Parting.FORGET:  # After a fork, the lock may be held by a thread that is not here.
+    def close(self, close_mode: CloseMode) -> None:
+        if close_mode is CloseMode.FORGET:  # After a fork, the lock may be held by a thread that is not here.
             self._connection.close()
             return
         with self._changed:
-            if parting is Parting.CLOSE:
+            if close_mode is CloseMode.CLOSE:
                 self._post(memoryview(_GOODBYE))
-            self._parting = parting
+            self._close_mode = close_mode
             if not self._backlog:
-                hang_up(self._connection, parting)
+                hang_up(self._connection, close_mode)
 
 
-class StreamInlet(_StreamLink):
+class SocketReceiveLink(_SocketLink):
     def __init__(self, connection: socket.socket, reason: str) -> None:
         super().__init__(connection, reason)
         # The frame so far outlives a timeout. Nothing beyond it is read, so `select` never misses a message.
@@ -152,8 +151,8 @@ class StreamInlet(_StreamLink):
         self._filled = 0
         self._failure: Callable[[], Exception] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return StreamInlet, (self._connection, self.fallback_reason)
+    def __reduce__(self) -> tuple[object, ...]:
+        return SocketReceiveLink, (self._connection, self.fallback_reason)
 
     def settled(self) -> bool:
         return not self._filled and len(self._parts) < 2 and not self._failure
@@ -161,7 +160,7 @@ class StreamInlet(_StreamLink):
     def fileno(self) -> int:
         return self._connection.fileno()
 
-    def receive(self, deadline: float) -> tuple[bytes | memoryview, Sequence[Any], int]:
+    def receive(self, deadline: float) -> tuple[bytes | memoryview, Sequence[object], int]:
         if self._failure:
             raise self._failure()
         length, count = _HEADER.unpack(self._read(0, _HEADER.size, deadline))
@@ -175,7 +174,7 @@ class StreamInlet(_StreamLink):
         return head[8 * count :], buffers, length + sum(sizes)
 
     def _read(self, index: int, size: int, deadline: float) -> memoryview:
-        """The frame's part of that index, which an earlier call may have read, or begun to."""
+        """Return the frame's part of that index, which an earlier call may have read, or begun to."""
         if index == len(self._parts):
             self._parts, self._filled = [*self._parts, memoryview(bytearray(size))], 0
         part = self._parts[index]
@@ -200,6 +199,6 @@ class StreamInlet(_StreamLink):
     def interrupt(self) -> None:
         stop_reading(self._connection)
 
-    def close(self, parting: Parting) -> None:
+    def close(self, close_mode: CloseMode) -> None:
         self._parts = []
-        hang_up(self._connection, parting)
+        hang_up(self._connection, close_mode)

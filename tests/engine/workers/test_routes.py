@@ -9,12 +9,12 @@ import pyarrow as pa
 import pytest
 
 import headrace as hr
-from headrace.system import private_pages
+from headrace.system import shared_memory
 from tests.filesets.stages import first_time, wait_for
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:cpus="),
-    pytest.mark.skipif(bool(private_pages.obstacle()), reason="this system cannot forward arrays"),
+    pytest.mark.skipif(bool(shared_memory.private_pages_obstacle()), reason="this system cannot forward arrays"),
 ]
 LENGTH = 300_001
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from headrace.engine.code import instructions, is_standard
-from headrace.system.syntax import undisturbed
+from headrace.system.syntax import parse_safely
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 # A notebook compiles each statement alone, and then calls a module's function with other instructions.
@@ -61,7 +61,7 @@ def _find(code: types.CodeType, text: str) -> _Definition | None:
 
 @functools.lru_cache(maxsize=4)
 def _parsed(text: str) -> ast.Module:
-    return undisturbed(lambda: ast.parse(text))
+    return parse_safely(lambda: ast.parse(text))
 
 
 @functools.lru_cache(maxsize=4)

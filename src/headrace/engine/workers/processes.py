@@ -212,7 +212,9 @@ class ProcessWorker:
             ending = error if isinstance(error, ItemTimeout) else WorkerDied(child.cause_of_death())
             child.kill()
             # A scheduler's signal reaches the workers too, and maybe first. That is no fault of their items.
-            if termination.is_leaving(patience=1 if -(child.process.returncode or 0) in termination.SIGNALS else 0):
+            if termination.is_shutting_down(
+                patience=1 if -(child.process.returncode or 0) in termination.SIGNALS else 0
+            ):
                 raise Interrupted from None
             if post.interrupted or self._recalled:
                 raise Interrupted() if post.interrupted else Recalled() from None

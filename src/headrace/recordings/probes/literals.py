@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from headrace.storage.documents import Misfit
-from headrace.system.syntax import undisturbed
+from headrace.system.syntax import parse_safely
 
 _MOST_STEPS = 1_000_000  # A probe of 5,000 channels takes a fifth of them.
 _LARGEST_NUMBER = 1e15
@@ -66,7 +66,7 @@ def assigned_value(text: str, name: str, *, ignored_keys: Sequence[str] = ()) ->
     """Return the value that `text` assigns to `name`, and all of its names. `ignored_keys` get None in any dict."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = undisturbed(lambda: ast.parse(text))
+            tree = parse_safely(lambda: ast.parse(text))
     except SyntaxError as error:
         raise Misfit(f"line {error.lineno or 1} is not Python ({error.msg})") from None
     except (ValueError, RecursionError, MemoryError):
