@@ -25,7 +25,7 @@ STEPS = ("--bandpass", 300, 6000, "--phase-shift", "--reference", "median", "--n
 HELD_UP = """
 import itertools, sys, threading
 from headrace.cli.main import main
-from headrace.engine.workers.base import LocalWorker
+from headrace.engine.workers.local import LocalWorker
 from headrace.recordings.readers.files import SampleTable as Table
 reads, closing, read, interrupt = itertools.count(), threading.Event(), Table.read, LocalWorker.interrupt
 Table.read = lambda *arguments: (next(reads) < 4 or closing.wait()) and read(*arguments)

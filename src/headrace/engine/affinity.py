@@ -27,7 +27,7 @@ class Cores:
 
     @contextlib.contextmanager
     def lease(self, count: int, node: frozenset[int], last: frozenset[int]) -> Iterator[frozenset[int]]:
-        """Cores that no other job of the run has, and if possible within `node`, idle, and those used `last`."""
+        """Lease cores that no other job has. It prefers those within `node`, idle ones, and those used `last`."""
         held, chosen = self._held, set[int]()
 
         def rank(core: int) -> tuple[int, ...]:
@@ -48,13 +48,13 @@ class Cores:
 
     @functools.cached_property
     def _order(self) -> list[int]:
-        """From a random start, so that runs that begin together on one machine do not choose alike."""
+        """Order the cores from a random start, so that runs that begin together do not choose alike."""
         cores = sorted(self.allowed)
         start = int.from_bytes(os.urandom(2)) % len(cores)
         return cores[start:] + cores[:start]
 
     def _look(self) -> None:
-        """The kernel cannot move a pinned job away from another program, so the next job avoids it."""
+        """Note which cores are busy, since the kernel cannot move a pinned job away from another program."""
         if (elapsed := time.monotonic() - self._looked) > _LOOK_EVERY:
             idle = [times.idle + getattr(times, "iowait", 0) for times in psutil.cpu_times(percpu=True)]
             pairs = enumerate(zip(idle, self._idle_seconds, strict=False))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def in_background(name: str, action: Callable[[threading.Event], None]) -> Iterator[None]:
-    """`action` gets an event that is set when the block ends. The block then waits for it to return."""
+    """Run `action` on a thread. Its event is set when the block ends, and the block then waits for it to return."""
     stop = threading.Event()
     thread = threading.Thread(target=action, args=(stop,), name=f"headrace-{name}", daemon=True)
     thread.start()

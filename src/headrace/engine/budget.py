@@ -25,12 +25,12 @@ _SLACK = 1.05  # On what was measured.
 
 
 def held_already(options: Options, allowance: Allowance) -> int:
-    """What this process takes of a budget that covers all of it. A default budget is a share of what it has left."""
+    """Return what this process takes of a budget that covers all of it. A default budget leaves that out."""
     return footprint().resident if options.whole_process and not allowance.memory_source else 0
 
 
 def ask_for(least: int, allowance: Allowance, held: int) -> str:
-    """How to come by a budget of `least`, of which the process already takes `held`. It has no full stop."""
+    """Return advice, with no full stop, on getting a budget of `least`, of which the process takes `held`."""
     asked = f"{math.ceil((least + (_DRIFT if held else 0)) / 1e6)}MB"
     needs = f"This job needs at least {asked}"
     if allowance.memory_source:
@@ -79,17 +79,17 @@ class Budget:
             raise too_small(least, self._allowance, self._held)
 
     def peak(self, values: int, stage: int = 0) -> int:
-        """Of a piece of that many values, from that stage to the last."""
+        """Return the peak memory of a piece of that many values, from that stage to the last."""
         each = max(self.value_bytes[stage:])
         data = min(values * each, max(self.piece_bytes + each * (values > 1), each))
         return self._work.task_memory + max(self.scratch[stage:]) + int(self.copies * data)
 
     def most_values(self, stage: int = 0) -> float:
-        """How many values a piece may have, from that stage on."""
+        """Return how many values a piece may have, from that stage on."""
         return self.piece_bytes / max(1, *self.value_bytes[stage:])
 
     def costs(self) -> tuple[int, ...]:
-        """The estimates, coarsely: when this changes, it is time to count the workers again."""
+        """Return the estimates, coarsely. When they change, the workers should be counted again."""
         sizes = (self.peak(1), *self._resident, sum(self.instances), self._largest_output)
         return (
             len(self.unmeasured) + len(self.unbuilt) + len(self._importing),
@@ -97,7 +97,7 @@ class Budget:
         )
 
     def worker(self, stages: Sequence[int], *, process: bool, lanes: int = 1) -> int:
-        """What one more worker for these stages holds, with no job."""
+        """Return the memory that one more worker for these stages holds between jobs."""
         if not process:
             return sum(self.instances[stage] for stage in stages) + min(2 * self._largest_output, _THREAD_HEAP)
         idle_arenas = 2 * lanes * min(self.channel, 2 * self._largest_output) + self._largest_output
@@ -110,22 +110,22 @@ class Budget:
         return max((self._resident[stage] for stage in stages), default=0)
 
     def process_holds(self, stages: Iterable[int], size: int) -> None:
-        """With its imports, its instances and any CUDA context."""
+        """Record what a stage's process holds, with its imports, its instances and any CUDA context."""
         for stage in stages:
             self._resident[stage] = max(self._resident[stage], size)
 
     def knows_process(self, stages: Sequence[int]) -> bool:
-        """One that has only started has not yet imported what its function's body does."""
+        """Return whether such a process has been measured after it imported what its function's body does."""
         return bool(self.resident(stages)) and self._importing.isdisjoint(stages)
 
     def unseen_processes(self, stages: Sequence[int]) -> int:
-        """How many to start before one has been measured. None is likely to import more than this one has."""
+        """Return how many processes to start unmeasured. None is likely to import more than this one has."""
         if self.unbuilt.intersection(stages):
             return 1
         return max(1, self.total // 3 // (self.worker(stages, process=True) + self._latest.private))
 
     def watch(self, piece: Piece) -> None:
-        """A job that must be measured starts in this process."""
+        """Begin to measure a job that starts in this process."""
         now = self._now()
         self._watched[piece] = (now, now.private)
         self._most_watched = max(self._most_watched, len(self._watched)) if len(self._watched) > 1 else 1
@@ -140,7 +140,7 @@ class Budget:
         self._seen(now, workers)
 
     def learn(self, piece: Piece, stages: range, outcome: Outcome) -> int:
-        """Takes a finished job's measurements. Returns the most that it held."""
+        """Take a finished job's measurements, and return the most memory that it held."""
         ran = stages[: len(outcome.timings)]
         output = max((timing.size for timing in outcome.timings), default=0)
         for stage, timing in zip(ran, outcome.timings, strict=True):
@@ -199,14 +199,14 @@ class Budget:
         )
 
     def _warn_once(self, stages: Sequence[int], what: str) -> None:
-        """Of those that are the user's, unless all have been named before."""
+        """Warn about the user's stages among these, unless all have been named before."""
         theirs = [stage for stage in stages if not self._work.stages[stage].builtin]
         if not self._warned_of.issuperset(theirs):
             self._warned_of.update(theirs)
             self._trace.warn(f"Stage {' or '.join(self._work.stages[stage].name for stage in theirs)} {what}")
 
     def _without_kept_scratch(self, private: int) -> int:
-        """This process's memory, asked in the job's thread. Scratch that a heap keeps would look like the caller's."""
+        """Return this process's memory without the scratch that the job's heap keeps. Call it in the job's thread."""
         if self._freed is None:
             return private
         release_freed_memory()

@@ -28,14 +28,14 @@ class Errand(NamedTuple):
 
 class Cluster(Protocol):
     def run(self, remote_task: Errand, positions: Sequence[int], options: "Options", trace: Trace) -> None:
-        """Returns when each of these positions of the plan is in a worker's journal, or has failed and been skipped."""
+        """Run these positions of the plan, until each is in a worker's journal, or has failed and been skipped."""
 
 
 class Share(Protocol):
-    """One worker's side of that."""
+    """A cluster's worker runs its share of a write through this."""
 
     def check(self) -> None:
-        """Raises if the driver no longer holds the output. It is cheap enough to call before each write."""
+        """Raise an error if the driver no longer holds the output. It is cheap enough to call before each write."""
 
     def run(
         self,
@@ -47,4 +47,4 @@ class Share(Protocol):
         settle: Callable[[], None],
         expect: Callable[[Sequence[int]], None] = ...,
     ) -> None:
-        """Runs the positions that arrive, until the driver has no more. `settle` journals the tasks that have ended."""
+        """Run the positions that arrive, until the driver has no more. `settle` journals the tasks that have ended."""

@@ -18,7 +18,7 @@ _SITE, _DEBIAN_SITE = f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{
 
 
 def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    """With those of the functions and comprehensions inside it."""
+    """Yield the instructions of the code, and of the functions and comprehensions inside it."""
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -34,7 +34,7 @@ def closure_of(function: types.FunctionType) -> dict[str, Any]:
 
 
 def globals_used(function: types.FunctionType, *, imports: bool) -> Iterator[tuple[str | None, str, Any]]:
-    """Each as its module (None for the function's own), a name and the value. `helpers.sub.scale` is followed.
+    """Yield each global as its module (None for the function's own), its name and its value, through dotted names.
 
     With `imports`, so are the user's modules that the function imports in its body, which imports them.
     """
@@ -108,7 +108,7 @@ def packages_imported(code: types.CodeType) -> set[str]:
 
 
 def will_import(function: Any) -> bool:
-    """Whether its body imports a package that this process has not loaded."""
+    """Return whether the function's body imports a package that this process has not loaded."""
     steps = instructions(function.__code__) if isinstance(function, types.FunctionType) else ()
     return any(step.opname == "IMPORT_NAME" and step.argval.partition(".")[0] not in sys.modules for step in steps)
 

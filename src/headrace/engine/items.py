@@ -17,7 +17,7 @@ class Indexed(Protocol):
 
 @dataclass(frozen=True)
 class RangePlan:
-    """Every item is a position, so a task may be any run of them."""
+    """A plan in which every item is a position, so that a task may be any run of them."""
 
     length: int
 
@@ -32,7 +32,7 @@ def items_work(sequence: Indexed, stages: Sequence[Stage]) -> Work:
 
 
 def is_plain(sequence: Any) -> bool:
-    """Whether indexing it is cheap, and runs none of the user's code."""
+    """Return whether indexing the sequence is cheap, and runs none of the user's code."""
     array = getattr(sys.modules.get("numpy"), "ndarray", list)
     return (
         type(sequence) in (list, tuple, range, str, bytes, array) or getattr(sequence, "cheap_to_index", False) is True
@@ -40,7 +40,7 @@ def is_plain(sequence: Any) -> bool:
 
 
 def source_stage(sequence: Any) -> Stage:
-    """From indices to items."""
+    """Return the stage that turns indices into items."""
     if is_plain(sequence):
         read = functools.partial(pick, sequence)
         return Stage("items", read, "chunk", memory=0, executor="inline", builtin=True, lends_values=True)
@@ -51,7 +51,7 @@ def source_stage(sequence: Any) -> Stage:
 
 
 def pick(sequence: Any, indices: Sequence[int]) -> Any:
-    """A range is taken as a slice, so it is for plain sequences only."""
+    """Return the items at these indices. A range is taken as a slice, so the sequence must be a plain one."""
     if isinstance(indices, range) and indices.step > 0:
         return sequence[indices.start : indices.stop : indices.step]
     return [sequence[index] for index in indices]

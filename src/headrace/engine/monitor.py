@@ -1,18 +1,26 @@
 """The one thread of a run that only watches: memory, stalls and pinning."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+import psutil
 
 from headrace.engine.budget import Budget
 from headrace.engine.plan import Chunk, Task, Work
 from headrace.engine.pool_manager import PoolManager
 from headrace.engine.scheduler import Piece, Scheduler
-from headrace.engine.stall_warnings import Watched, pinning_reports, stall_report
 from headrace.engine.state.guards import JobTerms
 from headrace.engine.workers.base import Outcome, Worker
+from headrace.engine.workers.local import LocalWorker
+from headrace.engine.workers.stack_dump import describe
+from headrace.system.limits import allowed_cpus
+from headrace.system.stacks import stacks_of
+from headrace.units import count, format_seconds
 
 if TYPE_CHECKING:
     from headrace.engine.workers.processes import ProcessWorker
@@ -32,8 +40,16 @@ class InFlight:
     parked: Outcome | None = None  # A result that waits for those of earlier items.
 
 
+class Watched(NamedTuple):
+    stages: Sequence[str]
+    keys: Sequence[Any]  # The names of its only item, or of its first and last. Empty while a worker starts.
+    since: float
+    worker: Worker
+    thread: int
+
+
 class Monitor:
-    """Every method but `watch` is called under the run's lock, which `alarm` is a condition of."""
+    """Watches a run. Every method but `watch` is called under the run's lock, of which `alarm` is a condition."""
 
     def __init__(
         self,
@@ -90,7 +106,7 @@ class Monitor:
         self._budget.sample(sorted({pid for worker in self._pool_manager.process_workers() if (pid := worker.pid)}))
 
     def _recall_a_probe(self) -> None:
-        """Two jobs of unknown size may grow side by side only while there is clearly room for both."""
+        """Stop one of two jobs of unknown size, unless there is clearly room for both to grow."""
         scheduler, budget = self._scheduler, self._budget
         if scheduler.unknown and scheduler.probes > 1 and budget.in_use > budget.total - budget.room / 2:
             probing = scheduler.probing()
@@ -110,3 +126,40 @@ class Monitor:
         for pool in self._pool_manager.pools.values():
             for slot in pool.starting:
                 yield Watched([self._work.stages[stage].name for stage in pool.stages], (), slot.made, slot.worker, 0)
+
+
+if TYPE_CHECKING:
+    from headrace.engine.workers.processes import ProcessWorker
+
+
+def stall_report(late: Watched) -> str:
+    """Return the warning for a stuck job. Call it outside the run's lock, as asking for a stack takes time."""
+    stages, keys, since, worker, thread = late
+    if isinstance(worker, LocalWorker):
+        stages, stack = [worker.busy_with], describe(stacks_of([thread])[thread])
+    else:
+        stack = cast("ProcessWorker", worker).stack()
+    what = f"item {keys[0]}" if keys else "starting a worker"
+    if len(keys) > 1:
+        what = f"one of items {keys[0]} to {keys[-1]}"
+    waited = format_seconds(time.perf_counter() - since)
+    return (
+        f"Stage {' or '.join(stages)} has made no progress on {what} for {waited}. "
+        f"The run goes on. It is here:\n{stack}"
+    )
+
+
+def pinning_reports(processes: Iterable["ProcessWorker"]) -> Iterator[str]:
+    """Warn of workers that share their CPUs. OpenMP's binding, for one, pins every process to the first CPU."""
+    crowds: defaultdict[frozenset[int], list[int]] = defaultdict(list)
+    for worker in processes:
+        with contextlib.suppress(OSError, psutil.Error):
+            if not worker.ever_pinned and (pid := worker.pid) and (cpus := allowed_cpus(pid)) < worker.cpus:
+                crowds[cpus].append(worker.threads)
+    for cpus, threads in crowds.items():
+        if len(threads) > 1 and sum(threads) > len(cpus):
+            yield (
+                f"Several worker processes are pinned onto the same {count(len(cpus), 'CPU')} "
+                f"({', '.join(map(str, sorted(cpus)))}), so they take turns. StateCheck for OMP_PROC_BIND, OMP_PLACES, "
+                "GOMP_CPU_AFFINITY or KMP_AFFINITY in the environment, or for code that sets its own affinity."
+            )

@@ -65,7 +65,7 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], *, writing: bool = False) -> "Options":
-        """`part` and `cluster` are left to `headrace.cluster.options`."""
+        """Check the options that a user gave. `part` and `cluster` are left to `headrace.cluster.options`."""
         known = (WriteArguments if writing else RunArguments).__optional_keys__
         checked = {}
         for name, value in given.items():
@@ -120,7 +120,7 @@ def one_of(value: Any, name: str, choices: Collection[Any]) -> Any:
 
 @dataclass(frozen=True)
 class Allowance:
-    """What a run may use."""
+    """The CPUs and the memory that a run may use."""
 
     cpus: int
     memory: int

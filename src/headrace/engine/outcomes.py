@@ -18,7 +18,7 @@ from headrace.engine.workers.fan_out import PausedItem
 
 
 class Outcomes:
-    """Every method is called under the run's lock."""
+    """Applies finished jobs to a run's budget and tuner. Every method is called under the run's lock."""
 
     def __init__(
         self, work: Work, scheduler: Scheduler, budget: Budget, tuner: Tuner, pool_manager: PoolManager, gpus: GpuSlots
@@ -35,7 +35,7 @@ class Outcomes:
         return [size_of_all(chunk.values) if stage else 0 for stage, chunk in parts]
 
     def parts_left_by(self, job: Job, outcome: Outcome) -> list[tuple[int, Chunk]]:
-        """In order, each with the stage that it awaits."""
+        """Return the parts that a job leaves, in order, each with the stage that it awaits."""
         stages, chunk = self._work.stages, outcome.chunk
         stage = job.stages.stop if chunk.keys else len(stages)
         pieces = 1
@@ -47,7 +47,7 @@ class Outcomes:
         return parts + [(stage, part) for stage, rest in outcome.rest for part in rest.split(64)]
 
     def adapt(self, job: Job, event: JobEnded, outcome: Outcome, left: float, *, borrowed: bool) -> bool:
-        """Learns from a job, with so many positions left. True if the workers should be counted again."""
+        """Learn from a job, with `left` positions to go. Return whether the workers should be counted again."""
         if not self._adapts:
             return False
         budget, costs = self._budget, self._budget.costs()
@@ -67,7 +67,7 @@ class Outcomes:
         return changed
 
     def needs_callers_thread(self, job: Job, given: Chunk, outcome: Outcome) -> bool:
-        """A SQLite connection, a signal handler or an event loop refuses other threads, and says so."""
+        """Return whether a job failed for being on another thread, as SQLite, signals and event loops do."""
         if not outcome.chunk.failures or job.demand.pool == INLINE or PausedItem in map(type, given.values):
             return False  # A paused item cannot be tried again.
         for failure in outcome.chunk.failures:
@@ -82,7 +82,7 @@ class Outcomes:
 
 
 def let_frames_go(error: BaseException | None) -> None:
-    """Turns the tracebacks of an error that a report will keep, and of those behind it, into notes.
+    """Turn the tracebacks of an error that a report will keep, and of those behind it, into notes.
 
     A frame holds its callers, and so the whole task's data. On Python 3.13 that reaches the loader, whose own threads
     would then keep it alive for ever.

@@ -19,7 +19,7 @@ def overlap(one: Part, other: Part) -> bool:
 
 
 class Missing(NamedTuple):
-    """Each as runs of numbers, from the first to the last."""
+    """The parts and the tasks that are not done yet, each as runs of numbers from the first to the last."""
 
     tasks: list[tuple[int, int]]
     parts: list[tuple[int, int]]

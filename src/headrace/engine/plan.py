@@ -19,14 +19,14 @@ class Plan(Protocol):
 
     @property
     def length(self) -> int | None:
-        """In positions. Where it is unknown, the plan ends when the source raises `EndOfSource`."""
+        """The number of positions. Where it is unknown, the plan ends when the source raises `EndOfSource`."""
 
     def task(self, position: int, span: int) -> Task:
-        """The task that starts at `position`. `span` is the size that would run best; a fixed grid ignores it."""
+        """Return the task at `position`. `span` is the size that would run best, which a fixed grid ignores."""
 
 
 class EndOfSource(Exception):
-    """Raised by a source of unknown length for the first selection that lies past its end, and for all later ones."""
+    """A source of unknown length raises this for the first selection past its end, and for all later ones."""
 
 
 class Group(tuple[Any, ...]):
@@ -118,7 +118,7 @@ class Work:
 
 
 def named_by(sequence: Any) -> Callable[[Any], Any]:
-    """For `Work.name`, where keys are indices into a sequence that may have a method `name_of`."""
+    """Return a `Work.name` for keys that are indices into a sequence, which may have a method `name_of`."""
     name_of = getattr(sequence, "name_of", None)
 
     def name(key: Any) -> Any:

@@ -14,7 +14,8 @@ from headrace.engine.scheduler import GPU, INLINE, ROUNDING, Demand, Job, Schedu
 from headrace.engine.state.guards import Guards
 from headrace.engine.trace import Placed, Throttled, Trace
 from headrace.engine.tuner import Placement, Tuner, gpu_demand
-from headrace.engine.workers.base import LocalWorker, Unplaceable, Worker
+from headrace.engine.workers.base import Unplaceable, Worker
+from headrace.engine.workers.local import LocalWorker
 from headrace.engine.workers.pools import Pool, PoolOwner
 from headrace.engine.workers.thread_context import ThreadContext
 from headrace.system import children
@@ -32,7 +33,7 @@ _ROOM_FOR_TWO = 200_000_000
 
 
 class PoolManager:
-    """Every method is called under the run's lock."""
+    """Owns the pools of a run's workers, and sizes them. Every method is called under the run's lock."""
 
     def __init__(
         self,
@@ -112,7 +113,7 @@ class PoolManager:
         pairs = zip(self._tuner.stages, self.placements, strict=True)
         most = max(each.task_bytes * tuner.task_seconds(each) / each.task_seconds for tuner, each in pairs)
         self._budget.piece_bytes = max(1, min(int(most), room))
-        self._budget.item_bytes = max(1, self._budget.total // (6 * self._budget.copies * scheduler.cpus))
+        self._budget.item_bytes = max(1, int(self._budget.total / (6 * self._budget.copies * scheduler.cpus)))
         if self.guards.in_lockstep:
             scheduler.window = 1
         self._allow_for_the_unmeasured(first_task=first_task)
@@ -126,14 +127,14 @@ class PoolManager:
         self.pools[job.demand.pool if job.device is None else (GPU, job.device)].hand(job)
 
     def probed(self, job: Job) -> bool:
-        """Counts a job that has ended. True when it is time to stop waiting for a stage that no item reaches."""
+        """Count a job that has ended. Return whether to stop waiting for a stage that no item reaches."""
         if not any(stage in self._scheduler.unknown for stage in job.stages):
             return False
         self._probes_left -= 1
         return self._probes_left <= 0
 
     def refuse(self, problem: Unplaceable) -> None:
-        """Keeps a stage out of processes from now on."""
+        """Keep a stage out of processes from now on."""
         tuner = self._tuner.stages[problem.stage]
         if not tuner.barred:
             tuner.bar(problem.why)
@@ -158,14 +159,14 @@ class PoolManager:
                 yield from (slot.worker for slot in pool.slots)  # type: ignore[misc]
 
     def close(self) -> list[threading.Thread]:
-        """Returns the threads, which end when their present jobs do."""
+        """Close the pools and return their threads, which end when their present jobs do."""
         self.inline.close()
         for pool in self.pools.values():
             pool.close()
         return [thread for pool in self.pools.values() for thread in pool.threads]
 
     def _allow_for_the_unmeasured(self, *, first_task: bool) -> None:
-        """The first task runs alone. But a coarse item may take minutes, and a process can be stopped if it grows."""
+        """Run the first task alone, unless it is coarse and in a process, which can be stopped if it grows."""
         scheduler, unmeasured = self._scheduler, self._budget.unmeasured
         stoppable = self._coarse and all(self.placements[stage].executor in ("process", "gpu") for stage in unmeasured)
         scheduler.unknown = frozenset(unmeasured if stoppable and self._probes_left > 0 else ())
@@ -177,7 +178,7 @@ class PoolManager:
                 scheduler.window = 1
 
     def _check_portable(self, index: int) -> None:
-        """Before any worker starts for a stage: whether it can be pickled, and what its copies will take."""
+        """Check, before any worker starts, that a stage can be pickled and that its copies fit the budget."""
         tuner, budget = self._tuner.stages[index], self._budget
         guard, placement = self.guards.of.get(index), self._tuner.placements()[index]
         if not (tuner.awaited or placement.executor in ("process", "gpu")):
@@ -204,7 +205,7 @@ class PoolManager:
             self.refuse(problem)
 
     def _size_pools(self, members: dict[Hashable, list[tuple[int, Placement]]], tasks: float) -> None:
-        """Each pool gets one worker, and then more in turn for as long as a worker and its task fit."""
+        """Give each pool one worker, and then more in turn for as long as a worker and its task fit."""
         budget, task = self._budget, max(1, self._budget.peak(1))
         wanted, cost = {}, {}
         for key, staff in members.items():
@@ -278,19 +279,19 @@ class PoolManager:
         return min(workers, most)
 
     def _start_gpu_owners(self) -> int:
-        """One process for each device, for the whole run. Returns the memory that they hold."""
+        """Start one process for each device, for the whole run, and return the memory that they hold."""
         if not self._on_gpus:
             return 0
-        from headrace.engine.gpus.lanes import GpuLane, GpuPost
-        from headrace.engine.workers.child import Terms
+        from headrace.engine.gpus.lanes import GpuLane, GpuProcessSlot
+        from headrace.engine.workers.child import ProcessSettings
 
         stages, pool_owner = [self._work.stages[index] for index in self._on_gpus], self._pool_owner
         lanes = int(2 / min(map(gpu_demand, stages)) + ROUNDING)
         for index, device in enumerate(self._gpus.devices):
             if (GPU, index) not in self.pools:
                 threads, capacity = max(stage.cpus for stage in stages), self._budget.channel
-                terms = Terms(self._skip, threads, allowed_cpus(), capacity, lanes, {VISIBLE: device.name})
-                post = GpuPost(terms, lambda: self._gpus.lent)
+                terms = ProcessSettings(self._skip, threads, allowed_cpus(), capacity, lanes, {VISIBLE: device.name})
+                post = GpuProcessSlot(terms, lambda: self._gpus.lent)
                 crew = iter(
                     [GpuLane(self._serialized, post, lane, pool_owner.warn, pool_owner.note) for lane in range(lanes)]
                 )
@@ -348,12 +349,12 @@ class PoolManager:
         return guard.for_thread() if guard else self._work.stages[index].function
 
     def _make_process(self, threads: int) -> Worker:
-        from headrace.engine.workers.child import Terms
-        from headrace.engine.workers.processes import Post, ProcessWorker
+        from headrace.engine.workers.child import ProcessSettings
+        from headrace.engine.workers.processes import ProcessSlot, ProcessWorker
 
         taken = [(worker.cpus, worker.threads) for worker in self.process_workers()]
         cpus = children.choose_node(children.numa_nodes(allowed_cpus()), taken, threads)
-        post = Post(Terms(self._skip, threads, cpus, self._budget.channel))
+        post = ProcessSlot(ProcessSettings(self._skip, threads, cpus, self._budget.channel))
         return ProcessWorker(self._serialized, post, self._pool_owner.warn, self._pool_owner.note)
 
     @functools.cached_property

@@ -18,7 +18,7 @@ class Relay:
         self.notes = _Branch(self, 0, ())
 
     def branch(self, stages: Sequence[str], *, counted: bool, consumed: bool, fed: bool) -> Trace:
-        """For one run. Only one run's tasks count as progress, and only one's results go to the user.
+        """Return the trace for one run. Only one run's tasks count as progress, and one's results go to the user.
 
         A run is `fed` where its first stage takes its values from the runs before it.
         """

@@ -22,7 +22,7 @@ class _Reservation:
 
 
 class ResourcePool:
-    """Jobs get what they ask for in the order in which they asked, so no run can starve another."""
+    """The shared CPUs and devices. Jobs get them in the order in which they asked, so no run starves another."""
 
     def __init__(self, cpus: int) -> None:
         self.cpus = cpus
@@ -31,7 +31,7 @@ class ResourcePool:
         self.waiting: list[_Reservation] = []
 
     def fits(self, asked: _Reservation) -> bool:
-        """The jobs of one run may share a device, since their own scheduler has seen to it that they fit."""
+        """Return whether it can be granted. One run's jobs may share a device, as their scheduler has fitted them."""
         earlier = self.waiting[: self.waiting.index(asked)]
         if asked.device is not None:
             if any(each.device == asked.device and each.run is not asked.run for each in (*self.held, *earlier)):

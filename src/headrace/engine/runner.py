@@ -46,7 +46,7 @@ PATIENCE = 2.0  # Seconds that a closing run waits for items that threads are in
 
 
 class Run:
-    """Iterate it once. With `collect`, results are dropped instead, and it is told of each, under the lock."""
+    """One execution of some work, to be iterated once. With `collect`, that is told of each result instead."""
 
     def __init__(
         self,
@@ -112,7 +112,7 @@ class Run:
             self.close(None if self._collect else PATIENCE)
 
     def results(self, work: Work) -> Generator[tuple[Task, Chunk], None, None]:
-        """One pass, over work with the run's own stages. If it reaches its end, the workers can serve another.
+        """Yield one pass over work with the run's own stages. If it reaches its end, the workers can serve another.
 
         The caller closes the run.
         """
@@ -139,7 +139,7 @@ class Run:
         self._move_generators_on()
 
     def outdated(self) -> str | None:
-        """Between passes: a stage whose workers would give other results than its function now does."""
+        """Return, between passes, a stage whose workers would give other results than its function now does."""
         with self._lock:
             return self._pool_manager.outdated()
 
@@ -149,24 +149,24 @@ class Run:
         return any(guard.draws for guard in self._guards.of.values())
 
     def complete(self) -> None:
-        """Runs it to its end, for what `collect` or its stages do."""
+        """Run the work to its end, for what `collect` or its stages do."""
         for _ in self:
             pass
 
     def wake(self) -> None:
-        """From any thread, when the plan has grown, or has stopped growing."""
+        """Tell the run that its plan has grown, or has stopped growing. Any thread may call this."""
         with self._lock:
             if self._watching.ident:
                 self._guarded(self._restaff)
 
     def abort(self, error: BaseException) -> None:
-        """From any thread. The caller gets the error."""
+        """End the run, whose caller then gets the error. Any thread may call this."""
         with self._lock:
             self._fail(error)
 
     @property
     def window(self) -> int:
-        """How many tasks it would keep in flight."""
+        """The number of tasks that the run would keep in flight."""
         return self._scheduler.window
 
     def close(self, patience: float | None = None) -> None:
@@ -192,7 +192,7 @@ class Run:
             move_on()
 
     def _next(self) -> Piece | None:
-        """Runs inline jobs, and otherwise sleeps, until there is a result for the caller or the run is over."""
+        """Run inline jobs, and otherwise sleep, until there is a result for the caller or the run is over."""
         scheduler, result_first = self._scheduler, False
         while True:
             with self._lock:
@@ -280,14 +280,14 @@ class Run:
 
     def _run_job(self, job: Job, piece: InFlight, worker: Worker) -> Outcome:
         assert piece.terms
-        tuners, care = self._tuner.stages[job.stages.start : job.stages.stop], piece.terms.care
+        tuners, precautions = self._tuner.stages[job.stages.start : job.stages.stop], piece.terms.precautions
         seconds = 4 * max(tuner.task_seconds(self._pool_manager.placements[job.stages.start]) for tuner in tuners)
         limits = Limits(
-            seconds, self._budget.piece_bytes, self._work.seed, care, self.draw_seeds, piece.terms.item_bytes
+            seconds, self._budget.piece_bytes, self._work.seed, precautions, self.draw_seeds, piece.terms.item_bytes
         )
-        if worker is not self._pool_manager.inline or not care:
+        if worker is not self._pool_manager.inline or not precautions:
             return worker.run(job.stages, piece.chunk, limits)
-        if len(piece.chunk.keys) > 1 and any(each.alone for each in care.values()):
+        if len(piece.chunk.keys) > 1 and any(each.alone for each in precautions.values()):
             return one_by_one(self._pool_manager.inline, job.stages, piece.chunk, limits, skip=self._skip)
         if all(tuner.settled or tuner.cheap for tuner in tuners):
             return worker.run(job.stages, piece.chunk, limits)
@@ -311,7 +311,7 @@ class Run:
         self._for_caller.notify()
 
     def _guarded(self, action: Callable[[], None]) -> None:
-        """Does it and hands out what can then start. An error, in whichever thread, goes to the caller."""
+        """Do the action, and hand out what can then start. An error, in whichever thread, goes to the caller."""
         if self._closed or self._error:
             return
         try:
@@ -460,6 +460,6 @@ _open_runs: "weakref.WeakSet[Run]" = weakref.WeakSet()
 
 @atexit.register
 def _close_open_runs() -> None:
-    """While threads can still end. An iterator that is collected later than this would wait for them for ever."""
+    """Close runs while their threads can still end. An iterator that is collected later would wait for ever."""
     for run in list(_open_runs):
         run.close(PATIENCE)

@@ -121,7 +121,7 @@ class Scheduler:
         return piece
 
     def start(self, *, inline: bool = False) -> Job | None:
-        """The next job for the inline pool, or for any other. Later stages go first, and older pieces within one."""
+        """Start the next job for the inline pool, or for any other. Later stages go first, and then older pieces."""
         cpus_awaited, gpus_awaited = False, bool(self._asking)
         order = [*reversed(range(len(self._ready)))]
         if self.primed and not self._ready[self.primed]:
@@ -143,12 +143,12 @@ class Scheduler:
         return None
 
     def ask_for_gpu(self, job: Job) -> None:
-        """Until it returns the device, its CPUs are free for another job."""
+        """Queue a job for a device. Until it returns the device, its CPUs are free for another job."""
         self._asking[job.piece] = job
         self.cpus_held -= job.demand.cpus
 
     def lend_gpus(self) -> bool:
-        """Gives idle devices to the jobs that have asked, later stages first. True if any was given."""
+        """Give idle devices to the jobs that have asked, later stages first. Return whether any was given."""
         idle = [device for device, held in enumerate(self.gpus_held) if held < ROUNDING]
         asking = sorted(self._asking.values(), key=lambda job: (-job.stages.start, job.piece))
         for job, device in zip(asking, idle, strict=False):
@@ -157,7 +157,7 @@ class Scheduler:
         return bool(asking and idle)
 
     def return_gpu(self, job: Job) -> None:
-        """It takes its CPUs back at once, even if that passes the limit until other jobs end."""
+        """Take a job's device back. The job gets its CPUs at once, even if that passes the limit for a while."""
         if job.piece in self.lent:
             self.gpus_held[self.lent.pop(job.piece)] = 0.0
         elif not self._asking.pop(job.piece, None):
@@ -201,7 +201,7 @@ class Scheduler:
         return children
 
     def take(self) -> Piece | None:
-        """A piece that has passed its last stage. When ordered, the one before it must have been released."""
+        """Return a piece that has passed its last stage. When ordered, the one before must have been released."""
         if not self._ordered:
             return self._done.pop() if self._done else None
         if (oldest := self._oldest()) not in self._done:
@@ -210,7 +210,7 @@ class Scheduler:
         return oldest
 
     def release(self, piece: Piece) -> bool:
-        """Lets go of a piece that was taken. True if it was its task's last."""
+        """Let go of a piece that was taken. Return whether it was its task's last."""
         task = self._tasks[piece[0]]
         del task.pieces[bisect.bisect_left(task.pieces, piece)]
         self.memory_held -= self._paid.pop(piece, 0)

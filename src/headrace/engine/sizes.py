@@ -10,7 +10,7 @@ _SAMPLED = 8
 
 
 def size_of_all(values: Sequence[Any]) -> int:
-    """From a few of them."""
+    """Estimate the bytes of all the values from a few of them."""
     sample = values if len(values) <= 3 else (values[0], values[len(values) // 2], values[-1])
     return sum(map(size_of, sample)) * len(values) // len(sample) if len(sample) else 0
 

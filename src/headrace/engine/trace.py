@@ -59,7 +59,7 @@ class TaskEnded(NamedTuple):
 
 
 class GpuHeld(NamedTuple):
-    """What a job that has just ended spent on `with hr.gpu()`, in seconds that its stage's `Timing` includes."""
+    """The time that a job spent on `with hr.gpu()`, in seconds that its stage's `Timing` includes."""
 
     stage: int
     waited: float
@@ -93,7 +93,7 @@ class Delegated(NamedTuple):
 
 
 class Holding(NamedTuple):
-    """Whether the caller has a result now. A loop that is left, or asks for a report, has not yet `Consumed` it."""
+    """Says whether the caller holds a result, which a loop that is left has not yet `Consumed`."""
 
     held: bool
 
@@ -126,7 +126,7 @@ class Trace:
             listener(event)
 
     def note(self, text: str, *, warns: bool = False) -> bool:
-        """Adds to the report. False if it is there already."""
+        """Add a note to the report. Return False if it is there already."""
         if text in self._said:
             return False
         self._said.add(text)

@@ -102,7 +102,7 @@ class StageTuner:
             self._move("thread", self._width("thread"), "it releases the GIL")
 
     def bar(self, why: str) -> None:
-        """It cannot run in a process after all."""
+        """Keep the stage out of processes, or refuse it if it needs one."""
         if self.stage.gpus:
             raise UsageError(
                 f"Stage {self.stage.name} runs in the process that owns its GPU, but {why}. Make the stage a class "
@@ -130,7 +130,7 @@ class StageTuner:
             self.placement, self.settled, self._window = self._full("inline", why), bool(self.barred), _Window()
 
     def hold(self, why: str | None) -> None:
-        """Keep it to one worker, which is the caller if it can be. With no reason, place it anew."""
+        """Keep the stage to one worker, which is the caller if it can be. With no reason, place it anew."""
         self.held = why
         self._begin()
         if why and self.placement.executor == "gpu":
@@ -148,7 +148,7 @@ class StageTuner:
         self._window, self._warm = _Window(), False
 
     def borrows(self, gpus: int, left: float) -> bool:
-        """Its jobs use `hr.gpu()`. Waiting for a slot says nothing of the GIL, so it is not judged by that."""
+        """Place a stage whose jobs use `hr.gpu()`. Its waits for a slot say nothing of the GIL."""
         if self.borrowers or self.stage.builtin or self.held:
             return False
         self.borrowers, self.cheap, self._share, self._load = 2 * gpus, False, 1.0, 1.0
@@ -166,7 +166,7 @@ class StageTuner:
         self._settle(self._full("process", "it waits for part of its time" if load < 1 else self.placement.reason))
 
     def observe(self, timing: Timing, job: JobEnded, workers: int, left: float) -> bool:
-        """Takes a job that ran in the present place, and the positions left. True if the placement has changed."""
+        """Take a job that ran in the present place, and the positions left. Return whether the stage moves."""
         total = sum(each.seconds for each in job.timings) or 1e-9
         part = timing.seconds / total
         self.seconds = _blend(self.seconds, timing.seconds / job.positions)
@@ -280,7 +280,7 @@ class StageTuner:
         return self._share < 0.5 and self.stage.cpus == 1
 
     def _demand(self) -> float:
-        """In powers of two, so that neighbours that are alike fuse."""
+        """Return a job's CPUs, rounded to a power of two so that neighbours that are alike fuse."""
         if self._load < 1:
             return self._load
         return 2.0 ** math.ceil(math.log2(max(self._share, 1e-4))) if self._waits else self.stage.cpus
@@ -312,7 +312,7 @@ def gpu_demand(stage: Stage) -> float:
 
 
 def _blend(old: float, new: float) -> float:
-    """Follows a rise at once and a fall gradually, so tasks are too small more often than too large."""
+    """Follow a rise at once and a fall gradually, so that tasks are too small more often than too large."""
     return new if new > old else (old + 3 * new) / 4
 
 
@@ -323,7 +323,7 @@ class Tuner:
         self._together: defaultdict[range, _Window] = defaultdict(_Window)
 
     def observe_together(self, stages: range, job: JobEnded, left: float) -> bool:
-        """Isolated neighbours that wait get more workers. They are judged as one, so that they stay in one worker."""
+        """Give isolated neighbours that wait more workers. They are judged as one, to stay in one worker."""
         tuners = self.stages[stages.start : stages.stop]
         for tuner in tuners:
             stage, in_process = tuner.stage, tuner.placement.executor == "process"
@@ -345,7 +345,7 @@ class Tuner:
         return True
 
     def placements(self) -> list[Placement]:
-        """A cheap stage runs wherever its input already is."""
+        """Return where each stage runs. A cheap one runs wherever its input already is."""
         placements: list[Placement] = []
         for tuner in self.stages:
             previous = placements[-1] if placements else None
@@ -357,7 +357,7 @@ class Tuner:
         return placements
 
     def span(self, placements: Sequence[Placement], left: float) -> int:
-        """How many positions the next task should cover, memory aside."""
+        """Return how many positions the next task should cover, memory aside."""
         limits = [4.0 * self._span, _LARGEST_SPAN]
         # Our threads at both ends of isolated stages pay for each task, and share one GIL.
         least = _TASK_SECONDS["process"] if any(tuner.stage.isolated for tuner in self.stages) else 0
@@ -371,7 +371,7 @@ class Tuner:
         self._span = span
 
     def pieces(self, values: int, stage: int, placements: Sequence[Placement]) -> int:
-        """Into how many pieces to split the values that are about to enter `stage`, memory aside."""
+        """Return into how many pieces to split the values that are about to enter `stage`, memory aside."""
         workers = max(placement.workers for placement in placements[stage:])
         each = sum(tuner.seconds_each or math.inf for tuner in self.stages[stage:])
         return max(1, int(min(max(4 * workers, 32), values * each / _TASK_SECONDS["thread"])))

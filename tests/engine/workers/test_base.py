@@ -1,7 +1,8 @@
 """The worker that calls the stages."""
 
 from headrace.engine.plan import Chunk, Stage
-from headrace.engine.workers.base import Limits, LocalWorker
+from headrace.engine.workers.base import Limits
+from headrace.engine.workers.local import LocalWorker
 
 
 def test_a_job_finishes_although_its_stage_moves_elsewhere_meanwhile():

@@ -9,7 +9,8 @@ import pytest
 
 import headrace as hr
 from headrace.engine.plan import Chunk, Stage
-from headrace.engine.workers.base import Limits, LocalWorker
+from headrace.engine.workers.base import Limits
+from headrace.engine.workers.local import LocalWorker
 from headrace.engine.workers.offload import Offloader
 from headrace.engine.workers.server import JobRequest, Server
 from headrace.transport.channel import Receiver, Sender

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from headrace.engine.workers import stack_dump
-from headrace.engine.workers.child import Child, Terms
+from headrace.engine.workers.child import Child, ProcessSettings
 from headrace.system import stacks
 from headrace.system.limits import allowed_cpus
 from tests.support import python, started, wait_until
@@ -67,7 +67,7 @@ def test_a_worker_that_is_only_stopped_gets_no_signal():
 
 
 def child(**environment):
-    return contextlib.closing(Child(Terms(False, 1, allowed_cpus(), 1 << 20, environment=environment)))
+    return contextlib.closing(Child(ProcessSettings(False, 1, allowed_cpus(), 1 << 20, environment=environment)))
 
 
 def test_threads_that_ask_at_once_each_get_one_answer_with_its_source(monkeypatch):

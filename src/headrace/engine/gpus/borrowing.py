@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 
 class Borrow(NamedTuple):
-    """From a worker process, which then waits for a device's index."""
+    """A worker process sends this to ask for a device, and then waits for its index."""
 
     stage: str
 
 
 class GiveBack(NamedTuple):
-    """From a worker process. There is no answer."""
+    """A worker process sends this to return its device. There is no answer."""
 
 
 class Loan:
-    """Nested blocks share one slot, and so do the threads of one job."""
+    """A job's right to borrow a device. Nested blocks share one slot, and so do the threads of one job."""
 
     def __init__(self, borrow: Callable[[str | None], int], give_back: Callable[[], None]) -> None:
         self.borrow, self.give_back = borrow, give_back
@@ -46,7 +46,7 @@ class Loan:
 
 
 class _Present:
-    """A worker process runs one job at a time, so there even a thread that the function starts finds the loan."""
+    """The current loan. A worker process runs one job at a time, so there even a new thread finds it."""
 
     of_thread: contextvars.ContextVar[Loan | None] = contextvars.ContextVar("headrace-loan", default=None)
     of_process: Loan | None = None

@@ -20,7 +20,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def synchronise() -> None:
-    """Waits for the present device. Kernels run after their call has returned, and report their errors only then."""
+    """Wait for the current device. Kernels run after their call has returned, and report errors only then."""
     if (torch := _imported("torch")) and torch.cuda.is_initialized():
         torch.cuda.synchronize()
     if (cupy := _imported("cupy")) and cupy.cuda.is_available():
@@ -99,7 +99,7 @@ class Packed:
         return decode(self._data, self._buffers)
 
     def detach(self) -> list[Any]:
-        """Takes copies of its large host arrays, and returns the originals."""
+        """Take copies of the value's large host arrays, and return the originals."""
         originals = [numpy().asarray(buffer) for buffer in self._buffers]
         self._buffers = [array.copy() for array in originals] if originals else ()
         return originals

@@ -12,15 +12,15 @@ from collections.abc import Callable, Iterator, Sequence
 from headrace.engine.gpus.cuda import is_out_of_memory
 from headrace.engine.plan import Chunk
 from headrace.engine.workers.base import Interrupted, Limits, Outcome
-from headrace.engine.workers.child import Terms
+from headrace.engine.workers.child import ProcessSettings
 from headrace.engine.workers.per_value import item_by_item
-from headrace.engine.workers.processes import Post, ProcessWorker, WorkerDied
+from headrace.engine.workers.processes import ProcessSlot, ProcessWorker, WorkerDied
 from headrace.engine.workers.serialized_stages import SerializedStages
 from headrace.engine.workers.server import JobRequest
 
 
-class GpuPost(Post):
-    def __init__(self, terms: Terms, shared: Callable[[], bool]) -> None:
+class GpuProcessSlot(ProcessSlot):
+    def __init__(self, terms: ProcessSettings, shared: Callable[[], bool]) -> None:
         super().__init__(terms)
         self.shared = shared  # Whether other processes use the device too.
         self._changed = threading.Condition()
@@ -28,7 +28,7 @@ class GpuPost(Post):
 
     @contextlib.contextmanager
     def turn(self, *, alone: bool) -> Iterator[None]:
-        """Lanes go together, unless one needs the process to itself. No other gets in while that one waits."""
+        """Wait for a turn. Lanes go together, unless one needs the process to itself, and then none overtakes it."""
         with self._changed:
             self._claims += alone
             self._changed.wait_for(lambda: not (self._inside if alone else self._claims))
@@ -42,12 +42,12 @@ class GpuPost(Post):
 
 
 class GpuLane(ProcessWorker):
-    _post: GpuPost
+    _post: GpuProcessSlot
 
     def __init__(
         self,
         serialized: SerializedStages,
-        post: GpuPost,
+        post: GpuProcessSlot,
         lane: int,
         warn: Callable[[str], None],
         note: Callable[[str], None],
@@ -80,7 +80,7 @@ class GpuLane(ProcessWorker):
         return self._carefully(stages, one, limits)
 
     def _job(self, stages: range, chunk: Chunk, limits: Limits, timeout: float | None = None) -> Outcome:
-        """Where the process may die or be killed, no other item is in it to share the blame."""
+        """Run a job. Where the process may die or be killed, no other item is in it to share the blame."""
         return self._with_retry(stages, chunk, limits, timeout, alone=True)
 
     def _with_retry(self, stages: range, one: Chunk, limits: Limits, timeout: float | None, *, alone: bool) -> Outcome:

@@ -23,7 +23,8 @@ from headrace.engine.state.copies import FunctionTemplate
 from headrace.engine.state.snapshot import snapshot_of
 from headrace.engine.trace import Timing
 from headrace.engine.tuner import gpu_demand
-from headrace.engine.workers.base import LocalWorker, Outcome
+from headrace.engine.workers.base import Outcome
+from headrace.engine.workers.local import LocalWorker
 from headrace.engine.workers.serialized_stages import Parcel
 from headrace.engine.workers.server import DriverConnection, JobRequest, Reply, Server, serve, unreadable, unsendable
 from headrace.transport.errors import MessageError
@@ -95,7 +96,7 @@ class _Device:
     def _submit(self, cpus: frozenset[int], body: Parcel | JobRequest) -> Reply:
         if isinstance(body, Parcel):
             self._parcel = body._replace(pickled=b"", buffers=())
-        if isinstance(body, Parcel) or any(care.alone for care in body.limits.care.values()):
+        if isinstance(body, Parcel) or any(precautions.alone for precautions in body.limits.precautions.values()):
             share = 1.0
         else:
             share = gpu_demand(self._stages[body.stages.start])
@@ -123,7 +124,7 @@ class _Device:
 
     @contextlib.contextmanager
     def _fatal(self) -> Iterator[None]:
-        """Ends the process, with last words. After an error such as an illegal address, every CUDA call would fail."""
+        """End the process and say why. After an error such as an illegal address, every CUDA call would fail."""
         try:
             yield
         except BaseException as error:
@@ -142,7 +143,7 @@ class _Synchronised(LocalWorker):
 
 
 class _Reuse:
-    """A result is sent while the next item computes. So a stage that refills one host buffer needs its results copied.
+    """Finds stages that refill one host buffer. Their results are copied, being sent while the next computes.
 
     The first few are, and their originals are kept, so that only such a stage can give the same memory twice.
     """
@@ -167,7 +168,7 @@ class _GpuServer(Server):
         self._reuse: defaultdict[int, _Reuse] = defaultdict(_Reuse)
 
     def _run(self, job: JobRequest) -> Outcome:
-        """All copies to and from the device happen here, within the job's share of it."""
+        """Run a job. All copies to and from the device happen here, within the job's share of it."""
         if job.needs_room:
             cuda.empty_cache(collect=True)
         blamed, explain = job.stages[0], unreadable

@@ -25,7 +25,7 @@ class _Use:
 
 
 class GpuSlots:
-    """`borrow` and `give_back` take the run's lock. The other methods are called under it."""
+    """The devices of a run. `borrow` and `give_back` take the run's lock, and the other methods need it held."""
 
     def __init__(
         self,
@@ -53,12 +53,12 @@ class GpuSlots:
 
     @property
     def most_contexts(self) -> int | None:
-        """How many borrowing processes leave half of each device's memory for the work itself."""
+        """The number of borrowing processes that leaves half of each device's memory for the work itself."""
         sizes = [device.memory for device in self.devices if device.memory]
         return max(2, min(sizes) // 2 // _CONTEXT) if sizes else None
 
     def borrow(self, job: Job, name: str) -> int:
-        """Waits for a device, and returns its index among those that a worker can see."""
+        """Wait for a device, and return its index among those that a worker can see."""
         stage = next((index for index in job.stages if self._stages[index].name == name), job.stages.start)
 
         def ask() -> None:
@@ -112,7 +112,7 @@ class GpuSlots:
         self._scheduler.gpus_held = [0.0] * len(self.devices)
 
     def _named(self, slots: int) -> list[Gpu]:
-        """A slot never shows a device that the variable hides."""
+        """Return the devices for so many declared slots. None is a device that the environment hides."""
         listed = listed_gpus()
         if listed is None:
             return [Gpu(str(index)) for index in range(slots)]

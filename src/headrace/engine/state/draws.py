@@ -116,7 +116,7 @@ class Keying:
             self.drew = any(then not in (None, now) for then, now in zip(self._marks, _marks(), strict=True))
 
     def _reseed(self, item: str) -> None:
-        """Users' results rest on these seeds, so they never change."""
+        """Seed the generators for one item. Users' results rest on these seeds, so they never change."""
         self._look()
         digest = hashlib.blake2b(f"{self._scope}:{item}".encode(errors="backslashreplace"), digest_size=12).digest()
         number, masks = int.from_bytes(digest, "little"), self._masks

@@ -15,7 +15,7 @@ from headrace.engine.plan import Stage
 from headrace.engine.state.copies import FunctionTemplate
 from headrace.engine.state.snapshot import Digests, Watch, shown
 from headrace.engine.state.values import ATOMS, is_compared_by_identity
-from headrace.engine.workers.base import Care, describe, is_class_stage
+from headrace.engine.workers.base import Precautions, describe, is_class_stage
 from headrace.errors import UsageError
 from headrace.transport.errors import MessageError
 from headrace.units import format_size
@@ -31,7 +31,7 @@ _FASTER = (
 
 
 class Guard:
-    """Every method is called under the run's lock. `watches` is where the inline worker keeps its own."""
+    """Guards one stage's state. Its methods need the run's lock. `watches` are those of the inline worker."""
 
     def __init__(self, stage: Stage, index: int, watches: dict[int, Watch], *, copies_input: bool) -> None:
         self.stage, self._index, self._watches, self._copies_input = stage, index, watches, copies_input
@@ -96,7 +96,7 @@ class Guard:
         """Whether a change of state matters. A class stage that cannot run in the caller has its own by design."""
         return self.may_change and not (self._is_class and (self.stays_away or self.stage.executor == "process"))
 
-    def care(self, executor: str, *, first: bool) -> Care:
+    def precautions(self, executor: str, *, first: bool) -> Precautions:
         """Return what a worker in that place must do for its next job. `first` is whether the job begins here."""
         if executor == "inline":
             due = self.jobs < 2 or time.perf_counter() - self._looked > self.task_seconds
@@ -108,7 +108,7 @@ class Guard:
         probes = not self.jobs or (self._slow and not local)
         gives_up = not local or (executor == "thread" and self.is_speculative)
         pauses = self.stage.kind == "flat_map" and not (gives_up and (self._chosen or self.stays_away))
-        return Care(
+        return Precautions(
             copies_input=local and (self._copies_input or may_be_dropped),
             unaliases=self.may_change or self.stage.kind == "flat_map",
             verifies=verifies and self._is_judged,
@@ -238,7 +238,7 @@ class Guard:
         return self._watches[self._index]
 
     def _look_at_original(self) -> None:
-        """The script, another stage or an inline job that nobody looked after may have changed it."""
+        """Look at the original, which the script, another stage or an unchecked inline job may have changed."""
         drift, by_itself = self._watch.look(), self._unlooked
         self._looked, self._unlooked = time.perf_counter(), False
         self.look_seconds = self.look_seconds or self._watch.seconds
@@ -247,7 +247,7 @@ class Guard:
             self._changed(variable, by_itself=by_itself)
 
     def _is_given_itself(self, items: Sequence[Any]) -> bool:
-        """A copy of the function would not know such an item again, since its identity is all that tells it apart."""
+        """Return whether the items are captured objects, which a copy of the function would not know again."""
         if isinstance(items, range) or not len(items) or type(items[0]) in ATOMS:
             return False
         known = self._watch.latest.mutable

@@ -9,21 +9,21 @@ from headrace.engine.state.guard import Guard
 from headrace.engine.state.snapshot import Watch
 from headrace.engine.trace import CarriesState, Trace
 from headrace.engine.tuner import Tuner
-from headrace.engine.workers.base import Care, Outcome
+from headrace.engine.workers.base import Outcome, Precautions
 
 
 class JobTerms(NamedTuple):
     """What held when a job was handed out."""
 
     executor: str
-    care: Mapping[int, Care]
+    precautions: Mapping[int, Precautions]
     eras: Mapping[int, int]
     speculative: bool
     item_bytes: float
 
 
 class Guards:
-    """Every method is called under the run's lock."""
+    """The guards of a run's stages. Every method is called under the run's lock."""
 
     def __init__(self, work: Work, tuner: Tuner, trace: Trace, watches: dict[int, Watch]) -> None:
         self._tuner, self._trace = tuner, trace
@@ -43,7 +43,7 @@ class Guards:
         guards = {index: self.of[index] for index in stages if index in self.of}
         return JobTerms(
             executor,
-            {index: guard.care(executor, first=index == stages.start) for index, guard in guards.items()},
+            {index: guard.precautions(executor, first=index == stages.start) for index, guard in guards.items()},
             {index: guard.era for index, guard in guards.items()},
             executor != "inline" and any(guard.is_speculative for guard in guards.values()),
             item_bytes,
@@ -56,9 +56,9 @@ class Guards:
             if guard := self.of.get(index):
                 look = outcome.looks.get(index)
                 guard.saw(timing.seconds / max(1, timing.values), look and look.seconds, drew=index in outcome.drew)
-                if terms.care[index].pauses:
+                if terms.precautions[index].pauses:
                     guard.fanned_out(outcome.paused, terms.item_bytes)
-                    accepted &= not (outcome.paused and terms.care[index].gives_up)
+                    accepted &= not (outcome.paused and terms.precautions[index].gives_up)
                 if terms.executor == "inline":
                     guard.ran_inline(look and look.after)
                 elif accepted and (terms.executor != "thread" or guard.is_speculative):
@@ -104,7 +104,7 @@ class Guards:
             self._trace.emit(CarriesState(stage.name, guard.carries))
 
     def _find_partners(self) -> None:
-        """One stage may change what another reads. A loop takes each item through both before it begins the next."""
+        """Group the stages that share state. A loop takes each item through all of them before the next."""
         movable = {at: each for at, each in self.of.items() if each.stage.executor in ("auto", "inline")}
         movable = {at: each for at, each in movable.items() if not each.stays_away}
         pairs = itertools.combinations(movable, 2)

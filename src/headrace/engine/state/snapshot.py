@@ -142,7 +142,7 @@ class _Checksum:
 
 
 class _Digester(pickle.Pickler):
-    """Its pickles are only ever digested, so code and shared objects are stood in for by their names."""
+    """A pickler whose output is only digested, so code and shared objects are stood in for by their names."""
 
     walk: "_Walk"
     variable: str
@@ -204,7 +204,7 @@ def _slabs(array: Any) -> Iterator[Any]:
 
 
 def _tensor_state(tensor: Any) -> tuple[Any, ...]:
-    """Torch counts the changes that it makes in place. A sample of the values covers those made through NumPy."""
+    """Return torch's count of changes in place, and a sample of the values for those made through NumPy."""
     torch, sample = sys.modules["torch"], 0
     with contextlib.suppress(Exception):  # It is on a device, sparse, quantized or not yet initialised.
         flat = tensor.detach().view(-1) if tensor.is_contiguous() else tensor.detach().reshape(-1)
@@ -304,7 +304,7 @@ class _Walk:
         return 0
 
     def _digest_of_long(self, value: Any) -> int | None:
-        """A long container of constants is digested once, and after that compared with a shallow copy."""
+        """Digest a long container of constants once, and after that compare it with a shallow copy."""
         if type(value) not in (list, dict, set, tuple, frozenset) or len(value) < _LONG:
             return None
         known = self._long.get(id(value))
@@ -358,7 +358,7 @@ class _Walk:
         self._read_code(function, names, cells | used | self._imported(function, names))
 
     def _add_cached(self, function: Any) -> None:
-        """Whatever it has cached is shared by all who call it. Where that is one object, it is a variable."""
+        """Add a cached function. Where it takes no arguments, what it has made is a variable too."""
         found, inner = self.found, function.__wrapped__
         found.mutable.setdefault(id(function), name := f"{function.__name__}()")
         self._add(function.__name__, inner)

@@ -48,7 +48,7 @@ _UNSHARED = 2  # The references to a value that only its container holds, as `_r
 
 
 def _is_listed(kind: type, table: dict[str, str]) -> bool:
-    """A library that has not been imported has no objects here, so none is imported to find out."""
+    """Return whether the type is in the table. No library is imported to find out."""
     known = (getattr(sys.modules.get(module), name, ()) for module in table for name in table[module].split())
     return issubclass(kind, tuple(known))
 

@@ -1,1 +1,5 @@
-"""Runs jobs inline, on threads or in processes, behind one protocol."""
+"""Runs jobs inline, on threads or in processes: a chunk of values goes in, and an `Outcome` comes out.
+
+Start with `base.py`, the protocol, and then `local.py`, which calls the functions in all three places. A process is
+driven by `processes.py`, and its own side is `main.py` and `server.py`.
+"""

@@ -1,33 +1,19 @@
-"""The one protocol behind inline, thread and process workers, and the worker that does the calling for all three."""
+"""The one protocol behind inline, thread and process workers, and what goes into a job and comes out of it."""
 
-import contextlib
-import itertools
 import math
-import time
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from headrace.engine.plan import Chunk, EndOfSource, Failure, Stage
-from headrace.engine.reads import ReadRecorder, Reads, as_protected
-from headrace.engine.sizes import size_of, size_of_all
-from headrace.engine.state.draws import Keying, Mode
+from headrace.engine.plan import Chunk
+from headrace.engine.reads import Reads
+from headrace.engine.state.draws import Mode
 from headrace.engine.state.snapshot import Digests, Watch
-from headrace.engine.state.values import copies_of, unaliased
 from headrace.engine.trace import Timing
-from headrace.engine.workers import calling, native_threads
-from headrace.engine.workers.fan_out import CannotSkip, Paused, PausedItem, PieceLimits, in_slices
-from headrace.errors import HeadraceError, StageError
-from headrace.system.children import pinned_thread
-from headrace.system.process import cpu_seconds, footprint, seconds_queued
-
-_LOOK_EVERY = 0.001  # Seconds. No item can fill much memory in less.
-_MOMENT_SECONDS = 0.1
 
 
-class Care(NamedTuple):
+class Precautions(NamedTuple):
     """What a worker does around a user's function in one job. `state/guard.py` decides it."""
 
     copies_input: bool = False
@@ -41,10 +27,7 @@ class Care(NamedTuple):
     gives_up: bool = False  # The job is then dropped, since its generator cannot go on elsewhere.
 
 
-_NO_CARE = Care()
-
-
-class Look(NamedTuple):
+class StateCheck(NamedTuple):
     """How a function's state differed from the one that its worker was given, before and after a job."""
 
     before: Digests
@@ -52,17 +35,17 @@ class Look(NamedTuple):
     seconds: float
 
     @classmethod
-    def after_job(cls, watch: Watch) -> "Look":
+    def after_job(cls, watch: Watch) -> "StateCheck":
         return cls(watch.drift, watch.look(), watch.seconds)
 
 
 class Limits(NamedTuple):
-    """A task is sized on earlier items. Where a stage's share of it passes either of these, the rest is handed back."""
+    """The terms of one job. Where a stage passes its seconds or its size, the rest of the task is handed back."""
 
     seconds: float
     size: int
     seed: tuple[int, ...] = ()  # Of the pass that the job belongs to. A worker outlives passes, so it comes each time.
-    care: Mapping[int, Care] = {}
+    precautions: Mapping[int, Precautions] = {}
     draw_seeds: Sequence[int] = ()
     item_bytes: float = math.inf  # The most that the pieces of one item may take at once.
 
@@ -77,7 +60,7 @@ class Outcome:
     built: dict[int, int] = field(default_factory=dict)  # The bytes that each class stage took, if built just now.
     scratch: int | None = None  # From a process of its own: the most that any job has added to it.
     resident: int = 0  # What that process holds between jobs.
-    looks: dict[int, Look] = field(default_factory=dict)  # For each stage that was to be verified.
+    looks: dict[int, StateCheck] = field(default_factory=dict)  # For each stage that was to be verified.
     drew: set[int] = field(default_factory=set)  # The stages that drew from a global generator.
     paused: int | None = None  # If the last stage stopped in the middle of an item: the bytes that this has given.
     helped: float = 0.0  # The CPU time of native libraries' own threads during an inline job.
@@ -102,264 +85,22 @@ class Recalled(Exception):
 
 class Worker(Protocol):
     def kept_to(self, cores: Callable[..., AbstractContextManager[frozenset[int]]]) -> AbstractContextManager[None]:
-        """For the calls within it. `cores` leases them, given the worker's NUMA node and the cores that it had last."""
+        """Pin the calls within the block. `cores` leases them, given the worker's NUMA node and its last cores."""
 
     def prepare(self, stages: Sequence[int]) -> None:
-        """Does whatever is slow and needed only once."""
+        """Do whatever is slow and needed only once."""
 
     def run(self, stages: range, chunk: Chunk, limits: Limits) -> Outcome:
-        """An item's own error comes back in the chunk. Any that is raised, except `Unplaceable`, ends the run."""
+        """Run a job. An item's error comes back in the chunk. A raised one, except `Unplaceable`, ends the run."""
 
     def interrupt(self) -> None:
-        """From another thread: makes `run` end soon, where that is possible."""
+        """Make `run` end soon, where that is possible. Another thread calls this."""
 
     def close(self) -> None: ...
 
 
-class LocalWorker:
-    """Calls the stages in the present thread."""
-
-    def __init__(
-        self,
-        stages: Mapping[int, Stage],
-        *,
-        skip: bool,
-        own_process: bool = False,
-        copy_of: Callable[[int], Callable[..., Any]] | None = None,
-    ) -> None:
-        """`copy_of` gives a thread's own copy of a stage's function."""
-        self.watches: dict[int, Watch] = {}
-        self._copy_of = copy_of
-        self._generations: dict[int, int] = {}
-        # In a process of its own the environment caps native threads, and all their time is this worker's.
-        self._stages, self._skip, self._cap_threads = stages, skip, not own_process
-        self._cpu_clock = cpu_seconds if own_process else time.thread_time
-        self._cores: frozenset[int] = frozenset()
-        self._functions: dict[int, Callable[..., Any]] = {}
-        self._built: dict[int, int] = {}
-        self._interrupted = False
-        self._recorder, self._versioned = ReadRecorder(), ReadRecorder()
-        self.busy_with = ""  # The name of the stage that it is in.
-
-    @contextlib.contextmanager
-    def kept_to(self, cores: Callable[..., AbstractContextManager[frozenset[int]]]) -> Iterator[None]:
-        with cores(frozenset(), self._cores) as self._cores, pinned_thread(self._cores):
-            yield
-
-    def prepare(self, stages: Sequence[int]) -> None:
-        for index in stages:
-            self._function(index)
-
-    def forget(self, stage: int) -> None:
-        self._functions.pop(stage, None)
-
-    def watch(self, stage: int) -> Watch:
-        """Return the watch on this worker's own function for a stage. Its baseline is from the first call."""
-        function = self._function(stage)
-        if stage not in self.watches or self.watches[stage].function is not function:
-            self.watches[stage] = Watch(function)
-        return self.watches[stage]
-
-    def run(self, stages: range, chunk: Chunk, limits: Limits) -> Outcome:
-        for index in stages if self._copy_of else ():
-            generation = limits.care.get(index, _NO_CARE).generation
-            if self._generations.setdefault(index, generation) != generation:
-                self._generations[index] = generation
-                self.forget(index)
-        functions = {index: self._function(index) for index in stages}  # Another thread may `forget` one meanwhile.
-        outcome, self._built = Outcome(chunk, built=self._built), {}
-        ours = all(self._stages[index].builtin for index in stages)
-        queued = 0.0 if ours else seconds_queued()
-        for index in stages:
-            if not outcome.chunk.keys:
-                break
-            stage, care, given = self._stages[index], limits.care.get(index, _NO_CARE), outcome.chunk
-            self.busy_with, capping = stage.name, self._cap_threads and not stage.builtin
-            with native_threads.capped(max(1, stage.cpus)) if capping else contextlib.nullcontext():
-                handed, made, seconds, cpu = self._call_with_care(index, functions[index], care, outcome, limits)
-            outcome.chunk = _assemble(stage, handed, made, skip=self._skip)
-            del handed
-            outcome.source_ended |= made.ended
-            if made.ended and not made.tried:
-                break
-            tried = len(given.keys) if made.ended else made.tried
-            if made.paused:
-                outcome.paused, tried = made.paused.size, tried - 1
-                if care.gives_up:
-                    outcome.chunk, tried = Chunk((), ()), len(given.keys)
-                else:
-                    given = Chunk(
-                        given.keys, [*given.values[:tried], made.paused, *given.values[tried + 1 :]], given.failures
-                    )
-            pass_on(outcome, index, given, tried, skip=self._skip)
-            size = size_of_all(outcome.chunk.values) if stage.kind == "filter" else made.size
-            outcome.timings.append(Timing(made.tried, seconds, cpu, size, made.largest))
-        outcome.queued = 0.0 if ours else seconds_queued() - queued
-        outcome.reads = self._recorder.take() | as_protected(self._versioned.take())
-        return outcome
-
-    def interrupt(self) -> None:
-        self._interrupted = True  # A thread cannot be stopped from outside, but it need not start another item.
-
-    def close(self) -> None:
-        self._functions.clear()
-
-    def _settle(self) -> None:
-        """Waits for whatever the function has left running."""
-
-    def _call_with_care(
-        self, index: int, function: Callable[..., Any], care: Care, outcome: Outcome, limits: Limits
-    ) -> tuple[Chunk, "_Made", float, float]:
-        """Return the values that the function was handed, what it made, and the wall and CPU time that it took."""
-        stage, chunk = self._stages[index], outcome.chunk
-        watch = self.watch(index) if care.verifies else self.watches.get(index)
-        captured = watch.latest.mutable if watch else ()
-        if care.copies_input:
-            chunk = Chunk(chunk.keys, copies_of(chunk.values, captured), chunk.failures)
-        if care.unaliases and stage.kind != "filter":
-            function = unaliased(function, captured, fans_out=stage.kind == "flat_map")
-        if care.pauses:
-            early, keyed = care.pauses_early and not self._skip, care.draws in ("keyed", "probed")
-            most = PieceLimits(
-                limits.size if early else limits.item_bytes, limits.size, _MOMENT_SECONDS if early else math.inf
-            )
-            function = in_slices(function, most, keyed=keyed, skip=self._skip)
-        scope = f"{','.join(map(str, limits.seed))}:{stage.name}"
-        keying = care.draws and Keying(care.draws, limits.draw_seeds, scope, on_gpu=bool(stage.gpus))
-        with keying.job() if keying else contextlib.nullcontext(), self._recording(stage, chunk.values):
-            started, cpu = time.perf_counter(), self._cpu_clock()
-            made = self._call(stage, function, chunk, limits, keying.reseed if keying else None)
-            self._settle()
-            seconds, cpu = time.perf_counter() - started, self._cpu_clock() - cpu
-        if keying and keying.drew:
-            outcome.drew.add(index)
-        if watch and care.verifies:
-            outcome.looks[index] = Look.after_job(watch)
-        return chunk, made, seconds, cpu
-
-    def _recording(self, stage: Stage, items: Sequence[Any] = ()) -> AbstractContextManager[None]:
-        recorder = self._recorder if stage.version is None else self._versioned
-        is_users = not stage.builtin or stage.calls_user
-        return recorder.recording(items) if stage.recorded and is_users else contextlib.nullcontext()
-
-    def _function(self, index: int) -> Callable[..., Any]:
-        if (function := self._functions.get(index)) is None:
-            function = self._functions[index] = self._build(index)
-        return function
-
-    def _build(self, index: int) -> Callable[..., Any]:
-        stage = self._stages[index]
-        self.busy_with = stage.name
-        if not is_class_stage(stage.function):
-            return self._copy_of(index) if self._copy_of else stage.function
-        before = footprint().private
-        try:
-            with self._recording(stage):
-                instance: Callable[..., Any] = stage.function()
-        except (Exception, SystemExit) as error:
-            raise StageError(f"Stage {stage.name} could not be built: {describe(error)}") from error
-        self._built[index] = max(0, footprint().private - before)
-        return instance
-
-    def _call(
-        self,
-        stage: Stage,
-        function: Callable[..., Any],
-        chunk: Chunk,
-        limits: Limits,
-        reseed: Callable[[str], None] | None,
-    ) -> "_Made":
-        made, results = _Made(stage.weighed), list[Any]()
-        if stage.kind == "chunk":
-            # One at a time, below, finds the value that is to blame, and keeps draws apart from the task's size.
-            with contextlib.suppress(Exception):
-                if not reseed:
-                    return made.of(_all_at_once(function, chunk.values), len(chunk.values))
-            whole = function
-            function = lambda value: _all_at_once(whole, [value])[0]  # noqa: E731
-        function = calling.with_keys(stage, function, chunk.keys, limits.seed, reseed)
-        if stage.kind in ("filter", "flat_map"):
-            function = _then(function, bool if stage.kind == "filter" else list)
-
-        append, remaining, clock = results.append, iter(chunk.values), time.perf_counter
-        deadline, look = clock() + limits.seconds, clock() + _LOOK_EVERY
-        while True:
-            try:
-                for value in remaining:
-                    append(function(value))
-                    if clock() > look:
-                        if made.of(results, len(results)).size > limits.size or clock() > deadline or self._interrupted:
-                            break
-                        look = clock() + _LOOK_EVERY
-                return made.of(results, len(results))
-            except EndOfSource:
-                made.ended = True
-                return made.of(results, len(results))
-            except Paused as paused:
-                append(paused.pieces)
-                made.paused = paused.item
-                return made.of(results, len(results))
-            except CannotSkip as caught:
-                raise StageError(
-                    f"Stage {stage.name} failed on item {chunk.keys[len(results)]}, which cannot be skipped, since its "
-                    f"first {caught.args[0]:,} pieces have been passed on. Catch the error inside the generator, or "
-                    "give the run enough memory= for all the pieces of an item."
-                ) from caught.__cause__
-            except KeyboardInterrupt:
-                raise
-            except BaseException as caught:
-                key, error = calling.blame(chunk.keys[len(results)], caught)
-                if stage.builtin and isinstance(error, HeadraceError):
-                    raise error from error.__cause__
-                made.failed[len(results)] = Failure(key, stage.name, error)
-                if not self._skip:
-                    return made.of(results, len(results) + 1)
-                append(None)
-                traceback.clear_frames(error.__traceback__)  # A report must not keep every failed item's data alive.
-                if clock() > deadline:
-                    return made.of(results, len(results))
-
-
-class _Made:
-    """What a function has returned so far, and about how large that is."""
-
-    def __init__(self, weighed: bool) -> None:
-        self.results: list[Any] = []
-        self.failed: dict[int, Failure] = {}
-        self.tried = self.size = self.largest = 0
-        self.ended = False  # The source has no more.
-        self.paused: PausedItem | None = None  # The last item, if it may give more.
-        self._weighed, self._counted = weighed, 0
-
-    def of(self, results: list[Any], tried: int) -> "_Made":
-        if self._weighed and len(results) > self._counted:
-            last = size_of(results[-1])  # If one was slow and large, it is this one, and it is not typical of the rest.
-            self.size += last + size_of_all(results[self._counted : -1])
-            self.largest, self._counted = max(self.largest, last), len(results)
-        self.results, self.tried = results, tried
-        return self
-
-
-def _assemble(stage: Stage, given: Chunk, made: _Made, *, skip: bool) -> Chunk:
-    results, failures = made.results, list(made.failed.values())
-    keys, values = given.keys[: len(results)], given.values
-    if failures and skip:
-        kept = [at not in made.failed for at in range(len(results))]
-        keys, values, results = (list(itertools.compress(each, kept)) for each in (keys, values, results))
-    if stage.kind == "filter":
-        return Chunk(list(itertools.compress(keys, results)), list(itertools.compress(values, results)), failures)
-    if stage.kind == "flat_map":
-        firsts = [value.taken if type(value) is PausedItem else 0 for value in values[: len(results)]]
-        places = zip(keys, firsts, results, strict=True)
-        pieces = [(*as_path(key), at) for key, first, each in places for at in range(first, first + len(each))]
-        return Chunk(pieces, list(itertools.chain.from_iterable(results)), failures)
-    if stage.kind == "keyed":
-        return Chunk([key for key, _ in results], [value for _, value in results], failures)
-    return Chunk(keys, results, failures)
-
-
 def pass_on(outcome: Outcome, stage: int, given: Chunk, tried: int, *, skip: bool) -> None:
-    """Completes an outcome whose chunk a stage has just made from the first values of `given`."""
+    """Complete an outcome whose chunk a stage has just made from the first values of `given`."""
     if outcome.chunk.failures and not skip:
         outcome.rest.clear()  # The run ends at this item. What follows it, earlier stages' failures included, is moot.
     elif tried < len(given.keys):
@@ -369,7 +110,7 @@ def pass_on(outcome: Outcome, stage: int, given: Chunk, tried: int, *, skip: boo
 
 
 def is_class_stage(function: Callable[..., Any]) -> bool:
-    """A class whose instances can be called. Any other, such as `str`, is itself the function."""
+    """Return whether it is a class whose instances can be called. Any other, such as `str`, is the function."""
     return (
         isinstance(function, type)
         and function is not type
@@ -383,14 +124,3 @@ def as_path(key: Any) -> tuple[Any, ...]:
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
-
-
-def _then(first: Callable[[Any], Any], second: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda value: second(first(value))
-
-
-def _all_at_once(function: Callable[..., Any], values: Sequence[Any]) -> list[Any]:
-    results = list(function(values))
-    if len(results) != len(values):
-        raise ValueError(f"asked for {len(values)} items, it gave {len(results)}")
-    return results

@@ -36,8 +36,8 @@ from headrace.engine.workers.main import main
 main(settings)"""
 
 
-class Terms(NamedTuple):
-    """What a worker process is started with."""
+class ProcessSettings(NamedTuple):
+    """The settings that a worker process is started with."""
 
     skip: bool
     threads: int  # For native libraries' pools.
@@ -48,9 +48,9 @@ class Terms(NamedTuple):
 
 
 class Child:
-    """The end of the thread that made it would also end the process."""
+    """One worker process. It also ends when the thread that made it does."""
 
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: ProcessSettings) -> None:
         if os.name != "posix":
             raise OSError("worker processes need Linux or macOS")
         self.loaded: dict[int, int] = {}  # The generation of each stage that it has.
@@ -98,7 +98,7 @@ class Child:
             self._ends = ours.pop_all()
 
     def receive(self, lane: int, deadline: float) -> Any:
-        """Raises EOFError if the process ends first, and TimeoutError."""
+        """Return the next message. Raise EOFError if the process ends first, and TimeoutError if time runs out."""
         while True:
             # A child of the worker may keep the channel open, so the worker's own end is looked for too.
             ended = self._has_ended()
@@ -160,5 +160,5 @@ class Child:
 
 
 def _recycling(capacity: int) -> dict[str, str]:
-    """Has glibc keep a job's freed arrays for the next, instead of returning them and faulting them in again."""
+    """Have glibc keep a job's freed arrays for the next, instead of returning them and faulting them in again."""
     return {"MALLOC_MMAP_THRESHOLD_": str(min(capacity, 32 << 20)), "MALLOC_TRIM_THRESHOLD_": str(capacity)}

@@ -15,7 +15,7 @@ Setup = dict[str, Any]
 
 
 def setup_to_share() -> Setup | None:
-    """Of the root and the user's own loggers. None if these have no handlers."""
+    """Return the levels of the root and of the user's own loggers, or None if these have no handlers."""
     loggers = {"": logging.getLogger()} | {
         name: logger
         for name, logger in list(logging.root.manager.loggerDict.items())
@@ -33,7 +33,7 @@ def setup_to_share() -> Setup | None:
 
 
 class Listener:
-    """In the driver, for one worker."""
+    """Receives one worker's log records in the driver."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -42,7 +42,7 @@ class Listener:
         self._thread.start()
 
     def close(self) -> None:
-        """Once the worker has ended. What it had sent is still handled."""
+        """Stop listening, once the worker has ended. What it had sent is still handled."""
         with contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_RD)
         self._thread.join(2)
@@ -59,7 +59,7 @@ class Listener:
 
 
 def _is_wanted(record: logging.LogRecord) -> bool:
-    """Only this process knows the levels that it has given to libraries."""
+    """Return whether a record should be handled. Only this process knows the levels that it gave to libraries."""
     # No logger is made here: a library may give its own a special class, when it is imported.
     name, known = record.name, logging.root.manager.loggerDict
     while name and not isinstance(known.get(name), logging.Logger):
@@ -67,10 +67,10 @@ def _is_wanted(record: logging.LogRecord) -> bool:
     return logging.getLogger(name).isEnabledFor(record.levelno)
 
 
-class Teller:
-    """In a worker, which has one at most."""
+class LogSender:
+    """Sends a worker's log records to the driver. A worker has one at most."""
 
-    present: "Teller | None" = None
+    present: "LogSender | None" = None
 
     def __init__(self, descriptor: int, setup: Setup) -> None:
         self._connection, self._setup = socket.socket(fileno=descriptor), setup
@@ -78,7 +78,7 @@ class Teller:
         self._lock = threading.RLock()
 
     def take_over(self) -> None:
-        """Before the user's modules are imported, and again after, since the driver has whatever they set up."""
+        """Replace the handlers. Call it before and after the user's modules are imported, as they may add some."""
         for name in self._setup["handled"]:
             logging.getLogger(name).handlers = [_Sending(self, name)]
         for name, level in self._setup["levels"].items():
@@ -98,7 +98,7 @@ class Teller:
 class _Sending(logging.Handler):
     """Stands for the handlers of one of the driver's loggers."""
 
-    def __init__(self, teller: Teller, logger: str) -> None:
+    def __init__(self, teller: LogSender, logger: str) -> None:
         super().__init__()
         self._teller, self._logger = teller, logger
 

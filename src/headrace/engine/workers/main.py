@@ -9,7 +9,7 @@ from headrace.engine.gpus import cuda
 from headrace.engine.gpus.borrowing import Borrow, GiveBack, Loan, offering
 from headrace.engine.plan import Stage
 from headrace.engine.workers import logs, stack_dump
-from headrace.engine.workers.base import LocalWorker
+from headrace.engine.workers.local import LocalWorker
 from headrace.engine.workers.offload import Offloader
 from headrace.engine.workers.serialized_stages import Parcel
 from headrace.engine.workers.server import DriverConnection, JobRequest, Reply, Server, serve
@@ -26,8 +26,8 @@ def main(settings: dict[str, Any]) -> None:
     stacks, *ends = settings["descriptors"]
     stack_dump.answer_on(stacks)
     if settings["logging"]:
-        logs.Teller.present = logs.Teller(ends.pop(), settings["logging"])
-        logs.Teller.present.take_over()
+        logs.LogSender.present = logs.LogSender(ends.pop(), settings["logging"])
+        logs.LogSender.present.take_over()
     refer_to_received_classes()
     with contextlib.suppress(EOFError, BrokenPipeError), contextlib.ExitStack() as stack:
         lanes = [

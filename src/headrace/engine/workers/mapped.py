@@ -22,7 +22,7 @@ class MappedArrays:
         return NotImplemented
 
     def _by_name(self, array: Any) -> Any:
-        """A worker maps the same file, so it takes no copy, and what it writes is kept."""
+        """Reduce an array to its file's name. A worker then takes no copy, and what it writes is kept."""
         whole = array
         while isinstance(whole.base, self._array):
             whole = whole.base
@@ -36,7 +36,7 @@ class MappedArrays:
         return _map, (path, os.stat(path).st_ino, whole.dtype, mode, whole.offset, whole.shape, order)
 
     def _can_be_mapped_again(self, whole: Any) -> bool:
-        """Not a private mapping, nor one whose file has since been removed or replaced."""
+        """Return False for a private mapping, and for one whose file has been removed or replaced."""
         if not (isinstance(whole, numpy().memmap) and isinstance(whole.base, mmap.mmap)):
             return False
         if whole.mode == "c" or not whole.filename:

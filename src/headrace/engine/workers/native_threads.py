@@ -35,7 +35,7 @@ def helpers_cpu_seconds() -> float:
 
 
 class _Pools:
-    """OpenMP's limit belongs to a thread. BLAS has one for the whole process, which is held while any job runs."""
+    """The libraries' thread pools. OpenMP's limit belongs to a thread, and BLAS's to the whole process."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -17,7 +17,7 @@ _LARGE = 1 << 20
 
 
 class _Offloaded:
-    """Unpickles as the value."""
+    """A value that is already in the channel. It unpickles as that value."""
 
     def __init__(self, pickled: bytes, buffers: list[Any]) -> None:
         self._arguments = pickled, buffers
@@ -33,7 +33,7 @@ class Offloader:
         self._not_arrays: set[range] = set()  # Their pickles would only be copied once more.
 
     def suits(self, stages: range, values: int) -> bool:
-        """Not where results may be forwarded arrays, which need no copy, or where a function takes many at once."""
+        """Return False where results may be forwarded arrays, or where a function takes many values at once."""
         if values < 2 or not self._large.get(stages) or stages in self._not_arrays or is_visiting():
             return False
         return not self._sender.fallback_reason and all(self._stages[index].kind == "map" for index in stages)
@@ -42,7 +42,7 @@ class Offloader:
         self._large[stages] = any(timing.largest >= _LARGE for timing in outcome.timings[-1:])
 
     def offload(self, stages: range, value: Any) -> Any:
-        """What to send in its place."""
+        """Return what to send in the value's place."""
         try:
             pieces, buffers, length, size = encode(value, True)
         except MessageError:  # Sending it will say why.

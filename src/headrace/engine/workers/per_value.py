@@ -6,11 +6,12 @@ from typing import Any
 
 from headrace.engine.plan import Chunk, Failure
 from headrace.engine.trace import Timing
-from headrace.engine.workers.base import Limits, LocalWorker, Look, Outcome, pass_on
+from headrace.engine.workers.base import Limits, Outcome, StateCheck, pass_on
+from headrace.engine.workers.local import LocalWorker
 
 
 def item_by_item(whole: Outcome, stage: int, run: Callable[[Chunk], Outcome], limits: Limits, *, skip: bool) -> Outcome:
-    """Takes `whole.chunk` onward from `stage`, as far as `run` takes one value, and adds what happened to `whole`."""
+    """Take `whole.chunk` onward from `stage`, as far as `run` takes one value, and add the outcome to `whole`."""
     given, tried = whole.chunk, 0
     keys, values, failures, totals = list[Any](), list[Any](), list[Failure](), list[Timing]()
     while tried < len(given.keys):
@@ -26,7 +27,7 @@ def item_by_item(whole: Outcome, stage: int, run: Callable[[Chunk], Outcome], li
         whole.paused = whole.paused or part.paused
         for index, look in part.looks.items():
             first = whole.looks.get(index, look._replace(seconds=0.0))
-            whole.looks[index] = Look(first.before, look.after, max(first.seconds, look.seconds))
+            whole.looks[index] = StateCheck(first.before, look.after, max(first.seconds, look.seconds))
         whole.reads |= part.reads
         whole.built |= part.built
         whole.resident = max(whole.resident, part.resident)
@@ -51,9 +52,16 @@ def one_by_one(
     then: Callable[[Any], Any] | None = None,
 ) -> Outcome:
     """Take each value through all the stages before the next, and look at their state once. `then` gets each result."""
-    cares = {index: care._replace(verifies=False, pauses=care.gives_up) for index, care in limits.care.items()}
-    unverified = limits._replace(care=cares)
-    watches = {index: worker.watch(index) for index in stages if index in limits.care and limits.care[index].verifies}
+    kept = {
+        index: precautions._replace(verifies=False, pauses=precautions.gives_up)
+        for index, precautions in limits.precautions.items()
+    }
+    unverified = limits._replace(precautions=kept)
+    watches = {
+        index: worker.watch(index)
+        for index in stages
+        if index in limits.precautions and limits.precautions[index].verifies
+    }
 
     def run(one: Chunk) -> Outcome:
         outcome = worker.run(stages, one, unverified)
@@ -62,7 +70,7 @@ def one_by_one(
         return outcome
 
     whole = item_by_item(Outcome(chunk), stages.start, run, limits, skip=skip)
-    whole.looks = {index: Look.after_job(watch) for index, watch in watches.items()}
+    whole.looks = {index: StateCheck.after_job(watch) for index, watch in watches.items()}
     return whole
 
 

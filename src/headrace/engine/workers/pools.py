@@ -20,7 +20,7 @@ class WorkerSlot:
 
 
 class PoolOwner(Protocol):
-    """Called by each slot's thread."""
+    """The run that a pool works for, as the threads of its slots call it."""
 
     def warn(self, text: str) -> None: ...
 
@@ -29,11 +29,11 @@ class PoolOwner(Protocol):
     def warm_up(self, pool: "Pool", slot: WorkerSlot) -> None: ...
 
     def execute(self, job: Job, worker: Worker, then: Callable[[], None]) -> None:
-        """Runs the job, and calls `then` under the run's lock before any other job is handed out."""
+        """Run the job, and call `then` under the run's lock before any other job is handed out."""
 
 
 class Pool:
-    """Every method is called under the run's lock."""
+    """A set of workers of one kind. Every method is called under the run's lock."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Pool:
 
     @property
     def usable(self) -> int:
-        """How many jobs it can be running. Threads are made when they are needed; processes must have started."""
+        """The number of jobs that it can run. Threads are made when needed, but processes must have started."""
         return min(self.width, len(self.slots) - len(self.starting)) if self._slow_start else self.width
 
     def resize(self, width: int) -> None:

@@ -12,7 +12,7 @@ from headrace.engine.gpus.borrowing import Borrow, GiveBack, present_loan
 from headrace.engine.plan import Chunk, Failure
 from headrace.engine.trace import Timing
 from headrace.engine.workers.base import Interrupted, Limits, Outcome, Recalled, Unplaceable, describe
-from headrace.engine.workers.child import Child, Terms
+from headrace.engine.workers.child import Child, ProcessSettings
 from headrace.engine.workers.per_value import item_by_item
 from headrace.engine.workers.serialized_stages import Parcel, SerializedStages
 from headrace.engine.workers.server import Fatal, JobRequest
@@ -33,10 +33,10 @@ class ItemTimeout(HeadraceError, TimeoutError):
     """The failure of an item that ran past its stage's `timeout`."""
 
 
-class Post:
+class ProcessSlot:
     """The place of one worker process, which successive children fill."""
 
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: ProcessSettings) -> None:
         self.terms = terms
         self.child: Child | None = None
         self.resident = 0
@@ -52,7 +52,7 @@ class ProcessWorker:
     def __init__(
         self,
         serialized: SerializedStages,
-        post: Post,
+        post: ProcessSlot,
         warn: Callable[[str], None],
         note: Callable[[str], None],
         lane: int = 0,
@@ -114,7 +114,7 @@ class ProcessWorker:
             child.kill()
 
     def recall(self) -> None:
-        """From another thread: ends the present job, through no fault of its items."""
+        """End the present job, through no fault of its items. Another thread calls this."""
         if child := self._post.child:
             self._recalled = True
             child.kill()
@@ -131,7 +131,7 @@ class ProcessWorker:
         return any(self._serialized.stages[stage].timeout for stage in stages)
 
     def _carefully(self, stages: range, chunk: Chunk, limits: Limits) -> Outcome:
-        """Each item through each stage separately, so that a crash or a timeout falls on one item in one stage."""
+        """Run each item through each stage alone, so that a crash or a timeout falls on one item in one stage."""
         try:
             return self._in_steps([range(stage, stage + 1) for stage in stages], chunk, limits)
         except Unplaceable:
@@ -244,7 +244,7 @@ class ProcessWorker:
         return sent.open(reply)
 
     def _wait_for_reply(self, child: Child, timeout: float | None) -> Any:
-        """Meanwhile it borrows a GPU on the worker's behalf. So this thread, which is not killed, is what holds it."""
+        """Wait for the reply, and borrow GPUs for the worker. This thread holds them, since it is never killed."""
         deadline, loan, borrowed = time.monotonic() + (timeout or math.inf), present_loan(), False
         try:
             while isinstance(message := child.receive(self._lane, deadline), (Borrow, GiveBack)):

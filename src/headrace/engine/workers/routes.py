@@ -14,7 +14,7 @@ _PATIENCE = 5  # Costly jobs in a row. A GPU's process keeps the first few resul
 
 
 class Routes:
-    """Any thread may call it."""
+    """Knows which workers' arrays each stage may take without a copy. Any thread may call it."""
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         self._sources: weakref.WeakSet[Receiver] = weakref.WeakSet()
@@ -23,7 +23,7 @@ class Routes:
         self._stages, self._costly = stages, Counter[int]()
 
     def add(self, sources: Iterable[Receiver]) -> None:
-        """The channels from a new worker."""
+        """Add the channels from a new worker."""
         with self._lock:
             self._sources.update(sources)
 
@@ -34,7 +34,7 @@ class Routes:
         return Forwarded(request, self._living() if worthwhile else (), side, may_return=travels_on)
 
     def learn(self, stages: range, left: Left) -> None:
-        """A stage that writes over its input, or keeps it, is better off with a copy."""
+        """Learn from a job. A stage that writes over its input, or keeps it, is better off with a copy."""
         self._costly[stages.start] = self._costly[stages.start] + 1 if left.costly else 0
 
     def _living(self) -> Iterator[Receiver]:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from headrace.engine.plan import Chunk, Failure, Stage
 from headrace.engine.state.draws import seed_afresh
-from headrace.engine.workers.base import Limits, LocalWorker, Outcome, Unplaceable, describe
-from headrace.engine.workers.logs import Teller
+from headrace.engine.workers.base import Limits, Outcome, Unplaceable, describe
+from headrace.engine.workers.local import LocalWorker
+from headrace.engine.workers.logs import LogSender
 from headrace.engine.workers.offload import Offloader
 from headrace.engine.workers.per_value import one_by_one
 from headrace.engine.workers.serialized_stages import Parcel
@@ -41,7 +42,7 @@ class JobRequest(NamedTuple):
 
 
 class Fatal(NamedTuple):
-    """Pickling drops an exception's cause, so the two travel side by side."""
+    """An error that ends the run. Pickling drops an exception's cause, so the two travel side by side."""
 
     error: BaseException
     cause: BaseException | None
@@ -52,7 +53,7 @@ Answer = Callable[[frozenset[int], Parcel | JobRequest], Reply]  # Each request 
 
 
 def serve(link: DriverConnection, answer: Answer) -> None:
-    """One request. Its data is let go on return, not while waiting for the next."""
+    """Answer one request. Its data is let go on return, not while waiting for the next."""
     if visit := _respond(link, answer):
         link.sender.send(visit.leave())
 
@@ -117,8 +118,8 @@ class Server:
         self._stages[request.stage] = stage
         self._worker.forget(request.stage)
         self._worker.prepare([request.stage])
-        if Teller.present:
-            Teller.present.take_over()
+        if LogSender.present:
+            LogSender.present.take_over()
         seed_afresh()
         return Outcome(Chunk((), ()), resident=footprint().private)
 
@@ -153,7 +154,7 @@ def _reason(error: MessageError) -> str:
 
 
 class _Rebuilt:
-    """Unpickles as the error, without calling its constructor, which need not take the error's own `args`."""
+    """Stands for an error whose constructor need not take its own `args`, and unpickles as that error."""
 
     def __init__(self, error: BaseException) -> None:
         self._error = error
@@ -170,7 +171,7 @@ def _rebuild(kind: type[BaseException], arguments: tuple[Any, ...], state: dict[
 
 
 def portable(error: BaseException) -> Any:
-    """What to pickle for the error to arrive with the same words, and with its traceback as a note."""
+    """Return what to pickle for the error to arrive with the same words, and with its traceback as a note."""
     words, note = describe(error), "In a worker process:\n" + "".join(traceback.format_exception(error)).rstrip()
     error.add_note(note)
     for form in (error, _Rebuilt(error)):

@@ -24,7 +24,7 @@ from collections.abc import Callable
 
 import psutil
 
-from headrace.engine.workers import base
+from headrace.engine.workers import local
 from headrace.system import stacks
 from headrace.transport.links import NO_SIGPIPE
 
@@ -34,12 +34,12 @@ _PLACE = re.compile(r'^  File "(.*)", line (\d+), in .*$', re.MULTILINE)
 
 
 def describe(stack: "stacks.Stack") -> str:
-    """As a traceback does, from where the engine called the stage."""
+    """Describe a stack as a traceback does, from where the engine called the stage."""
     return _with_source(_places(stack))
 
 
 def answer_on(descriptor: int) -> None:
-    """Call it in a worker process. Its stack also goes there if it crashes."""
+    """Have this worker process write its stack to the descriptor when asked, and if it crashes."""
     faulthandler.enable(descriptor, all_threads=False)
     faulthandler.register(signal.SIGUSR1, descriptor, all_threads=True)
     if stacks.readable():
@@ -52,7 +52,7 @@ def answer_on(descriptor: int) -> None:
 
 
 def ask(connection: socket.socket, pid: int, send_signal: Callable[[int], None], *, doomed: bool = False) -> str:
-    """One thread at a time may ask or listen."""
+    """Return the worker's stack. One thread at a time may ask or listen."""
     before = _activity(pid)[1]
     with contextlib.suppress(OSError):
         connection.send(_DEADLINE.pack(time.monotonic() + _PATIENCE), NO_SIGPIPE)
@@ -96,9 +96,9 @@ def _answer(descriptor: int) -> None:
 
 
 def _places(stack: "stacks.Stack") -> str:
-    """It reads no file: each read would give up the GIL, and a busy worker's answer would come too late."""
+    """Return the stack's lines without reading a file, since each read would give up the GIL and come late."""
     frames = [traceback.FrameSummary(code.co_filename, line, code.co_name, line="") for code, line in reversed(stack)]
-    ours = [at for at, frame in enumerate(frames) if frame.filename == base.__file__]
+    ours = [at for at, frame in enumerate(frames) if frame.filename == local.__file__]
     return "".join(traceback.format_list(frames[max(ours, default=0) :])).rstrip() or "  (Its stack cannot be read.)"
 
 
@@ -107,6 +107,6 @@ def _with_source(places: str) -> str:
 
 
 def _excuse_our_thread() -> None:
-    """From 3.12, Python warns of a fork in a process with threads. Ours holds no lock while it waits."""
+    """Silence Python's warning about a fork beside threads. Our thread holds no lock while it waits."""
     if sys.version_info >= (3, 12) and threading.active_count() == 1:
         warnings.filterwarnings("ignore", rf"This process \(pid={os.getpid()}\) is multi-threaded", DeprecationWarning)

@@ -149,7 +149,7 @@ def draw_seeds() -> Sequence[int]:
 
 
 def _of_one_thread(settings: dict[str, Any]) -> dict[str, Any]:
-    """The others belong to the whole process, and are the script's to change."""
+    """Return the settings that belong to a thread. The others are the whole process's, and the script's."""
     return {name: value for name, value in settings.items() if name.startswith(("gradients", "device", "autocast"))}
 
 
