@@ -23,7 +23,7 @@ class XC:
         result, self.mode = n + self.mode, 0
         return result
 X = XC()"""
-_FILE = "Path('X.txt').write_text(''.join(f'{i:04}\\n' for i in range(9999)))\nX = open('X.txt')"
+_FILE = "X = open('../numbers.txt')"  # Each line has its own number, in four digits.
 
 STATELESS = {
     "a constant": Part("X = 7", "v = n * X"),

@@ -77,6 +77,21 @@ def test_two_stages_that_share_state_see_each_item_in_turn():
     assert np.concatenate(run(pipeline.batch(4), cpus=2)[0]).tolist() == list(range(60))
 
 
+@pytest.mark.parametrize("kind", ["late", "unseen"])
+def test_they_do_so_also_where_the_first_items_show_no_change(kind):
+    flags, numbers = {"on": False}, (x for x in itertools.count())
+
+    def late(x):
+        flags["on"] |= x == 40
+        return x
+
+    if kind == "late":
+        assert run(hr.items(range(80)).map(late).map(lambda _: flags["on"]))[0] == [False] * 40 + [True] * 40
+    else:
+        pipeline = hr.items(range(80)).map(lambda _: next(numbers)).map(lambda x: (x, next(numbers)))
+        assert run(pipeline)[0] == [(x, x + 1) for x in range(0, 160, 2)]
+
+
 def test_a_class_stage_with_state_has_one_instance():
     class Numbering:
         def __init__(self):

@@ -22,6 +22,7 @@ class Names(NamedTuple):
     imports: tuple[tuple[str, int, tuple[str, ...]], ...]  # Each statement's module, level and names.
     rebound: frozenset[str]  # The globals and closure variables that it assigns.
     modified: frozenset[tuple[str, ...]]  # The dotted names whose attribute it assigns. () is any other expression.
+    written: frozenset[str]  # The names into which it assigns an item or an attribute, at any depth.
     iterated: frozenset[str]  # The names whose order it goes by. A set that it makes itself is called "set".
 
 
@@ -65,8 +66,19 @@ def names_in(code: types.CodeType) -> Names:
         tuple(imports),
         frozenset(rebound),
         frozenset(modified),
+        frozenset(_written(steps)),
         frozenset(_iterated(steps)),
     )
+
+
+def _written(steps: Iterable[dis.Instruction]) -> Iterator[str]:
+    named_at: dict[object, str] = {}  # By where an expression starts in the source.
+    for step in steps:
+        start = step.positions and step.positions[::2]
+        if step.opname in (*_GLOBAL, "LOAD_DEREF"):
+            named_at[start] = step.argval
+        elif step.opname in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR", "STORE_ATTR") and start in named_at:
+            yield named_at[start]
 
 
 def _iterated(steps: Iterable[dis.Instruction]) -> Iterator[str]:

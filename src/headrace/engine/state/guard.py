@@ -47,6 +47,7 @@ class Guard:
         self.generation = 0  # Of the copies.
         self.look_seconds = 0.0
         self.jobs = self._changes = self._misses = self._quiet = 0
+        self._writes_to_partner = False
         self._for_good = self._unlooked = self._slow = self._is_paused = self._has_ended_an_item = False
         self._looked = 0.0
         self._expected: Digests = {}
@@ -89,7 +90,8 @@ class Guard:
     @property
     def is_in_lockstep(self) -> bool:
         """Whether each item must pass all the partners before the next begins."""
-        return bool(self.partners) and (self.partners[0].jobs < 2 or any(each._changes for each in self.partners))
+        first_items = bool(self.partners) and self.partners[0].jobs < 2
+        return first_items or any(each._changes or each._writes_to_partner for each in self.partners)
 
     @property
     def _is_judged(self) -> bool:
@@ -224,6 +226,15 @@ class Guard:
 
     def shares_state_with(self, other: "Guard") -> bool:
         return self._own.latest.overlaps(other._own.latest)
+
+    def join(self, partners: list["Guard"]) -> None:
+        """Take its partners. If its code changes what another reads, however late, all stay in lockstep for good."""
+        self.partners, written = partners, self._own.latest.written
+        theirs = (each._own.latest.mutable for each in partners if each is not self)
+        if variable := next((mutable[key] for mutable in theirs for key in written & mutable.keys()), None):
+            self._writes_to_partner = True
+            for each in partners:
+                each._hold(f"stage {self.stage.name} may change {shown(variable)}, which another reads", for_good=True)
 
     def for_thread(self) -> Callable[..., Any]:
         """Return a function for one thread. Any thread may call this."""

@@ -111,4 +111,4 @@ class Guards:
         sharing = sorted(at for a, b in pairs if movable[a].shares_state_with(movable[b]) for at in (a, b))
         group = [each for at, each in movable.items() if sharing and sharing[0] <= at <= sharing[-1]]
         for guard in group:
-            guard.partners = group
+            guard.join(group)

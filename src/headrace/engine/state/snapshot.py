@@ -76,6 +76,9 @@ class Snapshot:
     opaque: str | None = None  # The first variable that cannot be pickled, with the type to blame.
     rebinds: str | None = None  # A variable that its code assigns to, which no copy could keep private.
     fills: str | None = None  # A container whose changing methods its code names.
+    written: set[int] = field(
+        default_factory=set
+    )  # The ids of the objects that its code plainly changes, or may unseen.
     draws: bool = False  # Whether its code names a global random generator.
     hashes: bool = False  # Whether it goes by `hash` or by a set's order, which differ from process to process.
     walks_a_set: bool = False  # Whether it goes by the order of a set that it has captured, which a copy may lose.
@@ -172,6 +175,7 @@ class _Digester(pickle.Pickler):
             return _reduced(value)
         except Exception:
             found.opaque = found.opaque or f"{shown(self.variable)} ({_described(value)})"
+            found.written.add(id(value))
             return str, (kind.__name__,)
 
 
@@ -397,6 +401,8 @@ class _Walk:
             found.draws |= draws.is_draw(_resolved(chain, scope))
             if chain[-1] in _MUTATORS and isinstance(_resolved(chain[:-1], scope), (list, dict, set)):
                 found.fills = found.fills or ".".join(chain[:-1])
+                found.written.add(id(_resolved(chain[:-1], scope)))
+        found.written.update(id(scope[name]) for name in names.written & scope.keys())
 
     def _add_members(self) -> bool:
         """Add the attributes of classes and modules that the code found so far may use. Say whether there were any."""
