@@ -10,8 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
-from headrace.formats import footers, thrift
-from headrace.formats.parquet import ParquetBlocks
+from headrace.formats.parquet import footers, thrift
+from headrace.storage.byte_source import byte_source
+from tests.formats.opening import open_parquet
 
 
 @pytest.fixture(autouse=True)
@@ -46,9 +47,9 @@ def test_other_writers_row_groups_are_found(samples):
             whole = pq.read_metadata(path)
         except (OSError, pa.ArrowException):
             continue
-        (kept := footers.Footers()).add(path, footers.read_footer(path))
+        (kept := footers.Footers()).add(source := byte_source(path), footers.read_footer(source))
         for number in range(whole.num_row_groups):
-            alone, place = kept.of_group(path, number, count := whole.row_group(number).num_rows)
+            alone, place = kept.of_group(source, number, count := whole.row_group(number).num_rows)
             assert (alone.num_row_groups, alone.num_rows, alone.metadata) == (1, count, whole.metadata), path
             assert alone.schema.equals(whole.schema), path
             assert alone.row_group(place).equals(whole.row_group(number)), path
@@ -63,7 +64,7 @@ def test_a_row_group_costs_no_more_where_its_file_has_many(tmp_path):
         return int(Path("/proc/thread-self/io").read_text().split()[1])
 
     pq.write_table(rows(0, 1000), path := tmp_path / "x.parquet", row_group_size=1)
-    blocks = ParquetBlocks([path], None)
+    blocks = open_parquet([path])
     list(blocks.read(0))
     before, batches, after = bytes_read(), list(blocks.read(1)), bytes_read()
     assert pa.Table.from_batches(batches).to_pylist() == rows(1, 2).to_pylist()
@@ -72,7 +73,7 @@ def test_a_row_group_costs_no_more_where_its_file_has_many(tmp_path):
 
 def test_a_file_that_has_changed_is_an_error(tmp_path):
     pq.write_table(rows(0, 20), path := tmp_path / "x.parquet", row_group_size=5)
-    blocks = ParquetBlocks([path], None)
+    blocks = open_parquet([path])
     pq.write_table(rows(0, 10), path)
     with pytest.raises(hr.InputError, match=r"x\.parquet has changed"):
         list(blocks.read(3))
@@ -80,7 +81,7 @@ def test_a_file_that_has_changed_is_an_error(tmp_path):
 
 def test_a_damaged_value_ends_within_its_bytes_or_is_refused(tmp_path):
     pq.write_table(rows(0, 20), tmp_path / "x.parquet", row_group_size=5)
-    sound, rng = footers.read_footer(tmp_path / "x.parquet").content, random.Random(0)
+    sound, rng = footers.read_footer(byte_source(tmp_path / "x.parquet")).content, random.Random(0)
     assert thrift.end_of(np.frombuffer(sound, np.uint8), 0, thrift.STRUCT) == len(sound)
     for content in (*(sound[:size] for size in range(len(sound))), b"\x1c" * 999, b"\x19\xf1" + b"\xff" * 9 + b"\1"):
         with pytest.raises(ValueError, match="no value ends"):

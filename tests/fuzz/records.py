@@ -17,10 +17,10 @@ import pyarrow.parquet as pq
 import headrace as hr
 from headrace.formats.arrayrecord import reader
 from headrace.formats.text import cutting, index
-from headrace.formats.text.opening import open_text
 from headrace.storage.disk_cache import cache_folder
 from tests.formats.arrayrecord import made
 from tests.formats.arrayrecord.made import CODECS, Chunk
+from tests.formats.opening import open_array_record, open_text
 from tests.fuzz.harness import refusal, spoiling, target
 from tests.fuzz.mutations import NUMBERS, spoilt_bytes, spoilt_json, spoilt_json_lines, spoilt_text
 from tests.tables import made as tables
@@ -60,7 +60,7 @@ def _is_what_it_holds(found, sound, path):
     try:
         return found == made.official(path)
     except RuntimeError:  # The chunk's header says a lone record's size, so we do not decompress its list of sizes.
-        return list(map(len, found)) == list(map(len, sound)) and reader.ArrayRecordFiles([path])._files["group"] == 1
+        return list(map(len, found)) == list(map(len, sound)) and open_array_record([path])._files["group"] == 1
 
 
 @target(400)

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
-from headrace.formats.parquet import ParquetBlocks
+from headrace.formats.parquet.blocks import ParquetBlocks
 from tests.support import python
 
 

@@ -12,9 +12,8 @@ from pyarrow import feather
 import headrace as hr
 from headrace.datasets.logical_plan import Request
 from headrace.datasets.orders import Natural, Order, OrderSegment
-from headrace.formats.mapped import Maps
-from headrace.tables.discovery import find
-from headrace.tables.opening import open_data
+from headrace.formats.discovery import find
+from headrace.tables.mapping import MappedFiles
 from headrace.tables.reading import RecordReader
 from headrace.tables.source import Records
 from tests.tables.made import LAYOUTS, save, tokens
@@ -126,7 +125,7 @@ def test_a_mapped_file_that_is_cut_between_two_tasks_is_an_error(tmp_path, suffi
             np.save(path, values)
         else:
             feather.write_feather(pa.table({"x": values}), path, "uncompressed")
-    reader = RecordReader(open_data(find(paths), None, 1), Request(), "three files")
+    reader = RecordReader(find(paths).open(), Request(), "three files")
     reader.begin(Order([OrderSegment(Natural(), range(300_000))]))
     assert len(reader.stage.function(range(10))) == 10
     os.truncate(paths[1], paths[1].stat().st_size - lost)
@@ -138,7 +137,7 @@ def test_a_mapped_file_that_is_cut_between_two_tasks_is_an_error(tmp_path, suffi
 def test_a_cut_is_seen_after_another_librarys_mapping_has_gone(tmp_path):
     (path := tmp_path / "mapped").write_bytes(b"x" * 100_000)
     mappings = sorted((np.memmap(path, mode="r") for _ in range(2)), key=lambda each: each.ctypes.data)
-    maps = Maps([path])
+    maps = MappedFiles([path])
     maps.glance()
     del mappings[0]
     maps.glance()

@@ -14,7 +14,7 @@ import pytest
 import headrace as hr
 from headrace.datasets.open_budget import OpenBudget
 from headrace.formats.text import json_lines
-from headrace.formats.text.opening import open_text
+from tests.formats.opening import open_text
 from tests.support import python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it measures through /proc")
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it measures thr
 _ATTEMPTS = """
 import json, os, re, sys, numpy as np, headrace as hr, pyarrow as pa, pyarrow.parquet as pq
 from headrace.system.process import footprint
-from headrace.formats import thrift
+from headrace.formats.parquet import thrift
 pq.write_table(pa.table({"a": [1]}), "a.parquet")
 open("a.csv", "w").write("a\\n1\\n")
 open("a.jsonl", "w").write('{"a": 1}')

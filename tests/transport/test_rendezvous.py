@@ -11,9 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from headrace.transport.rendezvous import peer_user
 from headrace.errors import HeadraceError, HeadraceWarning, UsageError
-from headrace.transport.rendezvous import connect, listen
+from headrace.transport.rendezvous import connect, listen, peer_user
 from tests.support import wait_until
 from tests.transport.children import run_script
 

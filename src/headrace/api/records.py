@@ -12,9 +12,10 @@ from headrace.api.pipeline import Pipeline
 from headrace.api.storage_options import warn_if_unused
 from headrace.datasets.logical_plan import LogicalPlan
 from headrace.errors import UsageError
-from headrace.formats.live import is_dataset, runs_code
+from headrace.formats.discovery import find
 from headrace.storage.objects.urls import refuse_url, text_of
-from headrace.tables.discovery import Found, find
+from headrace.tables.live import is_dataset, runs_code
+from headrace.tables.record_format import RecordFiles
 from headrace.tables.source import Records, TransformedRecords
 
 
@@ -49,13 +50,13 @@ def records(
             return Pipeline(LogicalPlan(TransformedRecords(source, columns)))
     elif not isinstance(source, (pa.Table, pa.RecordBatch)):
         source = _files(source, storage_options)
-        if source.kind == "arrayrecord" and columns:
-            raise UsageError("An ArrayRecord file holds bytes, and has no columns. Leave out columns=.")
+        if source.format.bare and columns:
+            raise UsageError(f"An {source.format.title} file holds bytes, and has no columns. Leave out columns=.")
     kept = "memory" if cache == "memory" else None if cache is None else Path(cache).expanduser().absolute()
     return Pipeline(LogicalPlan(Records(source, columns, kept)))
 
 
-def _files(source: Any, storage_options: Mapping[str, Any] | None) -> Found:
+def _files(source: Any, storage_options: Mapping[str, Any] | None) -> RecordFiles:
     if is_dataset(source, "DatasetDict"):
         raise UsageError(f"This holds the splits {list(source)}. Pass one of them.")
     unordered = isinstance(source, (set, frozenset)) or hasattr(source, "__next__")  # Such as what Path.glob gives.

@@ -23,7 +23,7 @@ def run(given: argparse.Namespace) -> int:
     options, path = input_options(given), pinned(locate(given.path))
     choices = _choices(path, given.stream, given.segment)
     if not choices and not any(value is not None for value in options.values()) and _holds_records(path):
-        from headrace.tables.info import describe, in_words
+        from headrace.formats.info import describe, in_words
 
         described = describe(path)
         print(json.dumps(described, indent=2) if given.json else printable(in_words(described)))
@@ -44,8 +44,8 @@ def run(given: argparse.Namespace) -> int:
 
 
 def _holds_records(path: Path) -> bool:
+    from headrace.formats.discovery import looks_like_records
     from headrace.recordings.readers.outputs import find_output
-    from headrace.tables.discovery import looks_like_records
 
     return looks_like_records(path) and not (path.exists() and find_output(path))
 

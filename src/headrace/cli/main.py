@@ -7,7 +7,6 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from headrace._version import __version__
 from headrace.cli import convert, demo, doctor, explain, info, preprocess, status, submit

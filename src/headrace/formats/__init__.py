@@ -1,1 +1,13 @@
-"""One module for each kind of file that is small enough to need no package."""
+"""The built-in record formats, each in one file or folder, and the search for the files that a source names.
+
+`discovery.py` turns what the user gave `records` into files and their format. The format then opens those files, which
+it sees as `ByteSource`s. `npy.py` is the shortest to read, and `tables/record_format.py` says what a format provides.
+"""
+
+from headrace.formats.arrayrecord import ArrayRecord
+from headrace.formats.arrow import Arrow
+from headrace.formats.npy import Npy
+from headrace.formats.parquet import Parquet
+from headrace.formats.text import Csv, JsonLines
+
+BUILT_IN = (Parquet(), Arrow(), ArrayRecord(), JsonLines(), Csv(), Npy())

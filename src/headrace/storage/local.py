@@ -9,7 +9,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import psutil
 
@@ -209,11 +209,6 @@ class DirectFile(File):
 def bytes_of(buffer: Any) -> memoryview:
     view = memoryview(buffer)
     return view.cast("B") if view.nbytes else memoryview(b"")
-
-
-def reader_of(path: Path) -> File:
-    """For `read_into`, on a file or an object."""
-    return cast(File, path.open()) if is_object(path) else File(path)
 
 
 def write_whole(path: Path, pieces: Iterable[Any], *, durable: bool) -> None:

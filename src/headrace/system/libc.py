@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import sys
-from typing import Any
 
 _SPAN = (ctypes.c_void_p, ctypes.c_size_t)
 _ARGUMENTS: dict[str, tuple[type, ...]] = {

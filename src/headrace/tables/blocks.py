@@ -1,12 +1,12 @@
 """What a layout without random access offers: blocks that each decode from their start."""
 
 from collections.abc import Generator, Sequence
-from pathlib import Path
 from typing import Protocol
 
 import pyarrow as pa
 
 from headrace.datasets.windows import ReaderMemory
+from headrace.storage.byte_source import SourceRange
 from headrace.tables.dictionary_types import types_within
 
 ARRAY_BYTES = 700  # What Arrow's objects for one column of one batch take, with its entry in the kernels' table.
@@ -40,8 +40,8 @@ class Blocks(Protocol):
     def readers(self) -> ReaderMemory:
         """The most that reading takes."""
 
-    def spans(self, block: int) -> Sequence[tuple[Path, int, int]]:
-        """The bytes that `read` will ask for, where that is known, each span from its start to its end."""
+    def spans(self, block: int) -> Sequence[SourceRange]:
+        """Return the ranges that `read` will ask for, where that is known and the sources have a prefetcher."""
 
     def read(self, block: int) -> Generator[pa.RecordBatch, None, None]:
         """The block's rows, a few megabytes at a time at most, where the format allows.

@@ -19,8 +19,9 @@ from isal.isal_zlib import crc32
 
 from headrace.datasets.nodes import State
 from headrace.errors import OutputError
+from headrace.storage.byte_source import ByteSource
 from headrace.storage.documents import COUNT, Format
-from headrace.storage.local import File, reader_of
+from headrace.storage.local import File
 from headrace.storage.objects.urls import is_object
 from headrace.storage.scratch import scratch_folder
 from headrace.tables.rows_to_arrow import joined, widened
@@ -130,12 +131,11 @@ def schema_text(schema: pa.Schema) -> str:
     return base64.b64encode(schema.serialize()).decode()
 
 
-def read_piece(path: Path, piece: FragmentPiece) -> pa.Table:
+def read_piece(source: ByteSource, piece: FragmentPiece) -> pa.Table:
     content = pa.allocate_buffer(piece.length)
-    with reader_of(path) as file:
-        length = file.read_into(content, piece.offset)
+    length = source.read_into(content, piece.offset)
     if crc32(content[:length]) != piece.checksum:
-        raise damaged(path, f"its rows at byte {piece.offset:,} fail their checksum")
+        raise damaged(source.path, f"its rows at byte {piece.offset:,} fail their checksum")
     return pa.ipc.open_stream(content, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
 
 

@@ -1,7 +1,6 @@
 """Reads an output's fragments as one run of rows, and says where files and row groups begin in it."""
 
 import bisect
-import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,9 +8,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from headrace.storage.objects.remote import Remote, within
+from headrace.storage.byte_source import ByteSource, byte_sources
 from headrace.storage.objects.store import concurrently
-from headrace.storage.objects.urls import is_object
 from headrace.tables.fragments import FragmentPiece, damaged, read_index, read_piece, schema_text
 from headrace.tables.rows_to_arrow import cast, widened
 from headrace.tables.sidecar import FragmentLayout
@@ -24,18 +22,19 @@ class Joined:
     """With `packed`, the fragments hold single tokens, and each so many of them become a row."""
 
     def __init__(self, fragments: Sequence[Path], packed: int | None) -> None:
-        self._pieces: list[tuple[Path, FragmentPiece]] = []
+        self._pieces: list[tuple[ByteSource, FragmentPiece]] = []
         self._counts: list[int] = []  # Of each fragment's pieces.
         self.skipped: list[Skip] = []
         self._stored, state = pa.schema([]), None
-        self._remote = Remote(fragments) if is_object(fragments[0]) else None
-        fragments = list[Path](self._remote.paths if self._remote else fragments)
-        indexes = concurrently(read_index, fragments) if self._remote else map(read_index, fragments)
-        for path, index in zip(fragments, indexes, strict=True):
+        self._sources = byte_sources(fragments)
+        indexes = concurrently(read_index, [source.path for source in self._sources], self._sources.at_once)
+        for source, index in zip(self._sources, indexes, strict=True):
             if index.before != state:
-                raise damaged(path, "it does not follow on the one before, so a function's results vary between runs")
+                raise damaged(
+                    source.path, "it does not follow on the one before, so a function's results vary between runs"
+                )
             self._stored, state = widened(self._stored, index.schema), index.after
-            self._pieces += [(path, piece) for piece in index.pieces]
+            self._pieces += [(source, piece) for piece in index.pieces]
             self._counts.append(len(index.pieces))
             self.skipped += index.skipped
         self._packed, self._width = packed, packed or 1
@@ -60,8 +59,8 @@ class Joined:
     def groups(self, rows: range) -> Iterator[pa.Table]:
         first = bisect.bisect_right(self._starts, rows.start * self._width) - 1
         pieces = self._pieces[first : bisect.bisect_left(self._starts, rows.stop * self._width)]
-        spans = ((path, piece.offset, piece.offset + piece.length) for path, piece in pieces)
-        with self._remote.expecting(within(spans)) if self._remote else contextlib.nullcontext():
+        spans = ((source, piece.offset, piece.offset + piece.length) for source, piece in pieces)
+        with self._sources.expecting(spans):
             yield from self._groups(rows)
 
     def _groups(self, rows: range) -> Iterator[pa.Table]:

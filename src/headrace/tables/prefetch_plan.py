@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from headrace.storage.byte_source import FIRST_PAGE_BYTES, ByteSources, object_ranges
 from headrace.storage.objects.prefetch import HORIZON, ReadAhead
-from headrace.storage.objects.remote import PAGE, Remote, within
 from headrace.storage.objects.spans import ByteRange, cut
 from headrace.tables.blocks import Blocks
 
@@ -12,19 +12,19 @@ _LEAST, _MOST = 64 << 10, 4 << 20
 
 
 class PrefetchPlan:
-    """For one pass, which decodes `slices_of(0)`, then `slices_of(1)`, and so on for so many turns.
+    """The ranges to fetch ahead for one pass, which decodes `slices_of(0)`, then `slices_of(1)`, and so on.
 
-    It does nothing for what is local.
+    It does nothing for sources that have no prefetcher.
     """
 
-    def __init__(self, remote: Remote | None, blocks: Blocks, slices_of: Callable[[int], Slices], turns: int) -> None:
-        self._ahead = remote.ahead if remote and not remote.ranges.mirror else None
+    def __init__(self, sources: ByteSources, blocks: Blocks, slices_of: Callable[[int], Slices], turns: int) -> None:
+        self._ahead = sources.prefetcher
         self._blocks, self._slices_of, self._turns = blocks, slices_of, turns
         self._planned: set[int] = set()
         self._next = 0
 
-    def reach(self, turn: int) -> None:
-        """Its decoding is about to begin."""
+    def advance_to(self, turn: int) -> None:
+        """Start fetching the ranges of `turn` and of the next few."""
         if self._ahead:
             self._ahead.advance(turn)
             for upcoming in range(max(self._next, turn), min(turn + HORIZON, self._turns)):
@@ -33,7 +33,7 @@ class PrefetchPlan:
 
     def close(self) -> None:
         if self._ahead:
-            self._ahead.forget([span for block in self._planned for span in within(self._blocks.spans(block))])
+            self._ahead.forget([span for block in self._planned for span in object_ranges(self._blocks.spans(block))])
 
     def _plan(self, turn: int, ahead: ReadAhead) -> None:
         slices, counts, due = self._slices_of(turn), self._blocks.counts, list[tuple[ByteRange, float]]()
@@ -47,15 +47,17 @@ class PrefetchPlan:
                 continue
             self._planned.add(block)
             turns = counts[block] / max(1, stop, next_rows.get(block, 0))
-            for span in within(self._blocks.spans(block)):
+            for span in object_ranges(self._blocks.spans(block)):
                 for piece in cut(span, size):
-                    whole, part = divmod(turns * max(0, piece.start - span.start - PAGE) / (span.stop - span.start), 1)
+                    whole, part = divmod(
+                        turns * max(0, piece.start - span.start - FIRST_PAGE_BYTES) / (span.stop - span.start), 1
+                    )
                     due.append((piece, turn + whole + (place + part) / len(slices)))
         ahead.expect(due, size)
 
 
 def in_turns(blocks: Blocks, size: int = 16 << 20) -> list[list[list[int]]]:
-    """All the blocks in their order, with about so many bytes in each turn."""
+    """Return all the blocks in their order, in turns of about `size` bytes."""
     turns, held = list[list[list[int]]](), size
     for block, (count, decoded) in enumerate(zip(blocks.counts, blocks.sizes, strict=True)):
         if held >= size:

@@ -11,7 +11,7 @@ from headrace.datasets.orders import Order
 from headrace.datasets.permutation import Indices
 from headrace.engine.plan import Stage
 from headrace.storage.mmap_advice import pages_fetched
-from headrace.tables.opening import Data
+from headrace.tables.data import RecordData
 from headrace.tables.stores import RowStore, TableStore, in_groups, pad_kernel, store_of
 from headrace.tables.windows import WindowReader
 
@@ -23,7 +23,7 @@ _MOST_BYTES = 4 << 20
 class RecordReader(SourceReader):
     by_position = True
 
-    def __init__(self, data: Data, request: Request, name: str) -> None:
+    def __init__(self, data: RecordData, request: Request, name: str) -> None:
         size = data.record_bytes(heaviest=not (request.scattered and data.store))
         # A task is never less than a batch. It is gathered, and then copied into Python's objects.
         least = int(size * min(request.batch.rows if request.batch else 1, data.length))
@@ -34,8 +34,8 @@ class RecordReader(SourceReader):
         # are, so task sizes must not follow the clock down.
         self.least_rows = int(min((_LEAST_BARE if data.bare else _LEAST_BYTES) / size, 8192))
         self.most_rows = int(_MOST_BYTES / size)
-        if data.remote and data.store and request.scattered:
-            self.notes = data.remote.shuffled(size)
+        if data.store and request.scattered:
+            self.notes = data.sources.expect_shuffle(size)
         self._order = Order(())
         self._windows: WindowReader | None = None
         batch, tabular = request.batch, data.schema is not None and not data.bare
@@ -47,20 +47,20 @@ class RecordReader(SourceReader):
 
     def begin(self, order: Order) -> None:
         data, self._order = self._data, order
-        data.maps.check()
+        data.mapping.check()
         if data.store:
-            data.maps.expect(scattered=self._request.scattered)
+            data.mapping.expect(scattered=self._request.scattered)
         elif data.blocks:
-            self._windows = WindowReader(data.blocks, order, self._name, data.remote, self.decoders, self.spill_folder)
+            self._windows = WindowReader(data.blocks, order, self._name, data.sources, self.decoders, self.spill_folder)
 
     def end(self) -> None:
-        self._data.maps.expect(scattered=False)
+        self._data.mapping.expect(scattered=False)
         if self._windows:
             self._windows.close()
 
     def _read(self, positions: Sequence[int]) -> list[Any]:
         data, batch = self._data, self._request.batch
-        data.maps.glance()
+        data.mapping.glance()
         start, stop = positions[0], min(positions[-1] + (batch.rows if batch else 1), self._order.length)
         if self._windows:
             return self._windows.read(start, stop, lambda rows, at: self._made(store_of(rows, bare=data.bare), at))

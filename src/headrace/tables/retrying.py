@@ -20,10 +20,9 @@ from headrace.engine.parts import WHOLE, numbers_in
 from headrace.engine.plan import Failure
 from headrace.engine.trace import Trace
 from headrace.errors import InputError
-from headrace.tables.discovery import Found, kind_of
 from headrace.tables.encoders import SinkEncoder
 from headrace.tables.fragments import Fragment, read_index
-from headrace.tables.opening import open_data
+from headrace.tables.record_format import RecordFiles, format_of
 from headrace.tables.rows_to_arrow import cast, joined
 from headrace.tables.sidecar import RecordSidecar
 from headrace.tables.sink import RecordSink
@@ -160,7 +159,7 @@ class Retries:
         """Yield the finished output's rows as its fragments held them."""
         assert sidecar.layout
         schema, paths = sidecar.layout.schema, tuple(map(self._sink.path.with_name, sidecar.shards))
-        data = open_data(Found(kind_of(paths[0]), paths, None, ()), None, 1) if sidecar.stored.counts["rows"] else None
+        data = RecordFiles(format_of(paths[0]), paths).open() if sidecar.stored.counts["rows"] else None
         batches, held = data.batches() if data else iter(()), list[pa.Table]()
         for rows, _ in (piece for pieces in sidecar.layout.pieces for piece in pieces):
             count = sum(map(len, held))

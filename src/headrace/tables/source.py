@@ -18,42 +18,45 @@ from headrace.datasets.logical_plan import Opened, Request, RowTypes, SourceRead
 from headrace.datasets.open_budget import OpenBudget
 from headrace.datasets.windows import BlockLayout
 from headrace.errors import InputError
-from headrace.formats.formatted import FormattedStore, formatted_columns
-from headrace.formats.live import Transformed, files_of, is_dataset
+from headrace.storage.byte_source import ByteSources
 from headrace.system import compat
 from headrace.system.limits import cpu_limit, memory_limit
 from headrace.system.process import release_freed_memory
+from headrace.tables.caches import arrow_copy, copied_files, in_memory
+from headrace.tables.data import RecordData
 from headrace.tables.dictionary_types import has_dictionary, types_within
-from headrace.tables.discovery import Found
-from headrace.tables.opening import Data, in_memory, on_disk, open_data
+from headrace.tables.formatted import FormattedStore, formatted_columns
+from headrace.tables.live import Transformed, files_of, is_dataset, open_live
+from headrace.tables.mapping import MappedFiles
 from headrace.tables.reading import RecordReader
+from headrace.tables.record_format import RecordFiles
 from headrace.tables.stored_types import stored_columns
 
 _NEGLIGIBLE_BYTES = 2_000_000  # Every run leaves this much to spare.
 
 
 class Records:
-    """`origin` is the files that were found, or a live table. They are opened on first use."""
+    """A pipeline's source of records. `origin` is files, or a live table, and is opened on first use."""
 
     fallible = False
 
     def __init__(self, origin: Any, columns: Sequence[str] | None, cache: Path | str | None) -> None:
         self._origin, self._columns, self._cache = origin, columns, cache
-        self._data: Data | None = None
+        self._data: RecordData | None = None
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Records, (self._origin, self._columns, self._cache)
 
     def __repr__(self) -> str:
-        if not isinstance(origin := self._origin, Found):
+        if not isinstance(origin := self._origin, RecordFiles):
             return f"records({type(origin).__name__} of {len(origin):,})"
         if not origin.paths:
             return "records(no files)"
         return f"records({origin.paths[0].name}{f' and {len(origin.paths) - 1:,} more' * (len(origin.paths) > 1)})"
 
     @property
-    def data(self) -> Data:
+    def data(self) -> RecordData:
         if not self._data:
             self.open(cpu_limit().amount, memory_limit().amount)
         assert self._data
@@ -73,7 +76,7 @@ class Records:
 
     @property
     def files(self) -> Sequence[Path]:
-        return self._origin.paths if isinstance(self._origin, Found) else files_of(self._origin)
+        return self._origin.paths if isinstance(self._origin, RecordFiles) else files_of(self._origin)
 
     @functools.cached_property
     def row_types(self) -> RowTypes:
@@ -87,15 +90,15 @@ class Records:
             if not self._data:
                 self._data = self._formatted(self._opened(cpus, memory))
         data = self._data
-        fetching = data.remote.allow(memory, by_blocks=not data.store) if data.remote else 0
+        fetching = data.sources.reserve_memory(memory, by_blocks=not data.store)
         return Opened(data.held + fetching, data.notes, builtin=True)
 
-    def _opened(self, cpus: int, memory: int) -> Data:
+    def _opened(self, cpus: int, memory: int) -> RecordData:
         budget = OpenBudget(memory)
         if isinstance(self._cache, Path):
-            data = on_disk(self._origin, self._columns, cpus, self._cache, digest(self.identity()), repr(self), budget)
+            data = self._open_cache(self._cache, cpus, budget)
         else:
-            data = open_data(self._origin, self._columns, cpus, budget)
+            data = self._open_origin(cpus, budget)
             if self._cache:
                 return in_memory(data, repr(self), memory - budget.held)
         if budget.held < _NEGLIGIBLE_BYTES:
@@ -103,7 +106,24 @@ class Records:
         release_freed_memory()
         return dataclasses.replace(data, held=budget.held)
 
-    def _formatted(self, data: Data) -> Data:
+    def _open_origin(self, cpus: int, budget: OpenBudget) -> RecordData:
+        if isinstance(origin := self._origin, RecordFiles):
+            return origin.open(self._columns, cpus, budget)
+        return RecordData.of_rows(open_live(origin, self._columns), MappedFiles(files_of(origin)), ByteSources())
+
+    def _open_cache(self, folder: Path, cpus: int, budget: OpenBudget) -> RecordData:
+        key, files = digest(self.identity()), self._origin if isinstance(self._origin, RecordFiles) else None
+        if files and files.format.cached_as_is:
+            copy = copied_files(files, folder, key)
+            data = copy.open(self._columns, cpus, budget)
+        else:
+            copy = arrow_copy(lambda: self._open_origin(cpus, budget), folder, key, repr(self), budget)
+            data = copy.open(None, cpus, budget)
+            if files and files.format.bare and data.rows:
+                data = RecordData.of_rows(data.rows, data.mapping, data.sources, bare=True)
+        return dataclasses.replace(data, notes=[f"{self!r} is read from its cache on disk, {copy.paths[-1]}."])
+
+    def _formatted(self, data: RecordData) -> RecordData:
         if (
             data.rows
             and data.length
@@ -125,7 +145,7 @@ class Records:
         data = self.data
         if not data.length:
             return None
-        data.maps.glance()
+        data.mapping.glance()
         if data.rows:
             samples = [_text(data.rows.select(np.array(sample_of(data.length))).record_batch())]
         elif data.store:
@@ -141,19 +161,19 @@ class Records:
         if not files:
             return {}
         origin = self._origin
-        return contents.of_files(origin.paths) if isinstance(origin, Found) else contents.of_rows(_Rows(self))
+        return contents.of_files(origin.paths) if isinstance(origin, RecordFiles) else contents.of_rows(_Rows(self))
 
     def identity(self) -> Any:
         origin = self._origin
         try:
-            if isinstance(origin, Found):
+            if isinstance(origin, RecordFiles):
                 return [[file_identity(path) for path in origin.paths], self._columns or origin.columns]
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
         if is_dataset(origin):
             return [compat.dataset_fingerprint(origin), len(origin), self._columns or origin.format["columns"]]
         checksum = 0
-        for batch in open_data(origin, self._columns, 1).batches():
+        for batch in self._open_origin(1, OpenBudget()).batches():
             checksum = zlib.crc32(batch.serialize(), checksum)
             for column in batch.columns:  # Dictionaries are not part of a serialised batch.
                 if has_dictionary(column.type):
@@ -190,7 +210,7 @@ class _Rows:
     def __getitem__(self, index: int) -> Any:
         data = self._records.data
         assert data.store
-        data.maps.glance()
+        data.mapping.glance()
         return data.store.values(np.array([range(len(self))[index]]))[0]
 
 

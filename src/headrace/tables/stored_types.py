@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.datasets.logical_plan import StoredColumn
+from headrace.tables.data import RecordData
 from headrace.tables.flat_types import fixed_shape, is_permuted, numbers_within
-from headrace.tables.opening import Data
 
 
-def stored_columns(data: Data) -> dict[str, StoredColumn]:
+def stored_columns(data: RecordData) -> dict[str, StoredColumn]:
     assert data.schema is not None
     ordered = [at for at, field in enumerate(data.schema) if pa.types.is_dictionary(field.type) and field.type.ordered]
     categories = _categories(data, ordered) if ordered and data.length else {}
@@ -29,7 +29,7 @@ def _places(kind: pa.DataType) -> Any:
     return pa.ExtensionArray.from_storage(numbered, row).to_numpy_ndarray()[0]
 
 
-def _categories(data: Data, columns: list[int]) -> dict[int, pa.Array]:
+def _categories(data: RecordData, columns: list[int]) -> dict[int, pa.Array]:
     """Return the dictionaries that those columns have in the source's first rows."""
     if data.rows:
         batch = data.rows.select(np.arange(1)).record_batch()

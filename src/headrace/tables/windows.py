@@ -18,7 +18,7 @@ from headrace.datasets.orders import Order
 from headrace.datasets.permutation import Indices
 from headrace.datasets.windows import Window
 from headrace.errors import InputError
-from headrace.storage.objects.remote import Remote
+from headrace.storage.byte_source import ByteSources
 from headrace.tables.blocks import Blocks
 from headrace.tables.prefetch_plan import PrefetchPlan
 from headrace.tables.rows import ArrowRows
@@ -65,12 +65,12 @@ class WindowReader:
     """Reads one pass. At most `decoders` blocks are decoded at once. With `spill_folder`, their rows are kept there."""
 
     def __init__(
-        self, blocks: Blocks, order: Order, name: str, remote: Remote | None, decoders: int, spill_folder: str | None
+        self, blocks: Blocks, order: Order, name: str, sources: ByteSources, decoders: int, spill_folder: str | None
     ) -> None:
         self._blocks, self._order, self._name = blocks, order, name
         self._decoders = threading.Semaphore(decoders)
         self._spill = Spill(spill_folder, blocks.schema) if spill_folder else None
-        self._prefetch_plan = PrefetchPlan(remote, blocks, self._slices_of, len(order.stretches))
+        self._prefetch_plan = PrefetchPlan(sources, blocks, self._slices_of, len(order.stretches))
         self._lock = threading.Lock()
         self._loads: dict[int, _Load] = {}
         self._cursors: dict[int, _Cursor] = {}
@@ -116,7 +116,7 @@ class WindowReader:
             window, positions = self._order.stretches[number]
             assert isinstance(window, Window)
             self._loads[number] = _Load(window, len(positions))
-            self._prefetch_plan.reach(number)
+            self._prefetch_plan.advance_to(number)
         return self._loads[number]
 
     def _slices_of(self, number: int) -> list[list[int]]:

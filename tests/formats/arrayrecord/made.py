@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 from headrace.formats.arrayrecord.reader import ArrayRecordFiles
+from tests.formats.opening import open_array_record
 
 CODECS = ["uncompressed", "zstd", "brotli", "snappy"]
 BLOCK = 1 << 16
@@ -49,12 +50,12 @@ def official(path):
 
 
 def by_number(path):
-    files = ArrayRecordFiles([path])
+    files = open_array_record([path])
     return files.take(range(files.length))
 
 
 def by_block(source):
-    files = source if isinstance(source, ArrayRecordFiles) else ArrayRecordFiles([source])
+    files = source if isinstance(source, ArrayRecordFiles) else open_array_record([source])
     batches = (batch for block in range(len(files.counts)) for batch in files.read(block))
     return [record for batch in batches for record in batch["record"].to_pylist()]
 

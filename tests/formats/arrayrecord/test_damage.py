@@ -9,7 +9,6 @@ import pytest
 
 import headrace as hr
 from headrace.formats.arrayrecord import fetching, reader
-from headrace.formats.arrayrecord.reader import ArrayRecordFiles
 from tests.formats.arrayrecord.made import (
     BLOCK,
     CODECS,
@@ -22,6 +21,7 @@ from tests.formats.arrayrecord.made import (
     varint,
     written,
 )
+from tests.formats.opening import open_array_record
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +52,7 @@ def test_what_is_not_an_array_record_file_is_named(tmp_path):
     (tmp_path / "folder").mkdir()
     for name, cause in [("missing", "No such file"), ("text", "not an ArrayRecord"), ("folder", "not a regular file")]:
         with pytest.raises(hr.InputError, match=f"{name} .*{cause}"):
-            ArrayRecordFiles([tmp_path / name])
+            open_array_record([tmp_path / name])
 
 
 def test_a_cut_file_is_refused_wherever_it_is_cut(tmp_path):
@@ -61,14 +61,14 @@ def test_a_cut_file_is_refused_wherever_it_is_cut(tmp_path):
     for cut in sorted([size - 1, 1000, 64, 63, *range(0, size, BLOCK)], reverse=True):
         os.truncate(path, cut)
         with pytest.raises(hr.InputError, match="a is cut short"):
-            ArrayRecordFiles([path])
+            open_array_record([path])
 
 
 def test_two_files_joined_with_cat_are_refused(tmp_path):
     parts = [written(tmp_path / f"{i}", [b"%d" % i] * 3).read_bytes() for i in range(2)]
     (tmp_path / "a").write_bytes(b"".join(parts))
     with pytest.raises(hr.InputError, match="joined"):
-        ArrayRecordFiles([tmp_path / "a"])
+        open_array_record([tmp_path / "a"])
 
 
 @pytest.mark.parametrize("options", ["group_size:1", "group_size:1,transpose", "group_size:50"])
@@ -78,7 +78,7 @@ def test_a_file_that_changes_while_in_use_is_an_error(tmp_path, monkeypatch, opt
     if not native:
         monkeypatch.setattr(fetching, "_CALLS", None)
     path = written(tmp_path / "a", some_records(50), options)
-    files = ArrayRecordFiles([path])
+    files = open_array_record([path])
     files.take(np.array([0]))
     if change == "cut":
         os.truncate(path, 2000)
@@ -99,7 +99,7 @@ def test_a_file_that_changes_under_a_shuffle_is_an_error_and_no_signal(tmp_path,
 
     path, scattered = written(tmp_path / "a", content(0), options), np.arange(0, 300, 7)
     os.utime(path, (1, 1))  # Or it could be written again within one tick of the clock.
-    files = ArrayRecordFiles([path])
+    files = open_array_record([path])
     assert files.take(scattered) == content(0)[::7]
     if change == "cut":
         os.truncate(path, 5000)
@@ -114,7 +114,7 @@ def test_an_error_names_the_record_and_the_byte_and_spares_the_others(tmp_path):
     paths = [written(tmp_path / name, records, "group_size:1,uncompressed") for name in "ab"]
     at = paths[1].read_bytes().index(records[42])
     flip(paths[1], at)
-    files = ArrayRecordFiles(paths)
+    files = open_array_record(paths)
     with pytest.raises(hr.InputError, match=f"b is damaged: the chunk with record 42, at byte {at - 43:,}, fails its"):
         files.take(np.arange(200))
     assert files.take(np.array([141, 143, 42])) == [records[41], records[43], records[42]]
@@ -125,7 +125,7 @@ def test_a_shuffle_of_uncompressed_records_verifies_every_byte_of_their_chunks(t
     content = (path := written(tmp_path / "a", records, "group_size:1,uncompressed")).read_bytes()
     start, stop = content.index(records[10][:50]) - 44, content.index(b"last") - 43
     assert start < BLOCK < stop - 24
-    files = ArrayRecordFiles([path])
+    files = open_array_record([path])
     for at in (*range(start, start + 50), *range(BLOCK - 5, BLOCK + 25), stop - 1):
         flip(path, at)
         with pytest.raises(hr.InputError, match="the chunk with record 10,"):
@@ -146,7 +146,7 @@ def test_a_block_header_is_verified_too(tmp_path, read):
 def test_a_large_group_gives_out_only_verified_bytes(tmp_path, codec):
     records = [random.Random(i).randbytes(10_000) for i in range(300)]
     path = written(tmp_path / "a", records, f"group_size:300,{codec}")
-    files = ArrayRecordFiles([path])
+    files = open_array_record([path])
     begun = files.read(0)
     next(begun)
     flip(path, 2_900_000)
@@ -204,4 +204,4 @@ def test_a_stated_size_is_not_allocated_on_trust(tmp_path, codec, size):
 
 def test_a_later_version_is_named(tmp_path):
     with pytest.raises(hr.InputError, match="version 2"):
-        ArrayRecordFiles([forged(tmp_path / "a", [Chunk.of([b"x"])], version=2)])
+        open_array_record([forged(tmp_path / "a", [Chunk.of([b"x"])], version=2)])

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 import headrace as hr
+from headrace.formats import ArrayRecord
 from headrace.formats.arrayrecord import decoding, fetching, highway, reader
-from headrace.formats.arrayrecord.reader import ArrayRecordFiles, is_array_record
 from headrace.storage import scattered_reads
 from tests.formats.arrayrecord.made import (
     BLOCK,
@@ -26,6 +26,7 @@ from tests.formats.arrayrecord.made import (
     some_records,
     written,
 )
+from tests.formats.opening import open_array_record
 
 
 def assert_reads(files, records):
@@ -51,7 +52,7 @@ def test_every_codec_and_group_size_reads_as_the_official_reader_does(tmp_path, 
     records = some_records(600, longest=1500)
     path = written(tmp_path / "a.array_record", records, f"{layout},{codec}")
     assert official(path) == records
-    files = ArrayRecordFiles([path])
+    files = open_array_record([path])
     assert_reads(files, records)
     assert files.record_bytes == sum(map(len, records)) // 600
     assert files.random_access == (layout in ("group_size:1", "group_size:7"))
@@ -70,7 +71,7 @@ def test_a_block_header_may_fall_anywhere_in_a_chunk_or_in_the_index(tmp_path):
 @pytest.mark.parametrize("group", [1, 100_000])
 def test_a_file_may_hold_only_empty_records(tmp_path, codec, group):
     records = [b""] * (3 if group == 1 else 100_003)  # Such a chunk is padded to a byte for each record.
-    assert_reads(ArrayRecordFiles([written(tmp_path / "a", records, f"group_size:{group},{codec}")]), records)
+    assert_reads(open_array_record([written(tmp_path / "a", records, f"group_size:{group},{codec}")]), records)
 
 
 @pytest.mark.parametrize("options", ["uncompressed", "zstd:1,window_log:30", "brotli:0", "snappy"])
@@ -101,7 +102,7 @@ def test_files_of_different_kinds_read_as_one(many, monkeypatch, piece, way):
         monkeypatch.setattr(scattered_reads, "_MOST_MAPPINGS", 5)
     elif way == "portable":
         monkeypatch.setattr(fetching, "_CALLS", None)
-    files = ArrayRecordFiles(many[0])
+    files = open_array_record(many[0])
     assert_reads(files, many[1])
     assert_reads(pickle.loads(pickle.dumps(files)), many[1])
     assert "Transposed chunks, in 1 file such as 6 é.array_record" in files.notes[0]
@@ -114,7 +115,7 @@ def test_uncompressed_records_of_any_size_are_shuffled_across_files(tmp_path):
     paths = [written(tmp_path / str(i), part, "group_size:1,uncompressed") for i, part in enumerate(parts)]
     mixed = some_records(24)
     paths.append(forged(tmp_path / "mixed", [Chunk.of([each], CODECS[i % 4]) for i, each in enumerate(mixed)]))
-    files, records = ArrayRecordFiles(paths), [*parts[1], *parts[3], *mixed]
+    files, records = open_array_record(paths), [*parts[1], *parts[3], *mixed]
     order = rng.sample(range(len(records)), len(records)) * 2
     assert files.take(np.array(order)) == [records[i] for i in order]
     for index in (-1, len(records)):
@@ -123,7 +124,7 @@ def test_uncompressed_records_of_any_size_are_shuffled_across_files(tmp_path):
 
 
 def test_threads_may_read_at_once(many):
-    files, records = ArrayRecordFiles(many[0]), many[1]
+    files, records = open_array_record(many[0]), many[1]
     draws = np.random.default_rng(0).integers(0, len(records), (40, 500))
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(files.take, draws)) == [[records[i] for i in draw] for draw in draws]
@@ -133,23 +134,23 @@ def test_each_chunk_may_have_its_own_codec(tmp_path):
     records = some_records(24)
     path = forged(tmp_path / "a", [Chunk.of(records[i : i + 2], CODECS[i // 2 % 4]) for i in range(0, 24, 2)])
     assert official(path) == records
-    assert_reads(ArrayRecordFiles([path]), records)
+    assert_reads(open_array_record([path]), records)
 
 
 def test_files_without_records_yield_nothing(tmp_path):
     for paths in ([], [written(tmp_path / "a", [])]):
-        files = ArrayRecordFiles(paths)
+        files = open_array_record(paths)
         assert (files.length, files.counts, files.take(np.empty(0, np.int64))) == (0, [], [])
 
 
 @pytest.mark.parametrize("index", [-1, 3])
 def test_a_record_that_is_not_there_is_refused(tmp_path, index):
     with pytest.raises(hr.UsageError, match=f"no record {index} among 3 records"):
-        ArrayRecordFiles([written(tmp_path / "a", some_records(3))]).take(np.array([1, index]))
+        open_array_record([written(tmp_path / "a", some_records(3))]).take(np.array([1, index]))
 
 
 def test_a_call_decodes_each_chunk_once(tmp_path, monkeypatch):
-    files = ArrayRecordFiles([written(tmp_path / "a", some_records(1000), "group_size:100")])
+    files = open_array_record([written(tmp_path / "a", some_records(1000), "group_size:100")])
     seen, decoded = [], decoding.decoded
     monkeypatch.setattr(reader, "_PIECE", 30_000)
     monkeypatch.setattr(decoding, "decoded", lambda raw, run: seen.extend(run["record"]) or decoded(raw, run))
@@ -160,7 +161,7 @@ def test_a_call_decodes_each_chunk_once(tmp_path, monkeypatch):
 @pytest.mark.parametrize("options", ["uncompressed", "zstd:1", "brotli:0"])
 def test_a_large_group_is_read_a_little_at_a_time(tmp_path, options):
     records = some_records(1000, longest=4000) * 8
-    files = ArrayRecordFiles([written(tmp_path / "a", records, f"group_size:65536,{options}")])
+    files = open_array_record([written(tmp_path / "a", records, f"group_size:65536,{options}")])
     assert by_block(files) == records
     tracemalloc.start()
     try:
@@ -174,7 +175,7 @@ def test_a_large_group_is_read_a_little_at_a_time(tmp_path, options):
 
 def test_no_file_stays_open(tmp_path):
     path = written(tmp_path / "a", [b"x", b"y"])
-    files = ArrayRecordFiles([path] * 300)
+    files = open_array_record([path] * 300)
     assert files.take(np.arange(600)[::-1]) == [b"y", b"x"] * 300
     assert str(path) not in [file.path for file in psutil.Process().open_files()]
 
@@ -183,7 +184,7 @@ def test_no_file_stays_open(tmp_path):
 def test_a_shuffle_of_cached_files_makes_no_call_for_each_record_and_leaves_no_mapping(tmp_path):
     records, process = some_records(2000), psutil.Process()
     path = written(tmp_path / "a", records)
-    files, indices = ArrayRecordFiles([path] * 3), np.arange(0, 6000, 4)
+    files, indices = open_array_record([path] * 3), np.arange(0, 6000, 4)
     files.take(indices)
     before = process.io_counters().read_count
     assert files.take(indices) == (records * 3)[::4]
@@ -194,7 +195,7 @@ def test_a_shuffle_of_cached_files_makes_no_call_for_each_record_and_leaves_no_m
 
 def test_changing_the_working_folder_does_not_matter(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    files = ArrayRecordFiles([written(tmp_path / "a", [b"x"]).relative_to(tmp_path)])
+    files = open_array_record([written(tmp_path / "a", [b"x"]).relative_to(tmp_path)])
     monkeypatch.chdir(tmp_path.parent)
     assert files.take(np.array([0])) == [b"x"]
 
@@ -204,8 +205,8 @@ def test_scattered_records_of_a_cold_file_cost_only_their_own_pages(tmp_path):
     records = some_records(100, longest=2000) * 100
     path = written(tmp_path / "a", records, "group_size:1,uncompressed")
     indices = np.random.default_rng(0).integers(0, len(records), 100)
-    ArrayRecordFiles([path]).take(indices)  # So that no code is read from disk later.
-    files = ArrayRecordFiles([path])
+    open_array_record([path]).take(indices)  # So that no code is read from disk later.
+    files = open_array_record([path])
     with path.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -216,11 +217,13 @@ def test_scattered_records_of_a_cold_file_cost_only_their_own_pages(tmp_path):
 
 def test_only_transposed_chunks_need_the_official_library(many, monkeypatch):
     monkeypatch.setitem(sys.modules, "array_record.python.array_record_module", None)
-    assert by_block(ArrayRecordFiles(many[0][:6])) == many[1][:341]
+    assert by_block(open_array_record(many[0][:6])) == many[1][:341]
     with pytest.raises(hr.UsageError, match=r"6 é.array_record has transposed chunks.*\.\[arrayrecord\]"):
-        ArrayRecordFiles(many[0])
+        open_array_record(many[0])
 
 
 def test_a_file_is_recognised_by_its_first_bytes(many):
-    assert all(is_array_record(path.read_bytes()[:64]) for path in many[0])
-    assert not any(map(is_array_record, [b"", b"PAR1" + bytes(60), many[0][0].read_bytes()[:63]]))
+    assert all(path.read_bytes().startswith(ArrayRecord.magic) for path in many[0])
+    assert not any(
+        head.startswith(ArrayRecord.magic) for head in [b"", b"PAR1" + bytes(60), many[0][0].read_bytes()[:63]]
+    )

@@ -1,7 +1,7 @@
 import pytest
 
 from headrace.formats.text import cutting
-from headrace.formats.text.opening import open_text
+from tests.formats.opening import open_text
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from headrace.errors import InputError
 from headrace.formats.text import cutting
-from headrace.formats.text.opening import open_text
+from tests.formats.opening import open_text
 
 HEADER = ["id", "name", "score"]
 VALUES = [[1, "Zoë", 1.5], [2, 'Smith, "J"; Jr', -0.25], [3, "two\nlines", 1200.0], [4, "NA", 7.75]]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from headrace.errors import InputError
 from headrace.formats.text import json_lines
-from headrace.formats.text.opening import open_text
+from tests.formats.opening import open_text
 
 ROWS = [
     {"id": 1, "text": "Zoë", "day": "2024-01-02", "ids": [1, 2], "meta": {"at": "2024-01-02 03:04:05", "ok": True}},

@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 
 from headrace.errors import InputError
-from headrace.formats.text import cutting, index, opening, scanning, streams
-from headrace.formats.text.opening import open_text, text_kind
+from headrace.formats.text import blocks as opening
+from headrace.formats.text import cutting, index, scanning, streams
+from headrace.tables.record_format import format_by_name
+from tests.formats.opening import open_text
 
 ROWS = [{"n": n, "text": f"row {n * 7919 % 1000} é"} for n in range(1000)]
 TEXTS = {
@@ -33,7 +35,8 @@ def kept(tmp_path, monkeypatch):
 
 def test_the_name_tells_the_kind():
     names = ["a.JSONL", "a.b.ndjson.GZ", "a.json", "a.csv.gz", "a.Tsv", "a.tab", "a.gz", "csv", "a.csv.parquet"]
-    assert [text_kind(Path(name)) for name in names] == ["jsonl"] * 3 + ["csv"] * 3 + [None] * 3
+    found = [getattr(format_by_name(Path(name)), "name", None) for name in names]
+    assert found == ["jsonl"] * 3 + ["csv"] * 3 + [None, None, "parquet"]
 
 
 @pytest.mark.parametrize(

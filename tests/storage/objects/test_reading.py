@@ -16,8 +16,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
-from headrace.formats import footers
-from headrace.storage.objects import remote
+from headrace.formats.parquet import footers
+from headrace.storage import byte_source
 from headrace.storage.objects.paths import locate
 from headrace.storage.objects.spans import ByteRange
 from tests.servers.s3 import KEY, SECRET, contents
@@ -246,9 +246,9 @@ def test_ranges_are_fetched_at_the_same_time_by_one_cpu(s3, tmp_path, shuffled):
 
 def test_many_pieces_that_are_due_together_share_requests_and_are_fetched_once(s3):
     s3.put("x", content := np.random.default_rng(0).bytes(200_000))
-    source = remote.Remote([locate(f"{s3.url}/x").pinned()])
-    source.ahead.room, (path,) = 320_000, source.paths
-    source.ahead.expect([(ByteRange(path, at, at + 1000), at / 200_000) for at in range(0, 200_000, 1000)], 1000)
+    sources = byte_source.byte_sources([locate(f"{s3.url}/x").pinned()])
+    sources.prefetcher.room, path = 320_000, sources[0].path
+    sources.prefetcher.expect([(ByteRange(path, at, at + 1000), at / 200_000) for at in range(0, 200_000, 1000)], 1000)
     with path.open() as file:
         assert b"".join(iter(lambda: file.read(700), b"")) == content
     ranges = sorted(s3.proxy.ranges(), key=min)
@@ -287,7 +287,7 @@ def test_a_full_shuffle_of_small_records_fetches_each_byte_once_and_says_how(s3,
         assert "a request for each record, so what is read is kept in a temporary file" in str(loader.report())
     assert sum(map(len, s3.proxy.ranges())) < 1.1 * values.nbytes
 
-    monkeypatch.setattr(remote, "has_room", lambda size: False)
+    monkeypatch.setattr(byte_source, "has_room", lambda size: False)
     with hr.records(s3.url).shuffle(2).batch(100).loader() as loader:
         np.testing.assert_array_equal(np.concatenate(list(loader)), expected)
         assert "has no room for a copy" in str(loader.report())

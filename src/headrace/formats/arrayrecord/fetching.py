@@ -20,6 +20,7 @@ from headrace.formats.arrayrecord.layout import STAMP, Bytes, Integers, Table, u
 from headrace.formats.arrayrecord.primitives import address, call, kernel, prefetch, word
 from headrace.jit.compiler import inline
 from headrace.storage import scattered_reads
+from headrace.storage.byte_source import ByteSources
 from headrace.storage.local import File
 from headrace.storage.scattered_reads import MAJOR_FAULTS, USAGE_WORDS
 
@@ -33,6 +34,8 @@ _PREFETCHED = 1024  # Bytes of each.
 
 
 class Fetcher:
+    """Reads chunks from local files, in the three ways."""
+
     def __init__(self, paths: Sequence[Path], files: Table) -> None:
         self._paths, self._files = paths, files
         names = [os.fsencode(path) + b"\0" for path in paths]
@@ -93,6 +96,33 @@ class Fetcher:
             f"{path} has been cut short or replaced since it was opened: it now holds {size:,} bytes, and its index "
             f"is no longer at byte {int(self._files[number]['stamp_at']):,}. Run again once nothing writes to it."
         )
+
+
+class RangeFetcher:
+    """Reads chunks from sources that the system cannot open by name. Neighbours share a request."""
+
+    handicap = None
+
+    def __init__(self, sources: ByteSources) -> None:
+        self._sources = sources
+
+    def fetch(self, chunks: Table, runs: int = 1, room: Bytes | None = None) -> Bytes:
+        size = chunks[-1]["at"] + chunks[-1]["span"]
+        raw = room[:size] if room is not None and size <= len(room) else np.empty(size, np.uint8)
+        file, position, at, span = (chunks[name].astype(np.int64) for name in ("file", "position", "at", "span"))
+        joined = (np.diff(file) == 0) & (np.diff(position) == span[:-1]) & (np.diff(at) == span[:-1])
+        firsts = np.flatnonzero(~np.concatenate([[False], joined]))
+        pieces = np.column_stack([file[firsts], position[firsts], at[firsts], np.add.reduceat(span, firsts)]).tolist()
+        self._sources.read_many(
+            (self._sources[number], start, raw.data[to : to + n]) for number, start, to, n in pieces
+        )
+        return raw
+
+    def mapped(self) -> None:
+        return None
+
+    def check(self, number: int) -> None:
+        """Do nothing, since every request checks the version."""
 
 
 @kernel

@@ -1,7 +1,6 @@
 """Opens one file: checks its two ends, and reads the index of its chunks."""
 
 import re
-import stat
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,7 +33,7 @@ from headrace.formats.arrayrecord.layout import (
     unreadable,
 )
 from headrace.formats.arrayrecord.primitives import kernel, varint
-from headrace.storage.local import File, reader_of
+from headrace.storage.byte_source import ByteReader, ByteSource
 
 RUN = 1 << 20  # Small chunks form blocks of about this size. Shuffled orders depend on it.
 OFFSET = 8  # What a decoded record takes besides its bytes.
@@ -59,19 +58,19 @@ class ChunkIndex:
     stamp: int
 
 
-def read_index(path: Path) -> ChunkIndex:
+def read_index(source: ByteSource) -> ChunkIndex:
     try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise InputError(f"{path} is not a regular file. ArrayRecord is read from files on disk.")
-        with reader_of(path) as file:
-            return _Opening(path, file, status.st_size).index()
+        size = source.size
+        if not source.path.is_file():
+            raise InputError(f"{source} is not a regular file. ArrayRecord is read from files on disk.")
+        with source.open() as file:
+            return _Opening(source.path, file, size).index()
     except OSError as error:
-        raise unreadable(path, error) from error
+        raise unreadable(source.path, error) from error
 
 
 class _Opening:
-    def __init__(self, path: Path, file: File, size: int) -> None:
+    def __init__(self, path: Path, file: ByteReader, size: int) -> None:
         self._path, self._file, self._size = path, file, size
 
     def index(self) -> ChunkIndex:

@@ -2,9 +2,7 @@
 
 import threading
 from bisect import bisect_right
-from collections.abc import Generator, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Generator, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +10,13 @@ import pyarrow as pa
 from headrace.datasets.windows import ReaderMemory
 from headrace.errors import UsageError
 from headrace.formats.arrayrecord import decoding, singles, streaming, transposed
-from headrace.formats.arrayrecord.fetching import Fetcher
+from headrace.formats.arrayrecord.fetching import Fetcher, RangeFetcher
 from headrace.formats.arrayrecord.index import OFFSET, RUN, ChunkIndex, read_index
-from headrace.formats.arrayrecord.layout import BROTLI, CHUNK, FILE, SIGNATURE, SNAPPY, Fault, Integers, Table
+from headrace.formats.arrayrecord.layout import BROTLI, CHUNK, FILE, SNAPPY, Fault, Integers, Table
 from headrace.formats.arrayrecord.planning import distinct, plan
 from headrace.formats.arrayrecord.unpacking import unpack
+from headrace.storage.byte_source import ByteSources, SourceRange
+from headrace.storage.objects.store import concurrently
 from headrace.units import count
 
 _PIECE = 2 << 20  # The bytes that `take` reads and decodes at a time.
@@ -35,25 +35,21 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-def is_array_record(head: bytes) -> bool:
-    """From a file's first 64 bytes."""
-    return head.startswith(SIGNATURE)
-
-
 class ArrayRecordFiles:
-    """Holds four bytes for each chunk, and no open file. Any number of threads may read at once."""
+    """The records of some files. It holds four bytes for each chunk and no open file, and any thread may read."""
 
     schema = pa.schema([pa.field("record", pa.large_binary())])
 
-    def __init__(self, paths: Sequence[Path], indexes: Sequence[ChunkIndex] | None = None, fetcher: Any = None) -> None:
-        """The last two are for files in object storage."""
-        self._paths = [path.absolute() for path in paths]
-        indexes = list(indexes or map(read_index, self._paths))
+    def __init__(self, sources: ByteSources) -> None:
+        indexes = concurrently(read_index, list(sources), sources.at_once)
+        if any(index.transposed for index in indexes):
+            sources = sources.as_files("transposed chunks can only be read from a file")
+        self.sources, self._paths = sources, [source.local_path or source.path for source in sources]
         self._files = _file_table(indexes)
         self._stops: list[int] = self._files["stop"].tolist()
         self._positions = np.concatenate([np.empty(0, np.uint32), *(index.positions for index in indexes)])
-        self._fetcher: Fetcher = fetcher or Fetcher(self._paths, self._files)
-        self._singles = not fetcher and any(self._stops) and all(map(singles.suits, indexes))
+        self._fetcher = Fetcher(self._paths, self._files) if sources.mappable else RangeFetcher(sources)
+        self._singles = any(self._stops) and all(map(singles.suits, indexes))
         self._official = transposed.OfficialReaders()
 
         self.length = sum(index.length for index in indexes)
@@ -77,7 +73,7 @@ class ArrayRecordFiles:
             self.notes.append(f"Scattered ArrayRecord chunks are read with a call each, which is slower: {handicap}.")
 
     def take(self, indices: Integers) -> list[bytes]:
-        """The records with these numbers, in this order."""
+        """Return the records with these numbers, in this order."""
         indices = np.ascontiguousarray(indices, np.int64)
         scattered = len(indices) > 1 and indices[-1] - indices[0] != len(indices) - 1
         if not (scattered and self._singles) or (mapped := self._fetcher.mapped()) is None or not mapped.all():
@@ -109,11 +105,11 @@ class ArrayRecordFiles:
         for array in self._arrays(block):
             yield pa.RecordBatch.from_arrays([array], schema=self.schema)
 
-    def spans(self, block: int) -> list[tuple[Path, int, int]]:
+    def spans(self, block: int) -> list[SourceRange]:
         start, stop = self._block_starts[block : block + 2].tolist()
         file = self._files[number := self._file_of(start)]
         first, last = (file["first_chunk"] + (record - file["start"]) // file["group"] for record in (start, stop - 1))
-        return [(self._paths[number], int(self._positions[first]), int(self._positions[last + 1]))]
+        return [(self.sources[number], int(self._positions[first]), int(self._positions[last + 1]))]
 
     def _arrays(self, block: int) -> Iterator[pa.Array]:
         start, stop = self._block_starts[block : block + 2].tolist()

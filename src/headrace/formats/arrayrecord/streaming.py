@@ -13,7 +13,7 @@ import pyarrow as pa
 from headrace.formats.arrayrecord import highway
 from headrace.formats.arrayrecord.chunks import add_up, strip
 from headrace.formats.arrayrecord.decoding import DecompressedStream, binary_array
-from headrace.formats.arrayrecord.fetching import Fetcher
+from headrace.formats.arrayrecord.fetching import Fetcher, RangeFetcher
 from headrace.formats.arrayrecord.index import OFFSET, read_varint
 from headrace.formats.arrayrecord.layout import (
     BAD_BLOCK,
@@ -44,7 +44,7 @@ BUFFERS = 4 * _READ  # Of the file's bytes, here and in the decompressor.
 
 
 class LargeChunk:
-    def __init__(self, fetcher: Fetcher, chunk: np.void) -> None:
+    def __init__(self, fetcher: Fetcher | RangeFetcher, chunk: np.void) -> None:
         self._fetcher, self._chunk = fetcher, chunk
         head = next(self._stripped(2 * BLOCK))[: HEAD.size].copy()
         if len(head) < HEAD.size:

@@ -9,6 +9,7 @@ from pathlib import Path
 from headrace.errors import InputError, OutputError, UsageError
 from headrace.formats.arrayrecord.index import read_index
 from headrace.formats.arrayrecord.transposed import official
+from headrace.storage.byte_source import byte_source
 
 
 def write_array_record(path: Path, batches: Iterable[list[bytes]], *, options: str = "group_size:1") -> None:
@@ -40,7 +41,7 @@ def write_array_record(path: Path, batches: Iterable[list[bytes]], *, options: s
         with _as_output_error(path):
             writer.close()
             # The library writes in the background, and this does not rest on its reporting each failure there.
-            if (found := read_index(path).length) != written:
+            if (found := read_index(byte_source(path)).length) != written:
                 raise RuntimeError(f"it holds {found:,} of the {written:,} records")
     except BaseException:
         path.unlink(missing_ok=True)

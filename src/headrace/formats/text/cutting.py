@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from headrace.errors import InputError
 from headrace.formats.text.streams import ByteStream
+from headrace.storage.byte_source import ByteSource
 from headrace.units import format_size
 
 PIECE_BYTES = 1 << 20
@@ -45,7 +46,7 @@ class LineError(Exception):
         self.line = line
         self.cause = cause
 
-    def at(self, path: Path) -> InputError:
+    def at(self, path: Path | ByteSource) -> InputError:
         return InputError(f"{path}, line {self.line}: {self.cause}")
 
 

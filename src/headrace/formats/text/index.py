@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import json
 import os
-import stat
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from headrace.errors import InputError
 from headrace.formats.text import cutting
 from headrace.formats.text.dialect import Dialect
 from headrace.formats.text.streams import unreadable
+from headrace.storage.byte_source import ByteSource
 from headrace.storage.disk_cache import cache_folder, read_entry, write_entry
 
 # Raise it with any change to how files are cut or what is recorded of them.
@@ -89,14 +89,14 @@ class FileIdentity(NamedTuple):
     changed: int
 
 
-def identify(path: Path) -> FileIdentity:
+def identify(source: ByteSource) -> FileIdentity:
     try:
-        status = path.stat()
+        version = source.version()
     except OSError as error:
-        raise unreadable(path, error) from error
-    if not stat.S_ISREG(status.st_mode):
-        raise InputError(f"{path} is not a regular file. Text is read more than once, so save it to a file first.")
-    return FileIdentity(str(path.absolute()), status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+        raise unreadable(source, error) from error
+    if not source.path.is_file():
+        raise InputError(f"{source} is not a regular file. Text is read more than once, so save it to a file first.")
+    return FileIdentity(str(source.path.absolute()), *version)
 
 
 def load(identity: FileIdentity, budget: OpenBudget | None = None) -> TextIndex | None:

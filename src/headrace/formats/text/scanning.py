@@ -6,7 +6,6 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Literal, TypeVar
 
 from headrace.datasets.open_budget import OpenBudget
@@ -26,9 +25,10 @@ from headrace.formats.text.index import (
     store,
 )
 from headrace.formats.text.streams import ByteStream, Gzip, Plain
+from headrace.storage.byte_source import ByteSource
 from headrace.units import count, format_size
 
-Kind = Literal["jsonl", "csv"]
+Syntax = Literal["jsonl", "csv"]
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -63,39 +63,39 @@ def in_order(function: Callable[[T], R], items: Iterable[T], threads: int) -> Ge
             pool.shutdown(cancel_futures=True)
 
 
-def index_file(path: Path, kind: Kind, threads: int, budget: OpenBudget) -> tuple[FileIdentity, TextIndex]:
-    identity = identify(path)
+def index_file(source: ByteSource, syntax: Syntax, threads: int, budget: OpenBudget) -> tuple[FileIdentity, TextIndex]:
+    identity = identify(source)
     if index := load(identity, budget):
         return identity, index
-    compressed = Plain(path).read(2) == b"\x1f\x8b"
-    if path.suffix.lower() == ".gz" and not compressed:
-        raise InputError(f"{path} does not start like a gzip file. Copy it again or, if it is plain text, rename it.")
-    usual = Dialect("," if ".csv" in map(str.lower, path.suffixes[-2:]) else "\t") if kind == "csv" else None
+    compressed = Plain(source).read(2) == b"\x1f\x8b"
+    if source.path.suffix.lower() == ".gz" and not compressed:
+        raise InputError(f"{source} does not start like a gzip file. Copy it again or, if it is plain text, rename it.")
+    usual = Dialect("," if ".csv" in map(str.lower, source.path.suffixes[-2:]) else "\t") if syntax == "csv" else None
     scan = _Scan(
-        path, TextIndex(identity.size, compressed), threads if compressed or identity.size > 1 << 21 else 1, budget
+        source, TextIndex(identity.size, compressed), threads if compressed or identity.size > 1 << 21 else 1, budget
     )
     try:
         index = scan.run(usual)
     except LineError as error:
         if compressed and scan.stream.position:
             # Damage garbles the text long before a checksum tells of it, and is the cause to name.
-            Gzip(path).skip(_CHECKED_AFTER_A_FAULT)
-        raise error.at(path) from error.__cause__
-    if identify(path)[:4] != identity[:4]:
-        raise InputError(f"{path} changed while it was being read. Wait until it has been written.")
+            Gzip(source).skip(_CHECKED_AFTER_A_FAULT)
+        raise error.at(source) from error.__cause__
+    if identify(source)[:4] != identity[:4]:
+        raise InputError(f"{source} changed while it was being read. Wait until it has been written.")
     store(identity, index)
     return identity, index
 
 
 class _Scan:
-    def __init__(self, path: Path, index: TextIndex, threads: int, budget: OpenBudget) -> None:
+    def __init__(self, source: ByteSource, index: TextIndex, threads: int, budget: OpenBudget) -> None:
         self._budget = budget
-        self._path = path
+        self._source = source
         self._index = index
         self._threads = threads
         self._remarks: dict[str, int] = {}
         self._encoded_from = 1
-        self.stream: ByteStream = Gzip(path) if index.compressed else Plain(path)
+        self.stream: ByteStream = Gzip(source) if index.compressed else Plain(source)
 
     def run(self, usual: Dialect | None) -> TextIndex:
         index = self._index
@@ -119,7 +119,7 @@ class _Scan:
 
     def _without_quoting(self, error: QuoteError) -> TextIndex:
         """Many programs write TSV with no quoting at all."""
-        again = _Scan(self._path, TextIndex(self._index.size, self._index.compressed), self._threads, self._budget)
+        again = _Scan(self._source, TextIndex(self._index.size, self._index.compressed), self._threads, self._budget)
         try:
             index = again.run(Dialect("\t", quoted=False))
         except LineError as other:
@@ -186,7 +186,7 @@ class _Scan:
         return json_lines.survey(text, line)
 
     def _need(self, size: int, of: str) -> None:
-        self._budget.need(size + self._index.nbytes, f"Scanning {self._path}, which has {of},")
+        self._budget.need(size + self._index.nbytes, f"Scanning {self._source}, which has {of},")
 
     def _allow_growth(self, cutter: Cutter, size: int) -> None:
         if _TEXT_TIMES * size > self._budget.room:

@@ -3,10 +3,10 @@
 import copy
 import threading
 import zlib
-from pathlib import Path
 from typing import Any, Protocol
 
 from headrace.errors import InputError
+from headrace.storage.byte_source import ByteSource
 
 FEED_BYTES = 1 << 18
 
@@ -18,22 +18,20 @@ class ByteStream(Protocol):
         """Fewer bytes only at the end."""
 
 
-def unreadable(path: Path, error: OSError) -> InputError:
-    return InputError(f"{path} cannot be read: {error.strerror}.")
+def unreadable(source: ByteSource, error: OSError) -> InputError:
+    return InputError(f"{source} cannot be read: {error.strerror}.")
 
 
 class Plain:
-    def __init__(self, path: Path, position: int = 0) -> None:
-        self._path = path
+    def __init__(self, source: ByteSource, position: int = 0) -> None:
+        self._source = source
         self.position = position
 
     def read(self, size: int) -> bytes:
         try:
-            with self._path.open("rb") as file:
-                file.seek(self.position)
-                data = file.read(size)
+            data = self._source.read(self.position, size)
         except OSError as error:
-            raise unreadable(self._path, error) from error
+            raise unreadable(self._source, error) from error
         self.position += len(data)
         return data
 
@@ -41,8 +39,8 @@ class Plain:
 class Gzip:
     """Unlike the standard library's reader, it can be forked, to come back to a place without starting again."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, source: ByteSource) -> None:
+        self._source = source
         self._offset = 0  # Of the first compressed byte that zlib has not taken.
         self._input = b""
         self._output = b""
@@ -73,7 +71,7 @@ class Gzip:
         return other
 
     def _inflate(self, limit: int) -> bytes | None:
-        self._input = self._input or Plain(self._path, self._offset).read(FEED_BYTES)
+        self._input = self._input or Plain(self._source, self._offset).read(FEED_BYTES)
         ended = not self._input
         if not self._member:
             if ended:
@@ -84,7 +82,9 @@ class Gzip:
             self._member = zlib.decompressobj(zlib.MAX_WBITS | 16)
         part = self._feed(limit)
         if ended and self._member and not part:
-            raise InputError(f"{self._path} is cut short: its gzip data stops at byte {self._offset:,}. Copy it again.")
+            raise InputError(
+                f"{self._source} is cut short: its gzip data stops at byte {self._offset:,}. Copy it again."
+            )
         return part
 
     def _feed(self, limit: int) -> bytes:
@@ -93,7 +93,7 @@ class Gzip:
             part: bytes = member.decompress(self._input, limit)
         except zlib.error as error:
             raise InputError(
-                f"{self._path} is damaged: its gzip data is wrong at or before byte "
+                f"{self._source} is damaged: its gzip data is wrong at or before byte "
                 f"{self._offset + len(self._input):,} ({str(error).rpartition(': ')[2]}). Copy it again."
             ) from error
         self._keep(member.unused_data if member.eof else member.unconsumed_tail)
@@ -109,20 +109,20 @@ class Gzip:
 class RestartPoints:
     """Streams at fixed places of one gzip file. Each is found when a read first passes it, and then kept."""
 
-    def __init__(self, path: Path, places: list[int]) -> None:
-        self._path = path
+    def __init__(self, source: ByteSource, places: list[int]) -> None:
+        self._source = source
         self._places = places
         self._found: list[Gzip] = []
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RestartPoints, (self._path, self._places)
+        return RestartPoints, (self._source, self._places)
 
     def stream(self, number: int) -> Gzip:
         while number >= len(self._found):
             with self._lock:
                 if number >= len(self._found):
-                    stream = self._found[-1].fork() if self._found else Gzip(self._path)
+                    stream = self._found[-1].fork() if self._found else Gzip(self._source)
                     stream.skip(self._places[len(self._found)] - stream.position)
                     self._found.append(stream.fork())
         return self._found[number].fork()

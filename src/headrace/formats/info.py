@@ -3,12 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from headrace.formats.npy import NpyStore
-from headrace.tables.discovery import find
+from headrace.formats.discovery import find
+from headrace.tables.record_format import format_named
 from headrace.tables.source import Records
 from headrace.units import count, format_size, printable
-
-_NAMES = {"arrayrecord": "ArrayRecord", "jsonl": "JSON Lines", "csv": "CSV", "npy": "NumPy"}
 
 
 def describe(path: Path) -> dict[str, Any]:
@@ -18,12 +16,12 @@ def describe(path: Path) -> dict[str, Any]:
     tabular = data.schema is not None and not data.bare
     return {
         "name": path.name,
-        "kind": found.kind,
+        "kind": found.format.name,
         "files": len(found.paths),
         "bytes": sum(each.stat().st_size for each in found.paths),
         "rows": data.length,
         "columns": {field.name: str(field.type) for field in data.schema} if data.schema and tabular else None,
-        "row_type": data.store.row_type if isinstance(data.store, NpyStore) else "dict" if tabular else "bytes",
+        "row_type": "bytes" if data.bare else data.row_type,
         "blocks": layout and len(layout.counts),
         "window": layout and layout.default_window(),
         "notes": list(data.notes),
@@ -34,7 +32,7 @@ def in_words(entry: dict[str, Any]) -> str:
     shuffle = "in full, since any record can be read alone"
     if entry["window"]:
         shuffle = f"by blocks, of which it has {entry['blocks']:,}, in a window of {count(entry['window'], 'record')}"
-    kind = _NAMES.get(entry["kind"], entry["kind"].title())
+    kind = format_named(entry["kind"]).title
     lines = [
         ("kind", f"{kind}, {count(entry['files'], 'file')} of {format_size(entry['bytes'])} in all"),
         ("rows", f"{entry['rows']:,}" + ("" if entry["row_type"] == "dict" else f", each {entry['row_type']}")),

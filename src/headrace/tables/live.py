@@ -8,10 +8,10 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.errors import InputError
-from headrace.formats.formatted import with_columns
-from headrace.formats.schemas import chosen
 from headrace.system import compat
+from headrace.tables.formatted import with_columns
 from headrace.tables.rows import ArrowRows
+from headrace.tables.schemas import chosen
 
 
 def is_dataset(source: Any, kind: str = "Dataset") -> bool:

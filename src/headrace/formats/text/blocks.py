@@ -5,18 +5,19 @@ import difflib
 import functools
 import zlib
 from collections.abc import Generator, Sequence
-from pathlib import Path
 
 import pyarrow as pa
 
 from headrace.datasets.open_budget import NoRoomToOpen, OpenBudget
 from headrace.datasets.windows import ReaderMemory
-from headrace.errors import InputError, UsageError
+from headrace.errors import InputError
 from headrace.formats.text import delimited, json_lines
+from headrace.formats.text import index as text_index
 from headrace.formats.text.cutting import LineError, to_utf8
-from headrace.formats.text.index import FileIdentity, TextIndex, TextPiece, forget, identify
-from headrace.formats.text.scanning import Kind, in_order, index_file
+from headrace.formats.text.index import FileIdentity, TextIndex, TextPiece, forget, identify, load
+from headrace.formats.text.scanning import Syntax, in_order, index_file
 from headrace.formats.text.streams import FEED_BYTES, ByteStream, Gzip, Plain, RestartPoints
+from headrace.storage.byte_source import ByteSource, ByteSources, SourceRange
 from headrace.system.process import release_freed_memory
 from headrace.tables.blocks import batch_overhead
 from headrace.units import count
@@ -24,39 +25,40 @@ from headrace.units import count
 MOST_RESTART_POINTS = 512
 _MOST_THREADS = 8
 _MOST_NOTES = 20
-_KINDS: dict[str, Kind] = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-    **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
-}
-
-
-def text_kind(path: Path) -> Kind | None:
-    return _KINDS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+_GZIP_RUN_BYTES = 8 << 20
 
 
 def open_text(
-    paths: Sequence[Path], columns: Sequence[str] | None, threads: int, budget: OpenBudget | None = None
+    syntax: Syntax, sources: ByteSources, columns: Sequence[str] | None, threads: int, budget: OpenBudget
 ) -> "TextBlocks":
-    """The files must be of one kind. Each is scanned once, unless its index was kept."""
-    kinds = {text_kind(path) for path in paths}
-    if len(kinds) != 1 or not (kind := kinds.pop()):
-        raise UsageError("Give one or more files that are all JSON Lines, or all CSV and TSV.")
-    return TextBlocks(kind, paths, _indexes(paths, kind, min(threads, _MOST_THREADS), budget or OpenBudget()), columns)
+    """Return the files' rows as blocks. Each file is scanned once, unless its index was kept."""
+    if any(source.name.lower().endswith(".gz") for source in sources):
+        sources.expect_rereads("gzip cannot be read by ranges", _GZIP_RUN_BYTES)
+    unscanned = [source for source in sources if not load(identify(source))] if sources.prefetcher else []
+    if any(source.size >= text_index.KEPT_FROM_BYTES for source in unscanned):
+        sources.notes.append(
+            f"{sources}: text has no index, so it is fetched once to be scanned, and again for its rows. "
+            "Later runs on this machine skip the scan."
+        )
+    with sources.expecting((source, 0, source.size) for source in unscanned):
+        return TextBlocks(
+            syntax, list(sources), _indexes(list(sources), syntax, min(threads, _MOST_THREADS), budget), columns
+        )
 
 
 def _indexes(
-    paths: Sequence[Path], kind: Kind, threads: int, budget: OpenBudget
+    sources: Sequence[ByteSource], syntax: Syntax, threads: int, budget: OpenBudget
 ) -> list[tuple[FileIdentity, TextIndex]]:
     """Return each file's index. When a piece is too large for one thread's share of the budget, fewer threads go on."""
     found: list[tuple[FileIdentity, TextIndex]] = []
-    while rest := paths[len(found) :]:
+    while rest := sources[len(found) :]:
         across, within = (threads, 1) if len(rest) >= 2 * threads else (1, threads)
         budget.shares = threads + (threads > 1)  # One more piece is cut while those are surveyed.
-        scan = functools.partial(index_file, kind=kind, threads=within, budget=budget)
+        scan = functools.partial(index_file, syntax=syntax, threads=within, budget=budget)
         try:
             with contextlib.closing(in_order(scan, rest, across)) as scanned:
                 for identity, index in scanned:
-                    budget.hold(index.nbytes, f"Indexing {count(len(found) + 1, 'file')} from {paths[0]} on")
+                    budget.hold(index.nbytes, f"Indexing {count(len(found) + 1, 'file')} from {sources[0]} on")
                     found.append((identity, index))
         except NoRoomToOpen as error:
             if threads == 1:
@@ -69,23 +71,23 @@ def _indexes(
 
 
 class TextBlocks:
-    """A block is one piece of about a megabyte or, where there is much gzip, a run of them."""
+    """The rows of some text files. A block is a piece of about 1 MB or, where there is much gzip, a run of those."""
 
     def __init__(
         self,
-        kind: Kind,
-        paths: Sequence[Path],
+        syntax: Syntax,
+        sources: Sequence[ByteSource],
         found: Sequence[tuple[FileIdentity, TextIndex]],
         columns: Sequence[str] | None,
     ) -> None:
-        self._kind, self._paths = kind, [path.absolute() for path in paths]
+        self._syntax, self._sources = syntax, sources
         self._identities = [identity for identity, _ in found]
         self._indexes = [index for _, index in found]
-        files = list(zip(paths, self._indexes, strict=True))
+        files = [(source.path, index) for source, index in zip(sources, self._indexes, strict=True)]
         self.names = list(dict.fromkeys(name for index in self._indexes for name in index.names))
-        chosen = self.names if columns is None else self._known(columns, paths)
-        notes = [f"{path}: {note}." for path, index in files for note in index.notes]
-        if kind == "csv":
+        chosen = self.names if columns is None else self._known(columns, sources)
+        notes = [f"{source}: {note}." for source, index in files for note in index.notes]
+        if syntax == "csv":
             self.schema = delimited.settle(files, chosen, notes)
         else:
             self.schema = json_lines.Settler(files, self._text_at).settle(chosen, notes)
@@ -103,7 +105,7 @@ class TextBlocks:
             runs = [index.pieces[first : first + step] for first in range(0, len(index.pieces), step)]
             self._blocks += [(file, number, pieces) for number, pieces in enumerate(runs)]
             if index.compressed:
-                self._restarts[file] = RestartPoints(self._path(file), [pieces[0].start for pieces in runs])
+                self._restarts[file] = RestartPoints(self._sources[file], [pieces[0].start for pieces in runs])
             share = sum(index.weights.get(name, 0) for name in varying) / max(1, sum(index.weights.values()))
             self.sizes += [sum(p.rows * width + int(p.weight * share) for p in pieces) for pieces in runs]
             most = max((p.rows * width + (p.weight if varying else 0) for p in index.pieces), default=0)
@@ -114,7 +116,7 @@ class TextBlocks:
         widest = max((len(index.header) for index in self._indexes), default=0)
         parser = (
             delimited.parser_memory(widest, len(self.schema))
-            if kind == "csv"
+            if syntax == "csv"
             else json_lines.KEY_BYTES * len(self.schema)
         )
         # The text is read and copied for Arrow, whose parser makes tokens of it and then columns.
@@ -127,7 +129,7 @@ class TextBlocks:
         index = self._indexes[file]
         self._check_size(file)
         restarts = self._restarts.get(file)
-        stream = restarts.stream(number) if restarts else Plain(self._path(file))
+        stream = restarts.stream(number) if restarts else Plain(self._sources[file])
         for piece in pieces:
             text = self._text(file, stream, piece)
             if restarts and isinstance(stream, Gzip):
@@ -135,7 +137,7 @@ class TextBlocks:
             try:
                 batch = self._parse(index, text, piece)
             except LineError as error:
-                raise error.at(self._path(file)) from error
+                raise error.at(self._sources[file]) from error
             del text
             if batch.num_rows != piece.rows:
                 raise self._changed(file, piece.line)
@@ -144,18 +146,15 @@ class TextBlocks:
     def _parse(self, index: TextIndex, text: bytes, piece: TextPiece) -> pa.RecordBatch:
         if not len(self.schema):
             return _no_columns(piece.rows)
-        parse = delimited.CsvLayout(index).parse if self._kind == "csv" else json_lines.parse
+        parse = delimited.CsvLayout(index).parse if self._syntax == "csv" else json_lines.parse
         return parse(text, piece, self.schema)
 
-    def spans(self, block: int) -> list[tuple[Path, int, int]]:
+    def spans(self, block: int) -> list[SourceRange]:
         file, _, pieces = self._blocks[block]
         start, stop = pieces[0].start, pieces[-1].start + pieces[-1].length
-        return [] if self._indexes[file].compressed else [(self._path(file), start, stop)]
+        return [] if self._indexes[file].compressed else [(self._sources[file], start, stop)]
 
-    def _path(self, file: int) -> Path:
-        return self._paths[file]
-
-    def _known(self, columns: Sequence[str], paths: Sequence[Path]) -> Sequence[str]:
+    def _known(self, columns: Sequence[str], sources: Sequence[ByteSource]) -> Sequence[str]:
         known = set(self.names)
         for name in columns:
             if name not in known and (known or any(index.pieces for index in self._indexes)):
@@ -163,7 +162,7 @@ class TextBlocks:
                 near = difflib.get_close_matches(str(name).casefold(), folded, 1)
                 listed = ", ".join(map(repr, self.names[:20])) + (", ..." if len(self.names) > 20 else "")
                 hint = f" Did you mean {folded[near[0]]!r}?" if near else ""
-                raise InputError(f"{paths[0]} has no column {name!r}.{hint} The columns are: {listed or 'none'}.")
+                raise InputError(f"{sources[0]} has no column {name!r}.{hint} The columns are: {listed or 'none'}.")
         return list(dict.fromkeys(columns))
 
     def _text(self, file: int, stream: ByteStream, piece: TextPiece) -> bytes:
@@ -177,18 +176,18 @@ class TextBlocks:
         return to_utf8(raw, self._indexes[file].encoding)
 
     def _text_at(self, file: int, line: int) -> bytes:
-        index, path = self._indexes[file], self._path(file)
+        index, source = self._indexes[file], self._sources[file]
         piece = next(piece for piece in index.pieces if piece.line == line)
-        return self._text(file, Gzip(path) if index.compressed else Plain(path), piece)
+        return self._text(file, Gzip(source) if index.compressed else Plain(source), piece)
 
     def _check_size(self, file: int) -> None:
-        if identify(self._path(file)).size != self._indexes[file].size:
+        if identify(self._sources[file]).size != self._indexes[file].size:
             raise self._changed(file, None)
 
     def _changed(self, file: int, line: int | None) -> InputError:
         forget(self._identities[file])
         what = "its size differs" if line is None else f"the rows from line {line} on differ"
-        return InputError(f"{self._path(file)} has changed since it was opened: {what}. Open it again.")
+        return InputError(f"{self._sources[file]} has changed since it was opened: {what}. Open it again.")
 
 
 def _width(type_: pa.DataType) -> int:

@@ -1,46 +1,25 @@
-"""Finds the files that a source names, and what kind they are."""
+"""Finds the files that a source names, and their format."""
 
 import glob
 import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from headrace.errors import InputError, UsageError
-from headrace.formats.text.opening import text_kind
 from headrace.storage.documents import PATH, Damaged, Misfit, checked, read_json
 from headrace.storage.objects import listing as objects
 from headrace.storage.objects.paths import ObjectPath, locate
 from headrace.storage.objects.store import concurrently
 from headrace.storage.objects.urls import is_url
+from headrace.tables.caches import CACHE_PREFIX
+from headrace.tables.record_format import RecordFiles, format_by_name, format_named, format_of, format_titles
 from headrace.tables.sidecar import read_sidecar
 
-Kind = Literal["parquet", "arrow", "arrayrecord", "npy", "jsonl", "csv"]
-CACHE_PREFIX = "headrace-cache-"  # A copy that `cache=` made is never taken for more data.
 
-_SUFFIXES: dict[str, Kind] = {
-    **dict.fromkeys((".parquet", ".pq", ".parq"), "parquet"),
-    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc", ".arrow_file", ".stream"), "arrow"),
-    **dict.fromkeys((".array_record", ".arrayrecord", ".ar"), "arrayrecord"),
-    ".npy": "npy",
-}
-_STARTS: dict[bytes, Kind] = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff" * 4: "arrow", b"\x93NUMPY": "npy"}
-_KINDS = "Parquet, Arrow, ArrayRecord, JSON Lines, CSV, TSV or .npy"
-
-
-class Found(NamedTuple):
-    kind: Kind
-    paths: tuple[Path, ...]
-    columns: Sequence[str] | None  # Those that a saved data set was set to show.
-    notes: tuple[str, ...]
-
-    @property
-    def is_remote(self) -> bool:
-        return any(isinstance(path, ObjectPath) for path in self.paths[:1])
-
-
-def find(sources: Sequence[str | os.PathLike[str]], storage_options: Mapping[str, Any] | None = None) -> Found:
+def find(sources: Sequence[str | os.PathLike[str]], storage_options: Mapping[str, Any] | None = None) -> RecordFiles:
+    """Return the files that these paths, patterns and URLs name, which must all have one format."""
     paths, columns, notes = list[Path](), None, list[str]()
     places = [locate(each, storage_options) if is_url(each) else os.path.expanduser(each) for each in sources]
     if (remote := {isinstance(place, ObjectPath) for place in places}) == {True, False}:
@@ -55,57 +34,31 @@ def find(sources: Sequence[str | os.PathLike[str]], storage_options: Mapping[str
             else:
                 paths += _folder(path, notes)
     if not paths:  # A saved data set with no rows has no files.
-        return Found("arrow", (), None, ())
-    kinds = {kind_of(path): path for path in reversed(objects.telling(paths, _named_kind) if True in remote else paths)}
+        return RecordFiles(format_named("arrow"), ())
+    kinds = {
+        format_of(path): path for path in reversed(objects.telling(paths, format_by_name) if True in remote else paths)
+    }
     if len(kinds) > 1:
         first, second, *_ = kinds.values()
         raise InputError(
             f"{second} and {first} are different kinds of file. Choose one kind, with a pattern or a list."
         )
-    return Found(next(iter(kinds)), tuple(paths), columns, tuple(notes))
-
-
-def kind_of(path: Path) -> Kind:
-    """From its first bytes, or else its name."""
-    try:
-        if not path.is_file() and path.exists():
-            raise InputError(f"{path} is not an ordinary file, and records are read in place. Save it to a file first.")
-        with path.open("rb") as file:
-            head = file.read(64)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if kind := text_kind(path):
-        return kind
-    for start, known in _STARTS.items():
-        if head.startswith(start):
-            return known
-    from headrace.formats.arrayrecord.reader import is_array_record
-
-    if is_array_record(head):
-        return "arrayrecord"
-    if named := _named_kind(path):
-        return named
-    raise InputError(f"{path} is not {_KINDS}. Text files are known by their names, such as x.jsonl or x.csv.gz.")
+    return RecordFiles(next(iter(kinds)), tuple(paths), columns, tuple(notes))
 
 
 def looks_like_records(path: Path) -> bool:
-    """Rather than a recording, whose folder may well hold JSON and `.npy` files too."""
+    """Return whether it holds records rather than a recording, whose folder may well hold JSON and `.npy` files too."""
     if path.is_dir():
         names = (Path(name) for _, _, names in _walk(path, None) for name in names)
-        suffixes = {name.suffix.lower(): _named_kind(name) for name in itertools.islice(names, 10_000)}
+        suffixes = {name.suffix.lower(): format_by_name(name) for name in itertools.islice(names, 10_000)}
         recorded = path.suffix == ".zarr" or not suffixes.keys().isdisjoint((".bin", ".dat", ".raw", ".cbin", ".meta"))
         return (path / "dataset_dict.json").exists() or (not recorded and any(suffixes.values()))
     if not path.exists():
-        return glob.has_magic(str(path)) or _named_kind(path) is not None
+        return glob.has_magic(str(path)) or format_by_name(path) is not None
     try:
-        return bool(kind_of(path)) and not path.name.endswith((".bin.json", ".dat.json", "binary.json"))
+        return bool(format_of(path)) and not path.name.endswith((".bin.json", ".dat.json", "binary.json"))
     except InputError:
         return False
-
-
-def _named_kind(path: Path) -> Kind | None:
-    suffix = path.suffix.lower().partition("-")[0]  # As in train.array_record-00003-of-00016.
-    return text_kind(path) or _SUFFIXES.get(suffix)
 
 
 def _matches(place: str | Path) -> list[Path]:
@@ -135,7 +88,7 @@ def _unfinished(path: Path) -> bool:
 
 
 def _saved_dataset(folder: Path) -> tuple[list[Path], list[str] | None] | None:
-    """What `save_to_disk` wrote. Other Arrow files there are caches of later work, and no part of it."""
+    """Return the files and shown columns that `save_to_disk` wrote. Other Arrow files there are later caches."""
     if splits := read_json(folder / "dataset_dict.json", {"splits": [str]}):
         names = ", ".join(str(folder / split) for split in splits["splits"])
         raise InputError(f"{folder} holds several splits. Name one: {names}.")
@@ -158,7 +111,7 @@ def _folder(folder: Path, notes: list[str]) -> list[Path]:
     found, others = list[Path](), list[Path]()
     for parent, folders, names in _walk(folder, _unreadable):
         for name in (name.removesuffix(".partial") for name in folders if name.endswith(".partial")):
-            if name not in names and _named_kind(parent / name) and (parent / f"{name}.partial" / "sealed").exists():
+            if name not in names and format_by_name(parent / name) and (parent / f"{name}.partial" / "sealed").exists():
                 raise InputError(f"{parent / name} is still being moved into place. Wait, or run its job again.")
         folders[:] = [name for name in folders if not name.startswith((".", "_")) and not name.endswith(".partial")]
         if saved := _saved_dataset(parent) if "state.json" in names else None:
@@ -166,10 +119,12 @@ def _folder(folder: Path, notes: list[str]) -> list[Path]:
             folders.clear()
             continue
         for path in (parent / name for name in names if not name.startswith((".", "_", CACHE_PREFIX))):
-            (found if _named_kind(path) else others).append(path)
+            (found if format_by_name(path) else others).append(path)
     data = sorted([path for path in found if path.suffix.lower() != ".json"] or found)  # Beside data, it describes it.
     if not data:
-        raise InputError(f"{folder} holds no file whose name says that it is {_KINDS}. Name the files with a pattern.")
+        raise InputError(
+            f"{folder} holds no file whose name says that it is {format_titles()}. Name the files with a pattern."
+        )
     for path in data:
         if "00000" in path.name and (written := read_sidecar(path)):
             if gone := [name for name in written[1] if not path.with_name(Path(name).name).exists()]:

@@ -3,11 +3,11 @@
 import contextlib
 import difflib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import pyarrow as pa
 
 from headrace.errors import InputError
+from headrace.storage.byte_source import ByteSource
 
 
 def chosen(names: Sequence[str], columns: Sequence[str] | None, origin: object) -> list[int]:
@@ -27,29 +27,29 @@ class CommonSchema:
     def __init__(self, columns: Sequence[str] | None) -> None:
         self.schema = pa.schema([])
         self._columns = columns
-        self._first: Path | None = None
+        self._first: ByteSource | None = None
 
-    def places(self, path: Path, schema: pa.Schema, *, has_rows: bool) -> list[int]:
+    def places(self, source: ByteSource, schema: pa.Schema, *, has_rows: bool) -> list[int]:
         """Of the common columns in this file."""
         if not has_rows:  # Its types may never have been settled, and it may have no columns at all.
             if not self._first and len(schema):
-                self.schema = pa.schema([schema.field(at) for at in chosen(schema.names, self._columns, path)])
+                self.schema = pa.schema([schema.field(at) for at in chosen(schema.names, self._columns, source)])
             return []
         if not self._first:
-            places, self._first = chosen(schema.names, self._columns, path), path
+            places, self._first = chosen(schema.names, self._columns, source), source
             self.schema = pa.schema([schema.field(at) for at in places], schema.metadata if not self._columns else None)
             return places
         names = self.schema.names
         if self._columns is None and sorted(schema.names) != sorted(names):
             raise InputError(
-                f"The schemas differ: {path} has the columns {schema.names}, and {self._first} has {names}. "
+                f"The schemas differ: {source} has the columns {schema.names}, and {self._first} has {names}. "
                 "Choose the ones that they share with columns=, or read the files separately."
             )
-        places = chosen(schema.names, None if schema.names == names else names, path)
+        places = chosen(schema.names, None if schema.names == names else names, source)
         for column, (ours, at) in enumerate(zip(self.schema, places, strict=True)):
             if (theirs := schema.field(at)).type != ours.type:
                 raise InputError(
-                    f"The schemas differ: column {ours.name!r} is {theirs.type} in {path}, and {ours.type} in "
+                    f"The schemas differ: column {ours.name!r} is {theirs.type} in {source}, and {ours.type} in "
                     f"{self._first}. Leave it out with columns=, or read the files separately."
                 )
             if theirs.nullable and not ours.nullable:
@@ -58,13 +58,13 @@ class CommonSchema:
 
 
 @contextlib.contextmanager
-def reading(path: Path, place: str) -> Iterator[None]:
+def reading(source: ByteSource, place: str) -> Iterator[None]:
     """Words whatever pyarrow raises."""
     try:
         yield
     except (pa.ArrowException, OSError, ValueError, OverflowError, MemoryError) as error:
         if isinstance(error, OSError) and error.errno:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+            raise InputError(f"Cannot read {source}: {error.strerror}.") from error
         raise InputError(
-            f"{path} is cut short or damaged, in {place}: {str(error).strip().rstrip('.')}. Copy or make it again."
+            f"{source} is cut short or damaged, in {place}: {str(error).strip().rstrip('.')}. Copy or make it again."
         ) from error
