@@ -47,14 +47,6 @@ def test_tensors_and_named_tuples_are_padded_alike():
     ]
 
 
-@pytest.mark.parametrize("form", ["numpy", "arrow"])
-def test_truth_values_are_a_mask_whatever_their_name(form):
-    rows = [{"valid": [True] * length} for length in (2, 1)]
-    for source in (hr.items(rows), hr.records(pa.Table.from_pylist(rows))):
-        (batch,) = source.batch(2, pad=7).loader(format=form)
-        assert repr(batch["valid"].tolist()) == "[[True, True], [True, False]]"
-
-
 def test_a_value_for_each_column_is_obeyed():
     (batch,) = hr.records(TABLE).batch(2, pad=dict.fromkeys(PADS, 3))
     assert {each[1, 2] for each in batch.values()} == {3}

@@ -76,10 +76,11 @@ class Collate:
         if all(isinstance(value, _NUMBERS) for value in values):
             arrays = self._arrays([values], stored)
             return values if arrays is None else arrays[0]
-        pad = None if pad_of(self.pad, name) is None or _is_fixed(stored, values) else self.pad
+        if (pad := pad_of(self.pad, name)) is not None and _is_fixed(stored, values):
+            pad = None
         torch = sys.modules.get("torch")
         if torch and all(isinstance(value, torch.Tensor) for value in values):
-            return stack(name, values, pad_of(pad, name, boolean=values[0].dtype == torch.bool), self.shape)
+            return stack(name, values, pad, self.shape)
         if stored and stored.dtype is None and all(type(value) is list and not value for value in values):
             return values  # Lists of text, say, that happen to be empty.
         if (arrays := self._arrays(values, stored)) is None:
@@ -89,8 +90,7 @@ class Collate:
                 arrays = [
                     each.reshape(stored.shape) if stored.places is None else each[stored.places] for each in arrays
                 ]
-        boolean = any(array.dtype.kind == "b" for array in arrays)
-        return stack(name, arrays, pad_of(pad, name, boolean=boolean), self.shape)
+        return stack(name, arrays, pad, self.shape)
 
     def _arrays(self, values: Sequence[Any], stored: StoredColumn | None) -> list[NDArray[Any]] | None:
         """Return an array of each value, or None unless all are numbers.
@@ -168,18 +168,15 @@ def rows_of(batch: Any) -> list[Any]:
     return [dict(zip(batch, row, strict=True)) for row in rows] if isinstance(batch, Mapping) else list(rows)
 
 
-def pad_of(pad: Pad, name: Any, *, boolean: bool = False) -> float | None:
-    """Return a column's padding. One value for all is a token, which must not become a target or fill a mask.
-
-    A `boolean` column is a mask, whatever its name.
-    """
+def pad_of(pad: Pad, name: Any) -> float | None:
+    """Return a column's padding. One value for all is a token, which must not become a target or fill a mask."""
     if isinstance(pad, Mapping):
         return pad.get(name)
     if pad is None:
         return None
     if _LABELS.fullmatch(str(name)):
         return _IGNORED_LABEL
-    return 0 if boolean or _MASKS.fullmatch(str(name)) else pad
+    return 0 if _MASKS.fullmatch(str(name)) else pad
 
 
 def check_pad(pad: Pad, names: Sequence[Any]) -> None:

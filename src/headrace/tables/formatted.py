@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.datasets.collate import Collate
+from headrace.datasets.collate import Collate, pad_of
 from headrace.datasets.logical_plan import Batch, Shape
 from headrace.datasets.permutation import Indices
 from headrace.tables.columns import number_rows, python_values
@@ -61,7 +61,7 @@ class FormattedStore(TableStore):
         if shape.kind == "arrow":
             return made
         for name, convert in self._converters.items():
-            pad = self._pad(batch, self._names.index(name))
+            pad = pad_of(batch.pad, name)
             for each, part in zip(made, in_groups(rows, batch.size), strict=True):
                 values = each[name]
                 if convert and isinstance(values, np.ndarray) and _keeps_padding(convert, pad):

@@ -17,7 +17,7 @@ from headrace.datasets.permutation import Indices
 from headrace.errors import InputError, UsageError
 from headrace.tables.columns import batch_column, number_rows, python_values
 from headrace.tables.dictionary_types import batch_of, has_dictionary
-from headrace.tables.flat_types import Form, fixed_shape, numbers_within
+from headrace.tables.flat_types import Form, fixed_shape
 from headrace.tables.gather import kernels
 from headrace.tables.rows import ArrowRows, Selection
 
@@ -88,7 +88,7 @@ class TableStore:
         names, made = self._keys(), self._padded(selection, batch, shape)
         for column, name in enumerate(names):
             if column not in made:
-                pad, parts = self._pad(batch, column), in_groups(selection.array(column), batch.size)
+                pad, parts = pad_of(batch.pad, name), in_groups(selection.array(column), batch.size)
                 made[column] = [batch_column(name, part, pad, shape) for part in parts]
         columns = (made[column] for column in range(len(names)))
         return list(map(dict, map(zip, itertools.repeat(names), zip(*columns, strict=True))))
@@ -132,16 +132,10 @@ class TableStore:
                 parts = [selection.taken(column, slice(start, start + batch.size)) for start in starts]
             else:
                 parts = in_groups(selection.array(column), batch.size)
-            if (pad := self._pad(batch, column)) is not None and fixed_shape(field.type) is None:
+            if (pad := pad_of(batch.pad, field.name)) is not None and fixed_shape(field.type) is None:
                 parts = [_padded_array(field.name, part, pad) for part in parts]
             columns.append(parts)
         return [batch_of(arrays, schema) for arrays in zip(*columns, strict=True)]
-
-    def _pad(self, batch: Batch, column: int) -> float | None:
-        if batch.pad is None:
-            return None
-        dtype, _ = numbers_within(self._rows.schema.field(column).type)
-        return pad_of(batch.pad, self._names[column], boolean=dtype is not None and dtype.kind == "b")
 
     def _column(self, name: Any, asker: str) -> int:
         if name not in self._names:
