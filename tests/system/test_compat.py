@@ -21,7 +21,7 @@ from tests.support import ROOT, python
 SOURCE = ROOT / "src" / "headrace"
 # Documented by Python, although they begin with an underscore.
 DOCUMENTED = {"_asdict", "_current_frames", "_exit", "_fields", "_getframe", "_make", "_replace"}
-MAY_TOUCH = ("system/compat.py", "recordings/bridge/", "recordings/readers/neo", "api/released_pickles.py")
+MAY_TOUCH = ("system/compat.py", "recordings/bridge/", "recordings/readers/neo", "api/pickling.py")
 
 
 def test_every_name_has_a_test():

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, Literal, Unpack, cast
 
 from headrace.api.loader import Format, Loader
-from headrace.api.pickling import pickled_by_value
 from headrace.api.storage_options import warn_if_unused
 from headrace.cluster.options import write_options
 from headrace.datasets.collate import rows_of
@@ -42,6 +41,7 @@ from headrace.engine.reports.report import Report
 from headrace.errors import UsageError, warn
 from headrace.storage.objects.paths import locate
 from headrace.storage.objects.urls import is_url
+from headrace.transport.pickling import pickled_by_value
 from headrace.units import parse_size
 
 

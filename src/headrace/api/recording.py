@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, Union, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from headrace.api.pickling import pickled_by_value
 from headrace.api.storage_options import warn_if_unused
 from headrace.cluster.options import write_options
 from headrace.engine.options import Options, RunArguments, WriteArguments, one_of, positive_number, whole_number
@@ -34,6 +33,7 @@ from headrace.recordings.steps.selection import BadChannels, Select, Slice, samp
 from headrace.recordings.timing import Gap
 from headrace.storage.objects.paths import locate, pinned
 from headrace.storage.objects.urls import is_object, refuse_url, text_of
+from headrace.transport.pickling import pickled_by_value
 from headrace.units import count, format_seconds
 
 if TYPE_CHECKING:

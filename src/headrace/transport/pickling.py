@@ -175,6 +175,17 @@ def _cloud_pickler() -> type[_Pickler]:
     return CloudPickler
 
 
+def pickled_by_value(make: Callable[..., object], *arguments: object) -> tuple[object, ...]:
+    """Return a value for `__reduce__` that lets plain `pickle` carry arguments that hold lambdas and closures."""
+    import cloudpickle
+
+    return _made_from_pickle, (make, cloudpickle.dumps(arguments))
+
+
+def _made_from_pickle(make: Callable[..., object], arguments: bytes) -> object:
+    return make(*pickle.loads(arguments))
+
+
 def refer_to_received_classes() -> None:
     """Have this worker send a class that came by value, as from `__main__`, back as a reference to the original.
 

@@ -112,7 +112,7 @@ def _load(pickled: bytes, folder: Path | None) -> Exported:
 
 def _unpickle(pickled: bytes) -> Exported:
     """Open a pickle of version 0.1, which names this function."""
-    from headrace.api.released_pickles import load_recording
+    from headrace.api.pickling import load_recording
 
     return Exported(load_recording(pickled)._chain())
 
