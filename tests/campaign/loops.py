@@ -40,7 +40,7 @@ class Loops:
     def __init__(self, root):
         self._folder, self.tally = root / "loop", Counter()
         (root / "numbers.txt").write_text("".join(f"{number:04}\n" for number in range(9999)))
-        for module in ("headrace.api.pipeline", "headrace.api.each", "numpy.random"):  # Or else each fork would.
+        for module in ("headrace.api.pipeline", "headrace.filesets.job", "numpy.random"):  # Or else each fork would.
             importlib.import_module(module)
 
     def case(self, seed, say):

@@ -69,7 +69,7 @@ _SOURCES = {  # The pipeline, and how its function gets an item's number and tex
     "records": ("hr.records('rows.jsonl', cache='memory')", "item['number'], item['text']"),
 }
 _IMPORTED_ONCE = (  # Or else each fork would.
-    *(f"headrace.{name}" for name in ("api.files", "api.each", "api.records", "filesets.job", "tables.writing")),
+    *(f"headrace.{name}" for name in ("api.files", "api.records", "filesets.job", "tables.writing")),
     *("tqdm", "importlib.metadata", "pyarrow.json", "pyarrow.compute", "pyarrow.dataset", "pandas"),
 )
 _HARMLESS = ("nothing", "a comment", "an unrelated file", "an unrelated variable", "a line in the log")

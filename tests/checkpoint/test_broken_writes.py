@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from headrace.filesets import stamps
+from headrace.filesets import fingerprint
 from tests.support import python
 
 
@@ -70,12 +70,12 @@ def test_a_file_that_cannot_be_sampled_is_still_known_by_its_size_and_time(tmp_p
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
         try:
-            return stamps.stamp_of(path, None)
+            return fingerprint.stamp_of(path, None)
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
     (path := tmp_path / "tile").write_bytes(b"old")
     stamp = stamp_with_no_descriptor_free()
-    assert stamps.is_same(stamps.stamp_of(path, None, stamp), stamp)
+    assert fingerprint.is_same(fingerprint.stamp_of(path, None, stamp), stamp)
     path.write_bytes(b"newer")
-    assert not stamps.is_same(stamp_with_no_descriptor_free(), stamp)
+    assert not fingerprint.is_same(stamp_with_no_descriptor_free(), stamp)

@@ -266,12 +266,19 @@ class Pipeline:
         **options: Unpack[WriteArguments],
     ) -> Report:
         """Write one output for each item, atomically, by `save(value, path)`. Run again, it does only what is left."""
-        from headrace.api.each import write_each
         from headrace.datasets.physical_plan import listed
+        from headrace.filesets.job import write_each
 
         checked = write_options(options)
         inputs = [file for source, _ in self._logical_plan.sources() for file in source.files]
-        return write_each(listed(self._logical_plan, checked), template, save, checked, version=version, inputs=inputs)
+        return write_each(
+            listed(self._logical_plan, checked),
+            template,
+            save,
+            checked,
+            None if version is None else str(version),
+            inputs,
+        )
 
     def __iter__(self) -> Iterator[Any]:
         if self._loops and self._logical_plan.is_shuffled():

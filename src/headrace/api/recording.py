@@ -414,7 +414,7 @@ class Recording:
         from headrace.recordings.identity import identify
 
         chain = self._chain()
-        return (identify(chain, None).fingerprint, [step.function for step in chain.unversioned]), chain.files
+        return (identify(chain, None).fingerprint, [step.code for step in chain.unversioned]), chain.files
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickled_by_value(Recording, self._source, self._steps)

@@ -100,7 +100,7 @@ def differences(ours: Fingerprint, other: Fingerprint) -> str:
 
 
 def _occupied(path: Path) -> bool:
-    """An empty folder, as from a `mkdir` beforehand, is not."""
+    """Return whether a path holds anything. An empty folder, as from a `mkdir` beforehand, does not."""
     return is_object(path) or not (path.is_dir() and not any(path.iterdir()))
 
 

@@ -76,6 +76,8 @@ class Attempt(NamedTuple):
 
 
 class LogKind(NamedTuple):
+    """How the logs of a journal are named and grown."""
+
     prefix: str
     reserved_bytes: int  # Blanks keep room ahead, so that what was finished before a disk filled up is still recorded.
 

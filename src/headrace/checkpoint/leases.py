@@ -1,6 +1,6 @@
 """Keeps two runs off the same part of an output, with plain files: no `flock`, and no atomic append.
 
-A run writes its claim and then reads the others', so of two rivals at least one sees the other.
+A run writes its lease and then reads the others', so of two rivals at least one sees the other.
 """
 
 import contextlib
@@ -32,10 +32,12 @@ CLAIM = Format(
     1,
     {"host": str, "space": str, "pid": whole(1, 2**31 - 1), "start": (str, None), "part": _PART, "brief": bool},
 )
-_given_up: set[str] = set()  # This process's claims that storage would not let it remove. They keep nobody here out.
+_given_up: set[str] = set()  # This process's leases that storage would not let it remove. They keep nobody here out.
 
 
 class Owner(NamedTuple):
+    """A run that holds a lease on an output, or on a part of it."""
+
     host: str
     space: str
     pid: int
@@ -53,31 +55,31 @@ class Owner(NamedTuple):
 
 
 class Busy(OutputError):
-    """Another run holds the claim."""
+    """The error for an output on which another run holds a lease."""
 
     rival: Owner
 
 
 def living_owners(folder: Path, now: float) -> dict[Path, Owner]:
-    """`now` is by the file system's clock, which stamps the leases."""
-    return {path: owner for path, owner in _claims(folder, now).items() if owner}
+    """Return the runs that hold leases. `now` is by the file system's clock, which stamps them."""
+    return {path: owner for path, owner in _leases(folder, now).items() if owner}
 
 
-def _claims(folder: Path, now: float) -> dict[Path, Owner | None]:
-    """None for each that is dead or damaged."""
-    claims: dict[Path, Owner | None] = {}
+def _leases(folder: Path, now: float) -> dict[Path, Owner | None]:
+    """Return the owner of each lease in a folder, or None for one that is dead or damaged."""
+    leases: dict[Path, Owner | None] = {}
     for path in [path for path in revalidation.inside(folder) if path.name.startswith("owner-")]:
-        if not (found := _read_claim(path)):
+        if not (found := _read_lease(path)):
             continue
         age, fields = now - found[0], CLAIM.recall(path, found[1])
         owner = Owner._make(map(fields.get, Owner._fields))._replace(part=tuple(fields["part"])) if fields else None
         lives = owner and (start_mark(owner.pid) == owner.start if owner.is_local else age < LEASE)
-        claims[path] = owner if owner and lives and path.name not in _given_up else None
-    return claims
+        leases[path] = owner if owner and lives and path.name not in _given_up else None
+    return leases
 
 
-def _read_claim(path: Path) -> tuple[float, bytes] | None:
-    """Its time and its content. On a network, one that is being narrowed fails as one that was released does."""
+def _read_lease(path: Path) -> tuple[float, bytes] | None:
+    """Return a lease's time and content. On a network, one that is being narrowed fails as if it were released."""
     for _ in range(_TRIES):
         try:
             status = path.stat()
@@ -91,7 +93,7 @@ def _read_claim(path: Path) -> tuple[float, bytes] | None:
 
 
 class Lease:
-    """Makes the folder if need be. A thread renews the lease until `release`."""
+    """A hold on an output or on a part of it. It makes its folder, and a thread renews it until `release`."""
 
     def __init__(self, folder: Path, attempt: str, part: Part, output: object, *, brief: bool = False) -> None:
         self.path, self._output = folder / f"owner-{attempt}.json", output
@@ -108,7 +110,7 @@ class Lease:
         self._renewing.start()
 
     def narrow(self, part: Part) -> None:
-        """From the whole output, to that part of it."""
+        """Give up all of the output but this part."""
         with self._writing:
             self.owner = self.owner._replace(part=part, brief=False)
             self._write()
@@ -130,15 +132,15 @@ class Lease:
     def _acquire(self) -> None:
         for left in reversed(range(_TRIES)):
             try:
-                claims = _claims(self.path.parent, self._write())
+                leases = _leases(self.path.parent, self._write())
             except OSError as error:
                 if left and revalidation.is_gone(error):  # Another run has just tidied the folder away.
                     continue
                 raise
             mine, part = self.path, self.owner.part
-            rivals = {path: it for path, it in claims.items() if it and path != mine and overlap(it.part, part)}
+            rivals = {path: it for path, it in leases.items() if it and path != mine and overlap(it.part, part)}
             if not rivals:
-                for dead in (path for path, owner in claims.items() if not owner):
+                for dead in (path for path, owner in leases.items() if not owner):
                     dead.unlink(missing_ok=True)
                 return
             if min(rivals) < mine:  # Of those that start together, all but one step back.
@@ -157,7 +159,7 @@ class Lease:
         raise busy
 
     def _write(self) -> float:
-        """Returns the file system's time."""
+        """Write the lease's file, and return the file system's time."""
         revalidation.make_folder(self.path.parent)
         replace_file(self.path, CLAIM.encode(self.owner._asdict()), durable=False)
         return self.path.stat().st_mtime
@@ -186,7 +188,7 @@ class Backoff:
         self._began, self._pause = time.monotonic(), 0.02
 
     def wait(self, busy: Busy, *, whoever: bool = False) -> None:
-        """Raises it, unless the rival is soon to leave, or may have died on another machine."""
+        """Pause if the rival is soon to leave, or may have died on another machine. Otherwise raise `busy`."""
         waited = time.monotonic() - self._began
         may_be_dead = self._unattended and not busy.rival.is_local and waited < 1.1 * LEASE
         if not (whoever or busy.rival.brief or may_be_dead):

@@ -20,6 +20,8 @@ _SAMPLE = 1 << 16
 
 
 class ObjectStaging(Staging):
+    """The staging folder of an output in object storage."""
+
     output: ObjectPath
     folder: ObjectPath
     files: ObjectPath
@@ -46,7 +48,7 @@ class ObjectStaging(Staging):
         """A store answers a write only once it is durable."""
 
     def present(self, names: Sequence[str]) -> dict[str, list[int]]:
-        """Each with a mark for every object that it holds, so that what is left of it can still be recognised."""
+        """Return what has these names, with a mark for each object in it, so that what is left can be recognised."""
         found = {path.name: sorted(map(_mark, path.objects())) for path in self._beside(names)}
         return {name: marks for name, marks in found.items() if marks}
 
@@ -92,14 +94,14 @@ class ObjectStaging(Staging):
             _delete([path for path in left if path.name == name])
 
     def _names(self) -> list[str]:
-        """Some servers go on listing a folder that has been emptied."""
+        """Return the names in the folder. Some servers go on listing a folder that has been emptied."""
         return [path.name for path in self.folder.iterdir() if path.exists()]
 
     def _beside(self, names: Sequence[str]) -> list[ObjectPath]:
         return cast(list[ObjectPath], revalidation.beside(self.output, names))
 
     def _waves(self, paths: Iterable[ObjectPath]) -> list[list[ObjectPath]]:
-        """Companions; then the output's data; then the documents in it that describe those, the topmost last."""
+        """Group objects in the order of copying: companions, data, and the documents on those, the topmost last."""
 
         def turn(path: ObjectPath) -> tuple[bool, bool, int]:
             is_document = path.suffix == ".json" or path.name in (".zarray", ".zattrs", ".zgroup")
@@ -139,7 +141,7 @@ def _mark(path: ObjectPath) -> int:
 
 
 def _is_copy(path: ObjectPath, source: ObjectPath) -> bool:
-    """A copy has another version where it was made in parts, or is encrypted."""
+    """Return whether one object is a copy of another. One made in parts, or encrypted, has another version."""
     ours, theirs = source.entry(), path.entry()
     if not ours or not theirs or ours.size != theirs.size:
         return False

@@ -22,7 +22,7 @@ from headrace.checkpoint.journal import JobSpec, Journal
 from headrace.checkpoint.leases import Backoff, Busy, Lease
 from headrace.checkpoint.object_staging import ObjectStaging
 from headrace.checkpoint.progress import Progress, read_progress, record_tasks, undo_tasks
-from headrace.checkpoint.sink import Counts, Sink, Stored, Worthless
+from headrace.checkpoint.sink import Counts, EmptyOutputError, Sink, Stored
 from headrace.checkpoint.staging import Staging
 from headrace.engine.options import Options
 from headrace.engine.parts import WHOLE, Part
@@ -45,7 +45,7 @@ class Output:
         self.numbers: dict[str, int] = {}  # Each task's place among this output's, where they can be listed.
         self.inputs = InputFiles()
         self.finished: Stored | None = None
-        self.claim: Lease | None = None
+        self.lease: Lease | None = None
         self.under_way = False  # Whether all the run's outputs are begun, so that it can resume without `overwrite`.
         self._job, self._options, self._trace = job, options, trace
         self._staging = ObjectStaging(sink.path) if is_object(sink.path) else Staging(sink.path)
@@ -107,7 +107,7 @@ class Output:
         self._kept[name] = value
 
     def open(self, then: Callable[[], None] = lambda: None) -> None:
-        """Take the claim, and resume or begin. `then` is called before a run that has begun it lets other parts in."""
+        """Take the lease, and resume or begin. `then` is called before a run that has begun it lets other parts in."""
         options, staging = self._options, self._staging
         with self._explaining():
             if not self._enter():
@@ -158,8 +158,8 @@ class Output:
         with self._recording, self._explaining():
             with self._lock:
                 tasks, self._unrecorded = self._unrecorded, {}
-            if self.claim:
-                self.claim.check()
+            if self.lease:
+                self.lease.check()
             if tasks:
                 if self._options.durable:
                     self.sink.flush()
@@ -184,7 +184,7 @@ class Output:
             began = staging.time(self._journal.attempt)
             try:
                 self.sink.commit(stored)
-            except Worthless:
+            except EmptyOutputError:
                 self._discard()
                 raise
             self.sink.close()
@@ -192,8 +192,8 @@ class Output:
             if durable:
                 staging.sync_files(synced_before=0 if self._unsynced else began - 2)
             self._check_existing()  # Something may have been put in its place meanwhile.
-            assert self.claim
-            self.claim.check()
+            assert self.lease
+            self.lease.check()
             staging.seal(self.sink.names, durable=durable)
             staging.publish(durable=durable)
             self._release()
@@ -210,11 +210,11 @@ class Output:
         finally:
             with contextlib.suppress(OSError, InputError):
                 if (
-                    self.claim
-                    and self.claim.owner.part == WHOLE
+                    self.lease
+                    and self.lease.owner.part == WHOLE
                     and not self._staging.sealed
                     and (self.dependencies.outputs_read or not self._holds_work())
-                    and revalidation.exists(self.claim.path)  # Otherwise the folder may be another run's by now.
+                    and revalidation.exists(self.lease.path)  # Otherwise the folder may be another run's by now.
                 ):
                     (self._staging.clear_files if self._permits_replacing() else self._staging.clear)()
             with contextlib.suppress(OSError):
@@ -255,7 +255,7 @@ class Output:
     def _complete_finishing(self) -> None:
         """Wait for a run that is moving the output into place. If that was killed, do the rest."""
         backoff = Backoff(self._trace, unattended=self._options.is_shared)
-        while not self.claim:
+        while not self.lease:
             try:
                 self._take(WHOLE, brief=True)
             except Busy as busy:
@@ -272,7 +272,7 @@ class Output:
     def _enter(self) -> bool:
         """Take the lease, and resume or begin. Return False if another run has finished the output meanwhile."""
         backoff = Backoff(self._trace, unattended=self._options.is_shared)
-        while not self.claim:
+        while not self.lease:
             try:
                 self._take(WHOLE, brief=False)
             except Busy as busy:
@@ -291,8 +291,8 @@ class Output:
         self.dependencies.begin(outputs_are_ours=lambda: bool(self.sink.stored()), trace=self._trace)
 
     def _check_lease(self) -> None:
-        if self.claim:
-            self.claim.check()
+        if self.lease:
+            self.lease.check()
 
     def _may_finish(self) -> bool:
         if self._is_delegated and not self._is_complete():
@@ -300,12 +300,12 @@ class Output:
         return True
 
     def _take(self, part: Part, *, brief: bool) -> None:
-        self.claim = Lease(self._staging.folder, self._journal.attempt, part, self.path, brief=brief)
+        self.lease = Lease(self._staging.folder, self._journal.attempt, part, self.path, brief=brief)
 
     def _release(self) -> None:
-        claim, self.claim = self.claim, None
-        if claim:
-            claim.release()
+        lease, self.lease = self.lease, None
+        if lease:
+            lease.release()
             with contextlib.suppress(OSError):  # Only if it is empty.
                 self._staging.folder.rmdir()
 

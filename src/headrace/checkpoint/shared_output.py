@@ -10,7 +10,7 @@ from headrace.checkpoint.journal import JobSpec
 from headrace.checkpoint.leases import Backoff, Busy, living_owners
 from headrace.checkpoint.output import Output
 from headrace.checkpoint.sink import Sink
-from headrace.engine.cluster_protocol import Share
+from headrace.engine.cluster_protocol import WorkerShare
 from headrace.engine.options import Options
 from headrace.engine.parts import WHOLE, Part
 from headrace.engine.trace import Trace
@@ -35,9 +35,9 @@ class PartOutput(Output):
 
     def open(self, then: Callable[[], None] = lambda: None) -> None:
         super().open(then)
-        if self._is_open and self.claim and self.claim.owner.brief:
+        if self._is_open and self.lease and self.lease.owner.brief:
             with self._explaining():
-                self.claim.narrow(self._part)
+                self.lease.narrow(self._part)
 
     @property
     def standing(self) -> str:
@@ -92,12 +92,12 @@ class PartOutput(Output):
         self._journal.close()
         self.sink.close()  # Whoever finishes moves the files, and on NFS none may then be open elsewhere.
         self._release()
-        while not self.claim and self._is_complete():
+        while not self.lease and self._is_complete():
             try:
                 self._take(WHOLE, brief=True)
             except Busy as busy:
                 backoff.wait(busy, whoever=True)
-        if not self.claim:
+        if not self.lease:
             if not self._is_named() or self._staging.sealed:
                 self._complete_finishing()
                 self._check_existing()
@@ -113,7 +113,7 @@ class PartOutput(Output):
 class WorkerOutput(Output):
     """An output on a cluster's worker. The driver has checked it, holds its lease, and will finish it."""
 
-    def __init__(self, sink: Sink[Any], job: JobSpec, options: Options, trace: Trace, share: Share) -> None:
+    def __init__(self, sink: Sink[Any], job: JobSpec, options: Options, trace: Trace, share: WorkerShare) -> None:
         super().__init__(sink, job, options, trace)
         self._share = share
 

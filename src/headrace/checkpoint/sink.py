@@ -18,7 +18,7 @@ Counts = Mapping[str, int]  # Figures that add up over tasks, such as "clipped".
 STORED_SHAPE = {"fingerprint": {str: str}, "counts": {str: COUNT}, "reads?": {str: str}, "stateful?": str}
 
 
-class Worthless(OutputError):
+class EmptyOutputError(OutputError):
     """The new output must not take the old one's place, now or later, so what was staged is discarded."""
 
 

@@ -23,6 +23,8 @@ _OURS = re.compile(r"\.?(job\.json|sealed|(done|owner|fitted)-.*)(\.[0-9a-f]+)?|
 
 
 class Staging:
+    """The folder in which one output is built, on a file system."""
+
     def __init__(self, output: Path) -> None:
         self.output = output
         self.folder = output.with_name(output.name + SUFFIX)
@@ -44,13 +46,13 @@ class Staging:
             )
 
     def is_left_over(self) -> bool:
-        """Whether the folder is there, and holds no job."""
+        """Return whether the folder is there, and holds no job."""
         return revalidation.exists(self.folder) and not {"job.json", self._seal.name}.intersection(
             revalidation.names(self.folder)
         )
 
     def bytes_free(self) -> int | None:
-        """None where storage does not say."""
+        """Return the free space, or None where storage does not say."""
         disk = shutil.disk_usage(self.folder)
         return disk.free if disk.total else None
 
@@ -67,18 +69,18 @@ class Staging:
         _remove(self.files)
 
     def time(self, attempt: str) -> float:
-        """The file system's, which may not be ours."""
+        """Return the file system's time, which may not be ours."""
         (clock := self.folder / f"done-{attempt}.clock").touch()
         return clock.stat().st_mtime
 
     def sync_files(self, *, synced_before: float) -> None:
-        """Every folder, and every file that has been written since then."""
+        """Sync every folder, and every file that has been written since a time."""
         for path in (*self.files.rglob("*"), self.files):
             if path.is_dir() or path.stat().st_mtime >= synced_before:
                 sync_path(path)
 
     def present(self, names: Sequence[str]) -> dict[str, list[int]]:
-        """What has these names beside the output now, each with its size and its time."""
+        """Return what has these names beside the output now, each with its size and its time."""
         found = {path.name: path.lstat() for path in revalidation.present_beside(self.output, names)}
         return {name: [status.st_size, status.st_mtime_ns] for name, status in found.items()}
 
@@ -87,7 +89,7 @@ class Staging:
         replace_file(self._seal, SEAL.encode({"made": made, "replaces": self.present(names)}), durable=durable)
 
     def publish(self, *, durable: bool) -> None:
-        """After a kill at any point, calling it again completes it. The output itself leaves first and comes last."""
+        """Move the sealed files into place. After a kill at any point, calling this again completes it."""
         (made, replaces), replaced = self._read_seal(), self.folder / "replaced"
         revalidation.names(self.files)
         waiting = [name for name in made if os.path.lexists(self.files / name)]
@@ -108,7 +110,7 @@ class Staging:
         self.clear()
 
     def clear(self) -> None:
-        """Of all but claims, which keep other runs out meanwhile. What marks it as ours, and as finished, goes last."""
+        """Remove all but the leases, which keep other runs out meanwhile. The job and the seal go last."""
         for name in sorted(
             revalidation.names(self.folder), key=lambda name: (name == self._seal.name, name == "job.json")
         ):

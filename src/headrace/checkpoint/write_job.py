@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
-from headrace.engine.cluster_protocol import Cluster, Errand, Share
+from headrace.engine.cluster_protocol import Cluster, RemoteWrite, WorkerShare
 from headrace.engine.options import Options
 from headrace.engine.plan import Task, Work
 from headrace.engine.runner import Run
@@ -45,7 +45,7 @@ class Destination(ABC):
         """Return the work, whose last stage stores each result. It is called where the tasks run."""
 
     @abstractmethod
-    def delegate(self) -> Errand:
+    def delegate(self) -> RemoteWrite:
         """Return what a cluster's workers need to run the tasks. It is called in place of `work`."""
 
     def expect(self, positions: Sequence[int]) -> None:  # noqa: B027
@@ -136,13 +136,13 @@ class _OnCluster(_Placement):
         self._cluster = cluster
 
     def run(self, left: Sequence[int]) -> None:
-        errand = self._destination.delegate()
+        write = self._destination.delegate()
         if left:
-            self._cluster.run(errand, left, self._options, self._trace)
+            self._cluster.run(write, left, self._options, self._trace)
 
 
 class _OnWorker(_Placement):
-    def __init__(self, destination: Destination, options: Options, trace: Trace, share: Share) -> None:
+    def __init__(self, destination: Destination, options: Options, trace: Trace, share: WorkerShare) -> None:
         super().__init__(destination, options, trace)
         self._share = share
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from headrace.checkpoint.output import Output
 from headrace.checkpoint.write_job import Destination
 from headrace.engine.background import in_background
-from headrace.engine.cluster_protocol import Again, Errand
+from headrace.engine.cluster_protocol import OnWorker, RemoteWrite
 from headrace.engine.options import Options
 from headrace.engine.parts import WHOLE, numbers_in
 from headrace.engine.plan import Plan, Stage, Task, Work
@@ -35,7 +35,7 @@ class Outputs(Destination):
     options: Options
     trace: Trace
     route: Route | None = None  # Gives the outputs that a task feeds, and its key in each. By default it feeds all.
-    on_worker: Again | None = None  # Makes the same write on a cluster's worker.
+    on_worker: OnWorker | None = None  # Makes the same write on a cluster's worker.
     in_one_place: str | None = None  # Names a step for which each task needs the one before it.
     opened: Callable[[], None] = lambda: None  # Is called as each output is opened, and may add or undo tasks.
     expecting: Callable[[Sequence[int]], None] = lambda _: None  # Hears what is to run, for a source that reads ahead.
@@ -99,16 +99,16 @@ class Outputs(Destination):
         plan = _Some(self.feeding.plan, self._positions) if self.options.part else self.feeding.plan
         return dataclasses.replace(self.feeding, plan=plan, stages=[*self.feeding.stages, last])
 
-    def delegate(self) -> Errand:
+    def delegate(self) -> RemoteWrite:
         assert self.on_worker
         for _ in range(len(self._positions) - len(self._left())):
             self.trace.emit(TaskEnded(1, reused=True))
         for output in self.outputs:
             if not output.finished:
                 output.delegate()
-        marker = next((output.claim.path for output in self.outputs if output.claim), None)
+        marker = next((output.lease.path for output in self.outputs if output.lease), None)
         first = self.outputs[0]  # Each output was checked against all the inputs.
-        return Errand(self.on_worker, marker, str(first.path), list(first.inputs), bool(self.in_one_place))
+        return RemoteWrite(self.on_worker, marker, str(first.path), list(first.inputs), bool(self.in_one_place))
 
     def expect(self, positions: Sequence[int]) -> None:
         self.expecting(positions)
@@ -136,8 +136,8 @@ class Outputs(Destination):
             output.finish()
 
     def let_go(self) -> None:
-        for claim in filter(None, [output.claim for output in self.outputs]):
-            claim.path.unlink(missing_ok=True)
+        for lease in filter(None, [output.lease for output in self.outputs]):
+            lease.path.unlink(missing_ok=True)
 
     def _put(self, keyed: tuple[str, object]) -> None:
         if self._problem:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from headrace.checkpoint.leases import Owner
     from headrace.engine.parts import Missing
-    from headrace.filesets.status import Standing
+    from headrace.filesets.status import ItemsStatus
 
 SUMMARY = "Say whether an output is finished, being written, or waiting to be resumed."
 
@@ -113,7 +113,7 @@ def _some(texts: list[str], most: int) -> str:
     return ", ".join(texts[:most]) + f" and {len(texts) - most:,} more" * (len(texts) > most)
 
 
-def _facts_of(jobs: list["Standing"]) -> dict[str, Any]:
+def _facts_of(jobs: list["ItemsStatus"]) -> dict[str, Any]:
     owners = [_of_owner(owner) for job in jobs for owner in job.owners]
     finished = all(job.done == job.items and not job.failed for job in jobs)
     return {
@@ -127,7 +127,7 @@ def _facts_of(jobs: list["Standing"]) -> dict[str, Any]:
     }
 
 
-def _lines_about(job: "Standing", *, tracebacks: bool) -> list[str]:
+def _lines_about(job: "ItemsStatus", *, tracebacks: bool) -> list[str]:
     state, who = _facts_of([job])["state"], _who(job.owners)
     text = {"running": f"being written by {who}", "unfinished": "not finished"}.get(state, state)
     failed = f", and {job.failed:,} failed" if job.failed else ""

@@ -11,7 +11,7 @@ _GROUPS = 3  # In a worker's window: one that runs, one that waits, and one that
 
 
 class Backlog:
-    """Of the numbers below `length`. With `in_order`, one worker at a time gets them, lowest first."""
+    """The numbers below `length` that no worker has yet. With `in_order`, one worker at a time gets them."""
 
     def __init__(self, length: int, *, in_order: bool = False) -> None:
         self.left, self._in_order = length, in_order
@@ -19,7 +19,7 @@ class Backlog:
         self._stretches: dict[Hashable, range] = {}
 
     def take(self, worker: Hashable, most: int) -> range:
-        """Empty where there is nothing for it."""
+        """Return a worker's next positions, or an empty range where there is nothing for it."""
         if not self._stretches.get(worker) and (found := self._find(worker)):
             self._stretches[worker] = found
         if not (stretch := self._stretches.get(worker)):
@@ -29,7 +29,7 @@ class Backlog:
         return stretch[:most]
 
     def give_back(self, worker: Hashable, unfinished: list[range]) -> None:
-        """For a worker that has gone."""
+        """Take back the positions of a worker that has gone."""
         self.left += sum(map(len, unfinished))
         self._free += filter(None, [*unfinished, self._stretches.pop(worker, None)])
         self._free.sort(key=lambda stretch: stretch.start)
@@ -46,10 +46,10 @@ class Backlog:
 
 
 def next_group(*, held: int, cpus: int, memory_estimate: int, rate: float, fair: float) -> int:
-    """How many positions to send to a worker that holds `held`, or none where its window is full.
+    """Return how many positions to send to a worker that holds `held`, or zero where its window is full.
 
-    `memory_estimate` is what its engine would keep in flight, `rate` what it does in a second, and `fair` its share
-    of all that is not done. Near the end that share is the limit, so that all end together.
+    `memory_estimate` is what its engine would keep in flight, `rate` what it does in a second, and `fair` its share of
+    all that is not done. Near the end that share is the limit, so that all end together.
     """
     window = max(cpus + 1, min(max(2 * memory_estimate, int(_GROUPS * _GROUP_SECONDS * rate)), int(fair / 2)))
     size = max(1, window // _GROUPS)

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from headrace.cluster.backlog import Backlog, next_group
-from headrace.engine.cluster_protocol import Errand
+from headrace.engine.cluster_protocol import RemoteWrite
 from headrace.engine.options import Options
 from headrace.engine.trace import Delegated, Trace
 from headrace.engine.workers.base import describe
@@ -47,9 +47,9 @@ class DaskCluster:
             raise UsageError(f"cluster is {given!r:.80}. Give a scheduler's address, or a client that is not async.")
         self._given = given
 
-    def run(self, remote_task: Errand, positions: Sequence[int], options: Options, trace: Trace) -> None:
+    def run(self, write: RemoteWrite, positions: Sequence[int], options: Options, trace: Trace) -> None:
         with self._client() as client:
-            _Coordinator(client, remote_task, positions, options, trace).run()
+            _Coordinator(client, write, positions, options, trace).run()
 
     @contextlib.contextmanager
     def _client(self) -> Iterator[Any]:
@@ -83,19 +83,19 @@ class _Worker:
 
 class _Coordinator:
     def __init__(
-        self, client: Any, remote_task: Errand, positions: Sequence[int], options: Options, trace: Trace
+        self, client: Any, write: RemoteWrite, positions: Sequence[int], options: Options, trace: Trace
     ) -> None:
         from headrace.cluster import remote_tasks, serialization
 
         self._client, self._remote_tasks, self._trace, self._positions = client, remote_tasks, trace, positions
         self._options = dataclasses.replace(options, part=None, cluster=None, progress=False, whole_process=False)
-        self._parcel = serialization.pack(remote_task.again)
-        inputs = remote_task.inputs
+        self._parcel = serialization.pack(write.on_worker)
+        inputs = write.inputs
         some = [inputs[at] for at in range(0, len(inputs), max(1, len(inputs) // _INPUTS_LOOKED_AT))]
         seen = {path.absolute(): glimpse for path in some if (glimpse := remote_tasks.glimpse(path))}
         place = os.getcwd(), list(map(os.path.abspath, sys.path)), not all(path.is_absolute() for path in some)
-        self._sight = remote_tasks.Sight(remote_tasks.versions(), remote_task.marker, remote_task.output, seen, *place)
-        self._backlog, self._undone = Backlog(len(positions), in_order=remote_task.in_order), len(positions)
+        self._sight = remote_tasks.DriverView(remote_tasks.versions(), write.marker, write.output, seen, *place)
+        self._backlog, self._undone = Backlog(len(positions), in_order=write.in_order), len(positions)
         self._workers: dict[str, _Worker] = {}
         self._asked: dict[str, tuple[Any, _Worker | None, Callable[[Any], None]]] = {}  # By the future's key.
         self._answers: queue.SimpleQueue[str] = queue.SimpleQueue()
@@ -120,7 +120,7 @@ class _Coordinator:
                 future.release()
 
     def _call_the_roll(self) -> None:
-        """Workers come and go. Dask would keep a task for one that has gone waiting for ever."""
+        """Note which workers have come and gone. Dask would keep a task for one that has gone waiting for ever."""
         with self._reaching():
             if self._client.status in ("closing", "closed"):
                 raise ConnectionError("its client is closed")
@@ -169,7 +169,7 @@ class _Coordinator:
         return True
 
     def _start_engine(self, worker: _Worker) -> bool:
-        """False if the worker has gone."""
+        """Start the write on a worker, and return False if it has gone."""
         parcel = self._parcel
         if len(parcel) > _LARGE_PARCEL:  # It holds the user's data, which goes straight to the worker.
             try:
@@ -220,7 +220,7 @@ class _Coordinator:
                     future.release()
 
     def _gather(self, keys: Sequence[str]) -> dict[str, Any]:
-        """The result of a worker that has just died would be waited for without end, so the roll is called meanwhile.
+        """Fetch results. That of a worker which has just died never comes, so the roll is called meanwhile.
 
         A request is abandoned, and ends when its futures are released. To cancel it would break all of the client's
         later ones, since Dask joins them.
@@ -314,7 +314,7 @@ class _Coordinator:
             )
 
     def _stop_all(self) -> None:
-        """Gives the workers a moment to journal what they have done, and to stop writing."""
+        """Give the workers a moment to journal what they have done, and to stop writing."""
         hosts = {key for key in self._asked if key.startswith("headrace-host-")}
         for worker in self._workers.values():
             self._dismiss(worker, at_once=True)

@@ -22,6 +22,8 @@ from headrace.storage import revalidation
 
 @dataclasses.dataclass
 class PositionGroup:
+    """The positions that the driver sent in one message, and what has become of them."""
+
     left: int
     ended: list[TaskEnded] = dataclasses.field(default_factory=list)
     failures: list[Failure] = dataclasses.field(default_factory=list)
@@ -34,7 +36,7 @@ class _Place(NamedTuple):
 
 
 class WorkerFeed:
-    """The engine's `Share`, and the `Plan` of its run."""
+    """The engine's `WorkerShare`, and the `Plan` of its run."""
 
     def __init__(self) -> None:
         self.length = 0
@@ -63,7 +65,7 @@ class WorkerFeed:
         return bool(self._run) and not self._places
 
     def add(self, turn: int, positions: Sequence[int], coming: int) -> PositionGroup:
-        """Groups begin in their turn, however they arrive. `coming` is about how many more this worker will get."""
+        """Add a group, which begins in its turn. `coming` is about how many more positions this worker will get."""
         group = PositionGroup(len(positions))
         with self._lock:
             if self._stopped:
@@ -74,7 +76,7 @@ class WorkerFeed:
         return group
 
     def end(self, error: BaseException | None = None) -> None:
-        """No more will come. With an error, the run stops at once."""
+        """Note that no more groups will come. With an error, stop the run at once."""
         with self._lock:
             self._coming, self._error, run = 0, self._error or error, self._run
         if run and error:
@@ -83,14 +85,14 @@ class WorkerFeed:
             run.wake()
 
     def stop(self) -> None:
-        """The run is over, or will never begin."""
+        """Release all that wait, because the run is over or will never begin."""
         with self._lock:
             self._stopped = True
             for _, group in (*self._waiting.values(), *list(self._places.values())):
                 group.over.set()
 
     def check(self, within: float = 1.0) -> None:
-        """Storage is not asked twice `within` that many seconds."""
+        """Raise if the driver has lost its lease. Storage is not asked twice `within` that many seconds."""
         if self.marker and (now := time.monotonic()) - self._checked > within:
             if not revalidation.exists(self.marker):
                 self.end(OutputError(f"Another run has taken over {self.marker.parent}, or its work was removed."))
@@ -122,7 +124,7 @@ class WorkerFeed:
         run.complete()
 
     def task(self, position: int, span: int) -> Task:
-        """Of neighbouring positions within one group."""
+        """Return a task of neighbouring positions within one group."""
         first, size = self._places[position], 1
         while size < span and (place := self._places.get(position + size)) and place.group is first.group:
             if place.position != first.position + size:
@@ -145,7 +147,7 @@ class WorkerFeed:
             self._run.wake()
 
     def _count(self, task: Task, ended: TaskEnded | None) -> None:
-        """Under the run's lock, just after it has told the trace of the piece's failures."""
+        """Add a piece to its group. The run calls this under its lock, just after it has told of the failures."""
         group = self._places[start := self._starts[task.key]].group
         while self.failures:
             group.failures.append(self.failures.pop(0))

@@ -22,7 +22,7 @@ _OUTER_JOB = re.compile(
 
 @dataclass(frozen=True)
 class JobArray:
-    """All that is asked for is for each part."""
+    """A job array to submit. Its resources are for each part."""
 
     command: Sequence[str]
     parts: int
@@ -42,6 +42,8 @@ class JobArray:
 
 
 class BatchScheduler(abc.ABC):
+    """What differs between batch schedulers in writing and submitting a job array's script."""
+
     name: str
     submitter: tuple[str, ...]  # Given a script, it prints the job's id.
     canceller: str
@@ -57,17 +59,17 @@ class BatchScheduler(abc.ABC):
 
     @abc.abstractmethod
     def repeating(self, task: int) -> str:
-        """The command that submits one task again, but for the script's name."""
+        """Return the command that submits one task again, but for the script's name."""
 
     def exports(self, array: JobArray) -> Iterator[str]:
         yield f'{ARRAY}="{self.indices(array)}@${{{INDICES[self.index]}-}}"'
 
     def preparations(self, array: JobArray) -> Iterable[str]:
-        """Lines that undo what the scheduler does to a task."""
+        """Return the lines that undo what the scheduler does to a task."""
         return ()
 
     def overriding(self, array: JobArray) -> set[str]:
-        """Variables that would win over the script's own options."""
+        """Return the variables that would win over the script's own options."""
         return set()
 
     def indices(self, array: JobArray) -> str:
@@ -95,7 +97,7 @@ class BatchScheduler(abc.ABC):
         )
 
     def submit(self, array: JobArray, script: Path, environment: Mapping[str, str]) -> tuple[str, str]:
-        """The job's id, and whatever else the scheduler had to say."""
+        """Submit a script, and return the job's id and whatever else the scheduler had to say."""
         unwanted = self.overriding(array)
         kept = {
             name: text for name, text in environment.items() if not (name in unwanted or _OUTER_JOB.fullmatch(name))
@@ -115,7 +117,7 @@ class BatchScheduler(abc.ABC):
 
 
 def quoted(word: str) -> str:
-    """For bash, and always on one line: a scheduler would take a line inside it that looks like an option for one."""
+    """Quote for bash, on one line: a scheduler would obey a line inside the text that looks like an option."""
     if word.isprintable():
         return shlex.quote(word)
     spelled = (
@@ -126,7 +128,7 @@ def quoted(word: str) -> str:
 
 
 def plain(text: str, option: str, forbidden: str = "") -> str:
-    """A value for a line of options. Neither scheduler documents an escape for what is refused here."""
+    """Return a value for a line of options. Neither scheduler documents an escape for what is refused here."""
     if wrong := [letter for letter in text if letter in f"\"'\\{forbidden}" or not letter.isprintable()]:
         raise UsageError(f"The scheduler cannot be given {text!r}, because of the {wrong[0]!r}. Give another {option}.")
     return text if re.fullmatch(r"[\w@%+=:,./*$-]+", text) else f'"{text}"'
@@ -137,5 +139,5 @@ def clock(seconds: int) -> str:
 
 
 def mebibytes(size: int, shares: int = 1) -> str:
-    """Rounded up. To both schedulers, M is 2^20."""
+    """Return a size in the schedulers' M, which is 2^20 bytes, rounded up."""
     return f"{-(-size // (shares << 20))}M"

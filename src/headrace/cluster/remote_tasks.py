@@ -43,7 +43,7 @@ _PAUSED_SECONDS = 3.0
 _BATCH_JOBS = "SLURM_JOB_ID", "JOB_ID", "PBS_JOBID", "LSB_JOBID"  # Each job on a machine may number its GPUs from 0.
 
 
-class Sight(NamedTuple):
+class DriverView(NamedTuple):
     """What the driver sees, and every worker must."""
 
     versions: tuple[str, str]
@@ -56,6 +56,8 @@ class Sight(NamedTuple):
 
 
 class Served(NamedTuple):
+    """A worker's answer for one group of positions."""
+
     ended: list[TaskEnded]
     failures: bytes
     notes: list[tuple[str, bool]]  # Each with whether it is a warning.
@@ -64,7 +66,7 @@ class Served(NamedTuple):
 
 
 class Hosted(NamedTuple):
-    """With neither a report nor an error where the worker is leaving."""
+    """A worker's answer at the end of a write. It has neither a report nor an error where the worker is leaving."""
 
     report: Report | None
     error: bytes | None
@@ -109,7 +111,7 @@ def versions() -> tuple[str, str]:
 
 
 def glimpse(path: Path) -> Any:
-    """Enough to tell one input from another under the same name. None where it cannot be read."""
+    """Return enough to tell one input from another under the same name, or None where it cannot be read."""
     from headrace.checkpoint.fingerprints.digests import file_identity
 
     with contextlib.suppress(OSError):
@@ -117,8 +119,8 @@ def glimpse(path: Path) -> Any:
     return None
 
 
-def look(sight: Sight) -> str | HeadraceError:
-    """A token for its share, or why this worker cannot take part."""
+def look(sight: DriverView) -> str | HeadraceError:
+    """Return a token for this worker's share, or why it cannot take part."""
     who = f"The worker at {get_worker().address}"
     if sight.versions != versions():
         return UsageError(
@@ -143,8 +145,8 @@ def look(sight: Sight) -> str | HeadraceError:
     return _LIFE + os.urandom(8).hex()
 
 
-def host(token: str, parcel: bytes, options: Options, sight: Sight) -> Hosted:
-    """Makes the write here, until the driver ends it or goes away."""
+def host(token: str, parcel: bytes, options: Options, sight: DriverView) -> Hosted:
+    """Make the write here, until the driver ends it or goes away."""
     if not token.startswith(_LIFE):
         return Hosted(None, None, [])
     try:
@@ -155,7 +157,7 @@ def host(token: str, parcel: bytes, options: Options, sight: Sight) -> Hosted:
         release_freed_memory()
 
 
-def _host(token: str, parcel: bytes, options: Options, sight: Sight) -> Hosted:
+def _host(token: str, parcel: bytes, options: Options, sight: DriverView) -> Hosted:
     feed, trace = _crew(token)
     feed.marker, recorder, error = sight.marker, ReportRecorder(trace), None
     trace.listen(Failure, feed.failures.append)  # Here, since a write of records makes its values in other runs.
@@ -176,7 +178,7 @@ def _host(token: str, parcel: bytes, options: Options, sight: Sight) -> Hosted:
 
 
 def serve(token: str, turn: int, positions: Sequence[int], coming: int) -> Served | None:
-    """Returns when they are in the journal. None if the run stopped first, which `host` then explains."""
+    """Return when these positions are in the journal, or None if the run stopped first, which `host` explains."""
     if not token.startswith(_LIFE):
         return None
     feed, trace = _crew(token)
@@ -213,7 +215,7 @@ def _task_state() -> Any:
 
 
 def _watch(feed: WorkerFeed, worker: Any, state: Any, stop: threading.Event) -> None:
-    """Dask cannot stop a task that has begun. It only marks it, as it does when the driver dies."""
+    """End the run when the driver dies or cancels it. Dask only marks a task that has begun, and cannot stop it."""
     active = time.monotonic()
     try:
         while not stop.wait(_LOOK_SECONDS):
@@ -233,7 +235,7 @@ def _watch(feed: WorkerFeed, worker: Any, state: Any, stop: threading.Event) -> 
 
 
 def _within_the_worker(options: Options, trace: Trace) -> Options:
-    """An option that the user gave holds for each worker. The others are the worker's own."""
+    """Return the options for this worker: those that the user gave, and otherwise the worker's own limits."""
     worker = get_worker()
     memory, gpus = options.memory, options.gpus
     if memory is None and (limit := worker.memory_manager.memory_limit):
@@ -246,8 +248,8 @@ def _within_the_worker(options: Options, trace: Trace) -> Options:
 
 
 @contextlib.contextmanager
-def _as_the_driver(sight: Sight, trace: Trace) -> Iterator[None]:
-    """In its working directory, and with the modules beside its script."""
+def _as_the_driver(sight: DriverView, trace: Trace) -> Iterator[None]:
+    """Work in the driver's directory for a while, with the modules beside its script."""
     if not work_in(sight.folder):
         if sight.relative:
             raise InputError(f"A worker cannot work in {sight.folder}, as the driver does. Give absolute paths.")
@@ -257,7 +259,7 @@ def _as_the_driver(sight: Sight, trace: Trace) -> Iterator[None]:
 
 
 def _plain(name: Any) -> Any:
-    """What names a failed item, if it can travel."""
+    """Return what names a failed item, or its text if it cannot travel."""
     try:
         return pickle.loads(cloudpickle.dumps(name))
     except Exception:

@@ -20,7 +20,7 @@ from typing import Any
 import cloudpickle
 
 from headrace.checkpoint.fingerprints.digests import CodeIdentity
-from headrace.engine.cluster_protocol import Again
+from headrace.engine.cluster_protocol import OnWorker
 from headrace.engine.code import instructions, is_library
 from headrace.engine.state.snapshot import Binding, snapshot_of
 from headrace.engine.state.values import CODE
@@ -45,10 +45,10 @@ class _Noting(cloudpickle.Pickler):  # type: ignore[misc]
         return reduce_code(value) if isinstance(value, types.CodeType) else super().reducer_override(value)
 
 
-def pack(again: Again) -> bytes:
+def pack(on_worker: OnWorker) -> bytes:
     pickler = _Noting(file := io.BytesIO())
     try:
-        pickler.dump(again)
+        pickler.dump(on_worker)
         pickler.dump((_expectations(list(pickler.code)), ThreadContext.capture().portable()))
     except Exception as error:
         raise UsageError(
@@ -58,11 +58,11 @@ def pack(again: Again) -> bytes:
     return file.getvalue()
 
 
-def unpack(parcel: bytes) -> Again:
-    """In the thread that will make the write."""
+def unpack(parcel: bytes) -> OnWorker:
+    """Rebuild a write on a worker. Call this in the thread that will make the write."""
     unpickler = pickle.Unpickler(io.BytesIO(parcel))
     try:
-        again: Again = unpickler.load()
+        on_worker: OnWorker = unpickler.load()
         expected, ambient = unpickler.load()
         ambient.apply()
     except HeadraceError:
@@ -73,12 +73,12 @@ def unpack(parcel: bytes) -> Again:
             "modules on storage that the workers share."
         ) from error
     _refuse_differences(expected)
-    return again
+    return on_worker
 
 
 @contextlib.contextmanager
 def importing_from(folders: Sequence[str]) -> Iterator[None]:
-    """Those of the driver's `sys.path` that hold the user's own modules."""
+    """Import for a while from those of the driver's `sys.path` that hold the user's own modules."""
     with _lending:
         own = {each: None for each in folders if not is_library(os.path.join(each, "any.py"))}
         needed = [each for each in own if _lent[each] or each not in sys.path]

@@ -9,7 +9,10 @@ from headrace.system.batch_schedulers import MEMORY
 
 @dataclass(frozen=True)
 class GridEngine(BatchScheduler):
-    """Each site chooses these two names."""
+    """Sun Grid Engine and its descendants.
+
+    Each site chooses the names of its parallel environment and of its memory.
+    """
 
     parallel_environment: str = "smp"
     memory_resource: str = "h_vmem"

@@ -22,6 +22,8 @@ _VARIABLES = {
 
 
 class Slurm(BatchScheduler):
+    """The Slurm batch scheduler."""
+
     name, prefix, index, first = "slurm", "#SBATCH", "SLURM_ARRAY_TASK_ID", 0
     submitter, canceller = ("sbatch", "--parsable"), "scancel"
 

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from headrace.checkpoint.fingerprints.digests import digest
-from headrace.checkpoint.inputs import paths_among
+from headrace.engine.item_paths import paths_among
 from headrace.engine.items import is_plain
 from headrace.storage.objects.store import AT_ONCE, concurrently
 

@@ -1,7 +1,7 @@
 """What the engine asks of a cluster. It has no scheduler for machines of its own: `headrace.cluster` stands on Dask's.
 
-driver:  opens the output -> Cluster.run(errand, positions) ------------------------> finishes the output
-worker:                       errand.again -> the same write -> Share.run(its work)
+driver:  opens the output -> Cluster.run(write, positions) -------------------------> finishes the output
+worker:                       write.on_worker -> a WriteJob -> WorkerShare.run(its work)
 """
 
 from collections.abc import Callable, Sequence
@@ -14,12 +14,14 @@ from headrace.engine.trace import TaskEnded, Trace
 if TYPE_CHECKING:
     from headrace.engine.options import Options
 
-Again = Callable[["Options", Trace], object]
+OnWorker = Callable[["Options", Trace], object]  # Makes a write on a worker, with that worker's options.
 Collect = Callable[[Task, TaskEnded | None], None]  # For each piece of a task. Only its last brings the end.
 
 
-class Errand(NamedTuple):
-    again: Again  # Makes the same write, with a worker's options. It is pickled.
+class RemoteWrite(NamedTuple):
+    """What a cluster's workers need to take part in a write."""
+
+    on_worker: OnWorker  # It is pickled.
     marker: Path | None  # The driver's claim: a worker must see it, and stops when it has gone.
     output: str
     inputs: Sequence[Path]
@@ -27,15 +29,17 @@ class Errand(NamedTuple):
 
 
 class Cluster(Protocol):
-    def run(self, remote_task: Errand, positions: Sequence[int], options: "Options", trace: Trace) -> None:
-        """Run these positions of the plan, until each is in a worker's journal, or has failed and been skipped."""
+    """A set of machines that can run a write's tasks."""
+
+    def run(self, write: RemoteWrite, positions: Sequence[int], options: "Options", trace: Trace) -> None:
+        """Return when each of these positions of the plan is in a worker's journal, or has failed and been skipped."""
 
 
-class Share(Protocol):
-    """A cluster's worker runs its share of a write through this."""
+class WorkerShare(Protocol):
+    """One worker's side of a write on a cluster."""
 
     def check(self) -> None:
-        """Raise an error if the driver no longer holds the output. It is cheap enough to call before each write."""
+        """Raise if the driver no longer holds the output. This is cheap enough to call before each write."""
 
     def run(
         self,

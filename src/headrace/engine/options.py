@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
-from headrace.engine.cluster_protocol import Cluster, Share
+from headrace.engine.cluster_protocol import Cluster, WorkerShare
 from headrace.engine.parts import Part
 from headrace.engine.resource_pool import ResourcePool
 from headrace.engine.trace import Trace
@@ -54,7 +54,7 @@ class Options:
     code: int = 0  # Where `memory` is one run's share of such a budget: the most of it that libraries' code may take.
     part: Part | None = None
     cluster: Cluster | None = None  # On a cluster's driver,
-    share: Share | None = None  # and on one of its workers.
+    share: WorkerShare | None = None  # and on one of its workers.
     pool: ResourcePool | None = None  # Where it is one of several runs of a pipeline.
     notes: tuple[str, ...] = ()  # On how these were understood.
 

@@ -23,8 +23,8 @@ from contextvars import ContextVar
 from pathlib import Path, PurePath
 from typing import Any, Literal, NamedTuple
 
-from headrace.checkpoint.inputs import paths_in
 from headrace.engine.code import is_library, is_standard
+from headrace.engine.item_paths import paths_in
 
 # Maps "file:PATH", "folder:PATH" (its names), "tree:PATH" (all below it), "glob:PATTERN", "variable:NAME" (or
 # "variable:PREFIX*") or "package:NAME" to what was observed of it. For "protected:PATH", see `as_protected`.

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from headrace.checkpoint.dependencies import refuse_to_resume, refuse_to_share, words_on_state
-from headrace.checkpoint.inputs import paths_in
 from headrace.checkpoint.journal import Journal
+from headrace.engine.item_paths import paths_in
 from headrace.engine.options import Options
 from headrace.engine.plan import Chunk, Failure, Task
 from headrace.engine.reads import MISSING, WRITTEN, ReadEvent
@@ -21,10 +21,10 @@ from headrace.engine.trace import CarriesState, TaskEnded, Trace
 from headrace.engine.workers.base import as_path, describe
 from headrace.errors import OutputError
 from headrace.filesets.dependencies import ItemReads, OwnReads
-from headrace.filesets.destinations import Places, SameOutput, size_of_output
-from headrace.filesets.history import ItemHistory, Record, done_line
+from headrace.filesets.destinations import OutputPlaces, SameOutput, size_of_output
+from headrace.filesets.fingerprint import Stamp
+from headrace.filesets.history import ItemHistory, ItemRecord, done_line
 from headrace.filesets.saving import StagedOutput, is_folder, remove
-from headrace.filesets.stamps import Stamp
 from headrace.storage.local import sync_path
 from headrace.storage.permissions import inherit_permissions
 from headrace.storage.syncing import sync_files
@@ -36,7 +36,7 @@ _FULL = (errno.ENOSPC, errno.EDQUOT)
 class _Pending:
     key: str
     number: int
-    record: Record | None = None  # From earlier runs.
+    record: ItemRecord | None = None  # From earlier runs.
     stamp: Stamp | None = None
     own: OwnReads | None = None
     outputs: dict[str, int] = field(default_factory=dict)
@@ -47,7 +47,9 @@ class _Pending:
 class Publisher:
     """Follows each item through a run, moves its outputs from `staging` into place, and tells the journal."""
 
-    def __init__(self, places: Places, journal: Journal, staging: Path, reads: ItemReads, options: Options) -> None:
+    def __init__(
+        self, places: OutputPlaces, journal: Journal, staging: Path, reads: ItemReads, options: Options
+    ) -> None:
         self._staging = staging
         self.done = self.failed = 0
         self.leaves_gaps = False  # Whether the items that it passes over may have changed a function's state.
@@ -99,7 +101,7 @@ class Publisher:
             raise refuse_to_resume(self._places.template.text, words)
 
     def publish(self, batch: Sequence[StagedOutput]) -> list[None]:
-        """A batch shares the waits for the disk: one for its data, one for the journal, and one for its names."""
+        """Put outputs in place. A batch shares three waits for the disk: for its data, the journal and its names."""
         if not self.problem:
             try:
                 with explaining(self._places.template.text):
@@ -125,7 +127,7 @@ class Publisher:
             self._journal.append([{"key": pending.key, "failed": entry}])
 
     def count_from(self, trace: Trace) -> None:
-        """For a cluster's driver, whose workers publish. A task's failures are told before its end."""
+        """Count the items that a cluster's workers publish. A task's failures are told before its end."""
         failed = set[int]()
 
         def fail(failure: Failure) -> None:
@@ -140,7 +142,7 @@ class Publisher:
         trace.listen(TaskEnded, end)
 
     def collect(self, task: Task, ended: TaskEnded | None) -> None:
-        """Only at its task's end is it known that an item has no more pieces, or was filtered out."""
+        """Finish a task's items. Only at its end is it known that one has no more pieces, or was filtered out."""
         if ended:
             with explaining(self._places.template.text):
                 self._finish([index for index in task.selection if index in self._pending])
@@ -209,9 +211,9 @@ class Publisher:
                 record = self._record_elsewhere(pending.key, name)
             places.refuse_to_replace(staged.item, name, record, overwrite=self._options.overwrite)
 
-    def _record_elsewhere(self, key: str, name: str) -> Record | None:
+    def _record_elsewhere(self, key: str, name: str) -> ItemRecord | None:
         """Return an item's record with what a worker has begun that has since died, or is doing the same item now."""
-        if name not in (self._others.get(key) or Record()).outputs:
+        if name not in (self._others.get(key) or ItemRecord()).outputs:
             self._others = ItemHistory.read(self._journal.folder)
         return self._others.get(key)
 
@@ -249,7 +251,7 @@ class Publisher:
 
 
 def _make(folder: str) -> Iterator[str]:
-    """Gives each folder that has gained a name."""
+    """Make a folder, and yield each folder that has gained a name."""
     if not os.path.isdir(folder):
         yield from _make(parent := os.path.dirname(folder))
         os.makedirs(folder, exist_ok=True)

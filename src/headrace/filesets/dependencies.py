@@ -15,7 +15,7 @@ from typing import Any
 
 from headrace.checkpoint.fingerprints.read_log import ReadLog, UnseenReads, changed_since
 from headrace.engine.reads import WRITTEN, Reads
-from headrace.filesets.history import ItemHistory, Log, Record
+from headrace.filesets.history import ItemHistory, ItemLog, ItemRecord
 from headrace.filesets.name_set import NameSet
 
 Line = dict[str, Any]
@@ -115,12 +115,12 @@ class Staleness:
 
     def __init__(self, history: ItemHistory, held: Reads, is_output: Callable[[str], bool]) -> None:
         self._held, self._is_output = held, is_output
-        self._limits: dict[Log, tuple[float, str]] = {}
+        self._limits: dict[ItemLog, tuple[float, str]] = {}
         self._history = history
         self._written: NameSet | None = None
         self._lock = threading.Lock()
 
-    def why(self, record: Record) -> str | None:
+    def why(self, record: ItemRecord) -> str | None:
         """Return a sentence that names what has changed, or None."""
         if (log := record.logs[0]) not in self._limits:
             with self._lock:
@@ -128,13 +128,13 @@ class Staleness:
         limit, sentence = self._limits[log]
         return sentence if record.rests_on > limit else self._changed(record.reads)
 
-    def holding(self, log: Log) -> Iterator[Reads]:
+    def holding(self, log: ItemLog) -> Iterator[Reads]:
         """Yield a log's shared reads, as far as they still hold."""
         for line in log.shared_reads():
             if line["serial"] < self._limits[log][0] and line.get("pattern") not in log.confirmed:
                 yield line["reads"]
 
-    def _limit(self, log: Log) -> tuple[float, str]:
+    def _limit(self, log: ItemLog) -> tuple[float, str]:
         """Return how many of a log's lines of shared reads still hold, and why the next does not."""
         if not log.watched:
             with contextlib.suppress(FileNotFoundError):

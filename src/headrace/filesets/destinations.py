@@ -9,19 +9,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from headrace.checkpoint.fingerprints.digests import CodeIdentity
-from headrace.checkpoint.inputs import paths_among, paths_in, tree_of
+from headrace.checkpoint.inputs import tree_of
+from headrace.engine.item_paths import paths_among, paths_in
 from headrace.engine.items import is_plain
 from headrace.errors import OutputError, UsageError
-from headrace.filesets.history import FOLDER, ItemHistory, Record, is_inside
+from headrace.filesets.fingerprint import Stamp, has_same_label, stamp_of
+from headrace.filesets.history import FOLDER, ItemHistory, ItemRecord, is_inside
 from headrace.filesets.input_guard import InputGuard
 from headrace.filesets.name_set import NameSet, name_hash
 from headrace.filesets.saving import is_folder
-from headrace.filesets.stamps import Stamp, has_same_label, stamp_of
 from headrace.filesets.template import ItemKeys, NameTemplate
 from headrace.storage.local import path_resolver
 
 
-class Places:
+class OutputPlaces:
     """Names each item's output, and judges what is in its place. It travels to a cluster's workers without `history`.
 
     `files` are inputs that no item names, and `held` the files whose paths the user's code holds.
@@ -46,7 +47,7 @@ class Places:
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = self.sequence, self.items, self.template, self._files, self._held, self._by_place
-        return Places, arguments, {"left_out": self.left_out}
+        return OutputPlaces, arguments, {"left_out": self.left_out}
 
     def key(self, index: int) -> str:
         return self.template.name(self.items[index])
@@ -115,7 +116,7 @@ class Places:
         names = itertools.accumulate(parts, os.path.join)
         return any(name == FOLDER or name in self.keys or name in self._recorded for name in names)
 
-    def refuse_to_replace(self, index: int, name: str, record: Record | None, *, overwrite: bool) -> None:
+    def refuse_to_replace(self, index: int, name: str, record: ItemRecord | None, *, overwrite: bool) -> None:
         """Raise unless what is in the place of one of an item's outputs may go."""
         path, ours = self.path(name), bool(record and name in record.outputs)
         if self.guard.is_input(name, ours=ours) and not (record and ours and self._names_its_output(index, record)):
@@ -133,7 +134,7 @@ class Places:
                 "Move it, choose another template, or pass overwrite=True to replace it and do every item again."
             )
 
-    def refuse_if_added_to(self, record: Record) -> None:
+    def refuse_if_added_to(self, record: ItemRecord) -> None:
         """Raise if an output that is a folder holds more than was written there, since it is replaced whole."""
         for name, size in record.outputs.items():
             if size and is_folder(path := self.path(name)) and size_of_output(path) > size:
@@ -153,7 +154,7 @@ class Places:
         is_lazy = not self.lists_inputs and not self._files
         return set(map(os.path.realpath, CodeIdentity(self.sequence).files)) if is_lazy else set()
 
-    def _names_its_output(self, index: int, record: Record) -> bool:
+    def _names_its_output(self, index: int, record: ItemRecord) -> bool:
         """Return whether the item, such as a pair of a source and a target, named this output before there was one."""
         item = self.sequence[index]
         names_it = any(os.path.abspath(path) in map(self.path, record.outputs) for path in paths_in(item))
@@ -186,7 +187,7 @@ def size_of_output(path: str) -> int:
     return sum(size for _, size, _ in tree_of(path)) if stat.S_ISDIR(status.st_mode) else status.st_size
 
 
-def is_in_place(root: str, record: Record) -> bool:
+def is_in_place(root: str, record: ItemRecord) -> bool:
     try:
         return all(size_of_output(os.path.join(root, name)) == size for name, size in record.outputs.items())
     except OSError:

@@ -56,7 +56,7 @@ _OPEN_LOGS, _OPEN_ITEMS = 8, 4096
 
 
 @dataclasses.dataclass(eq=False)
-class Log:
+class ItemLog:
     """One attempt's log, with what it says of no item in particular."""
 
     path: Path
@@ -74,14 +74,14 @@ class Log:
                 yield entry
 
 
-class Record(NamedTuple):
+class ItemRecord(NamedTuple):
     """What the journal says of one item."""
 
     code: str | None = None  # None unless it is finished.
     stamp: Any = None  # Of the input from which it was last finished.
     outputs: Mapping[str, int] = {}  # Each name that is ours, with its size if it was finished.
     failures: tuple[dict[str, Any], ...] = ()
-    logs: tuple[Log, ...] = ()  # Those that all this was read from. The first is where it was last finished.
+    logs: tuple[ItemLog, ...] = ()  # Those that all this was read from. The first is where it was last finished.
     number: int | None = None  # Its place among the items, when it was finished.
     folder: str | None = None  # That its input lay in, from the root.
     reads: Mapping[str, str] = {}  # The files that were read for it alone.
@@ -89,13 +89,13 @@ class Record(NamedTuple):
     lost: bool = False  # Whether it was finished in a log that is not trusted.
 
 
-_NOTHING = Record()
+_NOTHING = ItemRecord()
 
 
 class ItemHistory:
     """The records of all items, merged over `logs`, which are in the order of their attempts."""
 
-    def __init__(self, logs: Sequence[Log] = ()) -> None:
+    def __init__(self, logs: Sequence[ItemLog] = ()) -> None:
         self.logs = logs
         self._files: dict[int, File] = {}
         self._lock = threading.Lock()
@@ -112,7 +112,9 @@ class ItemHistory:
         """Return what all attempts so far have recorded in the journal in a folder."""
         attempts = (attempt_in(path, next(lines_of(path), b"")) for path in Journal(folder, ITEM_LOGS).logs())
         ordered = sorted(filter(None, attempts), key=lambda it: (it.order, it.path))
-        return cls([Log(it.path, it.order, it.fingerprint.get("code", ""), it.trusted, it.watched) for it in ordered])
+        return cls(
+            [ItemLog(it.path, it.order, it.fingerprint.get("code", ""), it.trusted, it.watched) for it in ordered]
+        )
 
     @property
     def next_order(self) -> int:
@@ -127,24 +129,26 @@ class ItemHistory:
         with self._lock:
             _close_all(self._files)
 
-    def get(self, key: str) -> Record | None:
+    def get(self, key: str) -> ItemRecord | None:
         return self._records(name_hash(key)).get(key) if self else None
 
-    def items(self, *, without: NameSet | None = None) -> Iterator[tuple[str, Record]]:
+    def items(self, *, without: NameSet | None = None) -> Iterator[tuple[str, ItemRecord]]:
         """Yield each key with its record, but for the keys in `without`."""
         hashes, firsts = np.unique(self._keys, return_index=True)
         hashes = hashes[np.argsort(firsts)]  # In the order of the logs, which is the quickest to read.
         for each in hashes if without is None else hashes[~np.isin(hashes, without.hashes)]:
             yield from self._records(int(each)).items()
 
-    def values(self) -> Iterator[Record]:
+    def values(self) -> Iterator[ItemRecord]:
         return (record for _, record in self.items())
 
-    def _records(self, wanted: int) -> dict[str, Record]:
+    def _records(self, wanted: int) -> dict[str, ItemRecord]:
         first = bisect.bisect_left(self._hashes, wanted)
         rows = self._order[first : bisect.bisect_right(self._hashes, wanted, first)]
-        records: dict[str, Record] = {}
-        settled: dict[str, Log] = {}  # Other logs of the same order did the item at the same time, and do not count.
+        records: dict[str, ItemRecord] = {}
+        settled: dict[
+            str, ItemLog
+        ] = {}  # Other logs of the same order did the item at the same time, and do not count.
         for row in rows:
             _, number, offset, length = self._places[4 * row : 4 * row + 4]
             log, line = self.logs[number], _entry(self._read(number, offset, length))
@@ -202,13 +206,13 @@ def done_line(
     reads: Mapping[str, str],
     rests_on: int,
 ) -> dict[str, Any]:
-    """Return the line that marks an item as finished. `Record` says what its fields are."""
+    """Return the line that marks an item as finished. `ItemRecord` says what its fields are."""
     optional = {"folder": folder, "reads": reads, "rests_on": rests_on}
     line = {"key": key, "done": outputs, "stamp": stamp, "number": number}
     return line | {name: value for name, value in optional.items() if value}
 
 
-def _index(log: Log, number: int, places: "array.array[int]") -> None:
+def _index(log: ItemLog, number: int, places: "array.array[int]") -> None:
     """Add the places of a log's lines about items, without most of those that a later line has made moot."""
     unfinished: dict[int, list[int]] = {}
     offset = 0
@@ -236,9 +240,9 @@ def _index(log: Log, number: int, places: "array.array[int]") -> None:
     places.extend(number for each in unfinished.values() for number in each)
 
 
-def _after(old: Record, line: Mapping[str, Any], log: Log) -> Record:
+def _after(old: ItemRecord, line: Mapping[str, Any], log: ItemLog) -> ItemRecord:
     if "done" in line and "stamp" in line:
-        return Record(
+        return ItemRecord(
             log.code if log.trusted else None,
             line["stamp"],
             _inside(line["done"]),
@@ -252,11 +256,11 @@ def _after(old: Record, line: Mapping[str, Any], log: Log) -> Record:
     failures, logs = (old.failures, old.logs) if log in old.logs else ((), (*old.logs, log))
     failures += (line["failed"],) if "failed" in line else ()
     outputs = {**old.outputs, **_inside(dict.fromkeys(line.get("begun", ()), 0))}
-    return Record(None, old.stamp, outputs, failures, logs, folder=old.folder)
+    return ItemRecord(None, old.stamp, outputs, failures, logs, folder=old.folder)
 
 
 def _inside(outputs: dict[str, int]) -> dict[str, int]:
-    """Stale outputs are deleted, so a damaged line must not be able to name a file elsewhere."""
+    """Return the outputs that lie below the root. Stale ones are deleted, so a damaged line must name no others."""
     return {name: size for name, size in outputs.items() if is_inside(name)}
 
 

@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 
 from headrace.errors import OutputError
+from headrace.filesets.fingerprint import Stamp, has_same_content
 from headrace.filesets.name_set import NameSet
-from headrace.filesets.stamps import Stamp, has_same_content
 from headrace.filesets.template import NameTemplate
 
 

@@ -7,6 +7,7 @@ items --> the user's stages --> save --> publish
 import contextlib
 import dataclasses
 import functools
+import inspect
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +19,7 @@ from headrace.checkpoint.journal import ITEM_LOGS, Journal
 from headrace.checkpoint.leases import Backoff, Busy, Lease
 from headrace.checkpoint.write_job import Destination, WriteJob
 from headrace.datasets.physical_plan import Listed, warn_of_skipped
-from headrace.engine.cluster_protocol import Errand
+from headrace.engine.cluster_protocol import RemoteWrite
 from headrace.engine.items import is_plain, source_stage
 from headrace.engine.options import Options
 from headrace.engine.parts import WHOLE, Part
@@ -30,8 +31,8 @@ from headrace.engine.trace import CarriesState, TaskEnded, Trace
 from headrace.errors import InputError, UsageError
 from headrace.filesets.commit import Publisher, explaining
 from headrace.filesets.dependencies import ItemReads
-from headrace.filesets.destinations import Places
-from headrace.filesets.fingerprint import Code, code_of
+from headrace.filesets.destinations import OutputPlaces
+from headrace.filesets.fingerprint import ItemsCode, code_of
 from headrace.filesets.history import ItemHistory, close_log, journal_of, open_log
 from headrace.filesets.listing import FileList, common_base
 from headrace.filesets.planning import ItemSurvey
@@ -44,16 +45,19 @@ from headrace.storage.objects.urls import is_object
 from headrace.units import count
 
 
-def run_each(
+def write_each(
     listed: Listed,
-    template: NameTemplate,
+    names: str | os.PathLike[str],
     save: Callable[..., Any],
     options: Options,
     version: str | None,
     inputs: Sequence[Path],
 ) -> Report:
     """Write the items that are left. `version` stands for all the code, and `inputs` are the source's own files."""
+    if not callable(save) or inspect.iscoroutinefunction(save):
+        raise UsageError(f"write_each needs a plain function save(value, path) after the template, and got {save!r}.")
     sequence, indices, stages, seed, held = listed[:5]
+    template = NameTemplate(names, fans_out=any(stage.kind == "flat_map" for stage in stages))
     if version is not None:
         stages = [with_version(each, version) for each in stages]
     trace = Trace()
@@ -62,7 +66,7 @@ def run_each(
         template.anchor(files)
     code = code_of(stages, save, version, seed, trace)
     known = [*inputs, *(file for function in code.functions for file in function.open_files)]
-    places = Places(
+    places = OutputPlaces(
         sequence,
         ItemKeys(files),
         template,
@@ -95,7 +99,7 @@ def run_each(
 class _ItemsJob(NamedTuple):
     """What a `write_each` does. It travels to a cluster's workers."""
 
-    places: Places
+    places: OutputPlaces
     stages: Sequence[Stage]
     save: Stage
     seed: tuple[int, ...]
@@ -148,7 +152,7 @@ class _LeasedItems(_ItemFiles):
 
     survey: ItemSurvey
 
-    def __init__(self, job: _ItemsJob, indices: Sequence[int], code: Code, options: Options, trace: Trace) -> None:
+    def __init__(self, job: _ItemsJob, indices: Sequence[int], code: ItemsCode, options: Options, trace: Trace) -> None:
         journal = journal_of(job.places.template.root, job.places.template.rest)
         super().__init__(job, journal, journal.folder / f"staging-{journal.attempt}", options, trace)
         self._indices, self._code = indices, code
@@ -202,14 +206,14 @@ class _LeasedItems(_ItemFiles):
                 for function in self._code.functions if ended or not publisher.stateful else ():
                     function.settle()
 
-    def delegate(self) -> Errand:
+    def delegate(self) -> RemoteWrite:
         assert self._lease
         survey = self.survey
         self.publisher.count_from(self._trace)
         on_worker = functools.partial(
             _on_worker, self._job, self._staging, self._code.digest, survey.order + 1, survey.held
         )
-        return Errand(on_worker, self._lease.path, self._template, self._job.places.items.files or ())
+        return RemoteWrite(on_worker, self._lease.path, self._template, self._job.places.items.files or ())
 
     def let_go(self) -> None:
         if self._lease:
@@ -265,7 +269,7 @@ class _WorkerItems(_ItemFiles):
     def running(self) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
 
-    def delegate(self) -> Errand:
+    def delegate(self) -> RemoteWrite:
         raise NotImplementedError("A worker runs its own tasks.")
 
     def let_go(self) -> None:

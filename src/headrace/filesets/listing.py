@@ -85,7 +85,7 @@ def path_text(value: Any) -> str | None:
 
 
 def common_base(texts: Iterable[str]) -> str:
-    """The folder that holds them all or, if they lie side by side in it, the one above."""
+    """Return the folder that holds all these paths or, if they lie side by side in it, the one above."""
     folders = {os.path.abspath(folder) for folder in set(map(os.path.dirname, texts))}
     try:
         return os.path.commonpath(list(folders)) if len(folders) > 1 else os.path.dirname(min(folders, default=""))

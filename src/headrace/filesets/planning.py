@@ -12,8 +12,8 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 from headrace.checkpoint.dependencies import note_on_no_resuming, refuse_to_share, starting_over
 from headrace.checkpoint.fingerprints.digests import note_on_unidentified
-from headrace.checkpoint.inputs import paths_in
 from headrace.checkpoint.journal import JobSpec, Journal
+from headrace.engine.item_paths import paths_in
 from headrace.engine.items import is_plain
 from headrace.engine.options import Options
 from headrace.engine.parts import WHOLE, numbers_in
@@ -21,12 +21,11 @@ from headrace.engine.reads import Reads
 from headrace.engine.trace import Trace
 from headrace.errors import OutputError
 from headrace.filesets.dependencies import ItemReads, Staleness
-from headrace.filesets.destinations import Places, is_in_place
-from headrace.filesets.fingerprint import Code
-from headrace.filesets.history import ItemHistory, Log, Record, done_line, open_log
+from headrace.filesets.destinations import OutputPlaces, is_in_place
+from headrace.filesets.fingerprint import ItemsCode, Stamp, is_same, unidentified_in
+from headrace.filesets.history import ItemHistory, ItemLog, ItemRecord, done_line, open_log
 from headrace.filesets.input_guard import Namesakes
 from headrace.filesets.name_set import NameSet
-from headrace.filesets.stamps import Stamp, is_same, unidentified_in
 from headrace.storage import revalidation
 from headrace.storage.documents import encoded
 from headrace.storage.local import file_system, is_remote
@@ -41,7 +40,7 @@ _NAMED_STRAYS = 3
 class _Look(NamedTuple):
     number: int  # The item's index.
     key: str
-    record: Record | None
+    record: ItemRecord | None
     stamp: Stamp | None = None  # As the item is now, where that was needed.
     path: str | None = None  # Of the first file that it names.
     finished: bool = False
@@ -52,7 +51,7 @@ class ItemSurvey:
     """One look over a job's items. Nothing is written until all of them have passed."""
 
     def __init__(
-        self, places: Places, journal: Journal, staging: Path, code: Code, options: Options, trace: Trace
+        self, places: OutputPlaces, journal: Journal, staging: Path, code: ItemsCode, options: Options, trace: Trace
     ) -> None:
         self._staging, self.order = staging, 0  # This run's log is read after those of lower order.
         self.todo = array.array("q")
@@ -60,10 +59,10 @@ class ItemSurvey:
         self._places, self._journal, self._code, self._options, self._trace = places, journal, code, options, trace
         self._held: Reads = {}  # What the code names, but for outputs.
         self.held: Reads = {}  # The journal's entries for those.
-        self._needed: set[Log] = set()  # The logs that still say something.
-        self._carried: set[Log] = set()  # Those whose shared reads this run's log has taken over.
+        self._needed: set[ItemLog] = set()  # The logs that still say something.
+        self._carried: set[ItemLog] = set()  # Those whose shared reads this run's log has taken over.
         self._stateful, self._moved_up = "", False
-        self._gaps, self._reused_from = False, set[Log]()
+        self._gaps, self._reused_from = False, set[ItemLog]()
         self._lines: IO[bytes]  # For the journal.
         self._has_news = False  # Whether any of those is about an item.
         self._namesakes = Namesakes(places.template)
@@ -208,7 +207,7 @@ class ItemSurvey:
             return look._replace(stale=stale)
         return look._replace(finished=is_in_place(places.template.root, record))
 
-    def _reuse(self, look: _Look, record: Record, staleness: Staleness) -> None:
+    def _reuse(self, look: _Look, record: ItemRecord, staleness: Staleness) -> None:
         places, log, stamp = self._places, record.logs[0], look.stamp or []
         if name := self._code.unidentified or unidentified_in(stamp):
             raise OutputError(f"{places.template.text} has outputs from an earlier run. {note_on_unidentified(name)}")
@@ -229,7 +228,7 @@ class ItemSurvey:
         number = places.number(look.number)
         self._keep([done_line(look.key, record.outputs, stamp, number, folder, record.reads, self.reads.count)])
 
-    def _is_from_elsewhere(self, record: Record, path: str) -> bool:
+    def _is_from_elsewhere(self, record: ItemRecord, path: str) -> bool:
         """Return whether an item's outputs are those of a file in a folder other than its own."""
         places = self._places
         if not record.folder or record.folder == places.folder_of([path]):
@@ -238,7 +237,7 @@ class ItemSurvey:
             return False
         return "index" not in places.template.fields or record.folder not in places.input_folders
 
-    def _stamp(self, index: int, record: Record) -> tuple[Stamp | None, str | None]:
+    def _stamp(self, index: int, record: ItemRecord) -> tuple[Stamp | None, str | None]:
         """Return an item's stamp, and the first path in it."""
         try:
             item = self._places.sequence[index]

@@ -17,13 +17,15 @@ _DESK = "saving"
 
 
 class StagedOutput(NamedTuple):
+    """An output that is saved, and waits in the staging folder."""
+
     item: int
     name: str  # Of the output, below the root.
     files: dict[str, str]  # Where each waits, by its name below the root: any companions, and the output last.
 
 
 def stage_output(save: Callable[..., Any], template: NameTemplate, staging: str, key: Any, value: Any) -> StagedOutput:
-    """The file has its final name already, since savers choose the format by it, and some store it.
+    """Save a value under its output's file name, since savers choose the format by that, and some store it.
 
     So each thread saves in a folder of its own, which it empties again. That lies in another, to catch what strays.
     """
@@ -67,7 +69,7 @@ def _call(save: Callable[..., Any], value: Any, path: Path) -> None:
 
 
 def _takes_path_first(save: Callable[..., Any]) -> bool:
-    """As NumPy's savers and most writers of images do."""
+    """Return whether a function wants the path first, as NumPy's savers and most writers of images do."""
     try:
         first = next(iter(inspect.signature(save).parameters), None)
     except (TypeError, ValueError):

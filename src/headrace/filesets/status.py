@@ -13,7 +13,9 @@ from headrace.filesets.history import ItemHistory, journals_in
 from headrace.filesets.template import NameTemplate
 
 
-class Standing(NamedTuple):
+class ItemsStatus(NamedTuple):
+    """How far the items of one template are, for `headrace status`."""
+
     template: str
     done: int  # With the latest run's code, and still in place. Inputs are not looked at.
     items: int
@@ -31,7 +33,7 @@ def is_finished(journal: Journal) -> bool:
     return sum(record.code == code for record in ItemHistory.read(journal.folder).values()) >= (job.tasks or 0)
 
 
-def standings(text: str) -> list[Standing]:
+def standings(text: str) -> list[ItemsStatus]:
     """Return the standing of one template, or of every template that starts in a folder."""
     journals, rest = journals_in(Path(text)), None
     if not journals and "{" in text:
@@ -54,5 +56,5 @@ def standings(text: str) -> list[Standing]:
             failures = [failure for _, each in sorted(failed, key=lambda pair: pair[0]) for failure in each]
             owners = list(living_owners(journal.folder, time.time()).values())
             name = str(root / job.template)
-            found.append(Standing(name, min(done, items), items, len(failed), failures, owners, missing))
+            found.append(ItemsStatus(name, min(done, items), items, len(failed), failures, owners, missing))
     return sorted(found, key=lambda standing: standing.template)

@@ -23,7 +23,7 @@ class ItemKey(int):
 
 
 class NameTemplate:
-    """`root` is the fixed folder at its start, and every name that it gives is relative to that."""
+    """A template for the outputs' names. They are relative to `root`, the fixed folder at its start."""
 
     def __init__(self, template: Any, *, fans_out: bool) -> None:
         if not (text := path_text(template)):
@@ -65,13 +65,16 @@ class NameTemplate:
         return not self.fields.isdisjoint(_OF_PATHS)
 
     def anchor(self, files: FileList) -> None:
-        """One that starts with `{parent}/` writes beside the inputs."""
+        """Have a template that starts with `{parent}/` write beside the inputs."""
         if self._beside_inputs:
             self.root = os.path.realpath(files.folder or files.base)
             self.rest = self.rest[len("{parent}/") :] if files.folder else self.rest
 
     def name(self, item: ItemKey, piece: Sequence[int] | None = None) -> str:
-        """Without a piece, `{piece}` stays in it. That is the item's key in the journal."""
+        """Return an output's name.
+
+        Without a piece, `{piece}` stays in it, and that is the item's key in the journal.
+        """
         dot = item.file.rfind(".")
         stem = item.file[:dot] if 0 < dot < len(item.file) - 1 else item.file
         text = self.rest.format(

@@ -48,7 +48,7 @@ def write(chain: Chain, path: Path, encoding: Encoding, options: Options) -> Rep
 
 
 def write_all(jobs: Sequence[tuple[Path, Chain]], encoding: Encoding, options: Options) -> Report:
-    """Each output has the journal and the bytes that it would have if it were written alone."""
+    """Write chains in one pass. Each output has the journal and the bytes that it would have if written alone."""
     check_options([path for path, _ in jobs], encoding)
     trace = Trace()
     recorder = ReportRecorder(trace)
@@ -115,7 +115,7 @@ class _Target:
         )
 
     def _fit(self, options: Options, trace: Trace, task_memory: int) -> int:
-        """A job that resumes uses the statistics that it began with. Returns the bytes that fitting leaves held."""
+        """Fit the steps, or recall what the job began with, and return the bytes that this leaves held."""
         chain, output = self.chain, self.output
         try:
             held = fitting.fit(chain, options, trace, task_memory=task_memory, known=output.recall("statistics"))
@@ -165,7 +165,7 @@ class _Target:
             )
 
     def summary(self, pace: float | None) -> str:
-        """`pace` is the share of it that each second of this run has made. None where there was nothing to do."""
+        """Return a sentence on the output. `pace` is the share of it made each second, or None if it was finished."""
         if pace is None or not self.output.finished:
             return f"{self.path} is already finished." if pace is None else self.output.standing
         duration, channels = self.chain.metadata.samples / self.chain.metadata.rate, self.chain.metadata.channels

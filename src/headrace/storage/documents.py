@@ -37,6 +37,8 @@ class Misfit(ValueError):
 
 
 class Damaged(InputError):
+    """The error for a document that cannot be used, with its problem and the way out."""
+
     def __init__(self, path: object, problem: object, way_out: str) -> None:
         super().__init__(path, str(problem), way_out)
         self.path, self.problem, self._way_out = path, str(problem), way_out
@@ -47,12 +49,14 @@ class Damaged(InputError):
 
 @dataclass(frozen=True)
 class Rule:
+    """A condition on a value, with the words for it in an error."""
+
     words: str
     holds: Callable[[Any], object]
 
 
 def is_path(text: Any) -> bool:
-    """Whether the system can be asked about it."""
+    """Return whether a value is text that the system accepts as a path."""
     with contextlib.suppress(UnicodeError):
         return isinstance(text, str) and b"\0" not in (raw := os.fsencode(text)) and 0 < len(raw) < 4096
     return False
@@ -79,7 +83,7 @@ _WORDS = {str: "text", bool: "true or false", None: "null", list: "a list", dict
 
 
 def read_text(path: Path, largest: int = LARGEST) -> str:
-    """As people's tools save it. Bytes that are not text, as in a path from another code page, become U+FFFD."""
+    """Read a file as people's tools save it. Bytes that are not text, as from another code page, become U+FFFD."""
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):  # A pipe would be waited for, and a device has no end.
         raise Misfit("it is not an ordinary file")
@@ -101,7 +105,7 @@ def parse_json(text: str | bytes, shape: Shape = object) -> Any:
 
 
 def read_json(path: Path, shape: Shape = object, largest: int = LARGEST) -> Any:
-    """For a file that may be absent or be something else. It is then None."""
+    """Return a file's JSON, or None where the file is absent or is something else."""
     try:
         return parse_json(read_text(path, largest), shape)
     except (FileNotFoundError, NotADirectoryError, Misfit):
@@ -118,7 +122,7 @@ def check_depth(document: Any) -> None:
 
 
 def checked(value: Any, shape: Shape, place: str = "") -> Any:
-    """The value, if it has that shape. `place` names it within its document."""
+    """Return the value if it has that shape, and otherwise raise `Misfit`. `place` names it in its document."""
     for choice in shape if isinstance(shape, tuple) else (shape,):
         if isinstance(choice, list) and isinstance(value, (list, tuple)):
             for index, item in enumerate(value):
@@ -156,7 +160,7 @@ def _words(shape: Shape) -> str:
 
 
 def encoded(fields: Mapping[str, Any]) -> bytes:
-    """One line that ends in its own checksum, for what no person edits. It is still a JSON object."""
+    """Return one line of JSON that ends in its own checksum, for what no person edits."""
     body = json.dumps(fields, separators=(",", ":")).encode()[:-1] + b"," * bool(fields)
     return b'%s"crc":"%08x"}' % (body, zlib.crc32(body))
 
@@ -168,7 +172,7 @@ def is_intact(line: bytes) -> bool:
 
 
 def decoded(line: bytes, shape: Shape = dict) -> dict[str, Any]:
-    """What `encoded` was given."""
+    """Return what `encoded` was given, or raise `Misfit`."""
     fields: dict[str, Any] = parse_json(line, dict)
     if fields.pop("crc", None) is None or not is_intact(line):
         raise Misfit("it fails its checksum")
@@ -189,7 +193,7 @@ class Format:
         return {"format": self.name, "version": self.version, **fields}
 
     def opened(self, document: Any, where: object) -> dict[str, Any] | None:
-        """None unless it says that it has this format. A later version and a wrong shape are refused."""
+        """Return a document's fields, or None unless it has this format. A later version or wrong shape is refused."""
         if not isinstance(document, Mapping) or document.get("format") != self.name:
             return None
         if isinstance(version := document.get("version"), int) and version > self.version:
@@ -204,14 +208,14 @@ class Format:
             raise Damaged(where, misfit, self.way_out) from None
 
     def read(self, path: Path) -> dict[str, Any] | None:
-        """None where the file is absent or is something else."""
+        """Return a file's fields, or None where the file is absent or is something else."""
         return self.opened(read_json(path, largest=LARGEST_OURS), path)
 
     def encode(self, fields: Mapping[str, Any]) -> bytes:
         return encoded(self.stamped(fields))
 
     def recall(self, path: Path, line: bytes | None = None) -> dict[str, Any] | None:
-        """What `encode` gave, from a file or a line of it. None for damage too, where that only costs work again."""
+        """Return what `encode` was given, from a file or a line of it, or None for damage, which only costs work."""
         try:
             line = read_text(path, LARGEST_OURS).encode() if line is None else line
             self.opened(parse_json(line), path)  # A later version may have another kind of checksum.

@@ -53,17 +53,17 @@ def encoder_for(path: Path) -> Encoder:
     """Return the built-in encoder for a file's suffix, or else that of the latest registered sink."""
     if encoder := _ENCODERS.get(path.suffix.lower().partition("-")[0]):
         return encoder
-    sinks = {suffix: kind for kind in registered(Sink) for suffix in kind.suffixes}  # type: ignore[type-abstract]
+    sinks = {suffix: kind for kind in registered(Sink) for suffix in kind.suffixes}
     if suffix := max(filter(path.name.lower().endswith, sinks), key=len, default=None):
-        return SinkEncoder(sinks[suffix], path.name.replace("{shard}", "0"))
+        return SinkEncoder(sinks[suffix], path.name.replace("{shard}", "0"))  # type: ignore[type-abstract]
     raise UsageError(f"The name {path.name} does not say what to write. End it with {', '.join([*_ENCODERS, *sinks])}.")
 
 
 def join_memory(encoder: Encoder, size: float, *, remote: bool = False, columns: int = 0) -> int:
-    """For rows of so many bytes: a group, the pieces that it is cut from, and its encoded form.
+    """Return the memory for joining rows of so many bytes: a group, its pieces, and its encoded form.
 
-    In object storage, also the pieces that are fetched ahead, and the parts that are being sent. Each of the
-    `columns` has its objects in every piece, its encoder, and in Parquet an entry in the footer for each group.
+    In object storage, add the pieces that are fetched ahead, and the parts that are being sent. Each of the `columns`
+    has its objects in every piece, its encoder, and in Parquet an entry in the footer for each group.
     """
     group = min(size, GROUP_BYTES)
     each = _ENCODER_BYTES + 2 * ARRAY_BYTES * math.ceil(group / _PIECE_BYTES)
@@ -72,7 +72,7 @@ def join_memory(encoder: Encoder, size: float, *, remote: bool = False, columns:
 
 
 def check_fits(encoder: Encoder, schema: pa.Schema) -> None:
-    """Long before the file is written, so that no work is wasted."""
+    """Raise if the format cannot hold these columns, long before the file is written."""
     if encoder is _array_record and len(schema):
         if len(schema) > 1 or not (pa.types.is_binary(schema[0].type) or pa.types.is_large_binary(schema[0].type)):
             raise InputError(
@@ -98,7 +98,7 @@ def _parquet(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
 
 
 def _arrow(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-    """Not compressed, so that it can be read in place."""
+    """Write an Arrow file without compression, so that it can be read in place."""
     plain = without_dictionaries(schema)  # A file has one for a column, which is not known before its last row.
     with _created(path) as file, pa.ipc.new_file(file, plain) as writer:
         for table in tables:

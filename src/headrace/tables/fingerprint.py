@@ -12,7 +12,7 @@ from typing import Any
 from headrace.checkpoint.dependencies import with_version
 from headrace.checkpoint.existing import is_own_path, refuse_inputs
 from headrace.checkpoint.fingerprints.digests import CodeIdentity, digest, note_on_missing_source
-from headrace.checkpoint.inputs import InputFiles, paths_among, sample_of, tree_of
+from headrace.checkpoint.inputs import InputFiles, sample_of, tree_of
 from headrace.checkpoint.journal import JobSpec
 from headrace.checkpoint.staging import Staging
 from headrace.datasets.items import SequenceSource
@@ -20,6 +20,7 @@ from headrace.datasets.iterables import IterableSource
 from headrace.datasets.logical_plan import Batch, LogicalPlan, Mixture, PlanSource, Step
 from headrace.datasets.physical_plan import PhysicalPlan
 from headrace.datasets.sections import Grid
+from headrace.engine.item_paths import paths_among
 from headrace.engine.plan import Stage
 from headrace.engine.trace import Trace
 from headrace.errors import InputError

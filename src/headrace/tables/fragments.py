@@ -33,6 +33,8 @@ _LENGTH, _TAIL = 8, 1 << 14
 
 
 class FragmentPiece(NamedTuple):
+    """One run of rows in a fragment's file."""
+
     offset: int
     length: int
     rows: int
@@ -41,6 +43,8 @@ class FragmentPiece(NamedTuple):
 
 
 class FragmentIndex(NamedTuple):
+    """What the end of a fragment's file says of its content."""
+
     schema: pa.Schema  # Wide enough for all the pieces. It is empty where nothing tells the columns.
     pieces: list[FragmentPiece]
     before: State  # The stream's, where each fragment goes on from the one before.
@@ -49,7 +53,7 @@ class FragmentIndex(NamedTuple):
 
 
 class Fragment:
-    """One that is being made. However many rows it gets, it holds only those added since it was last stored."""
+    """The rows of one task, as they are made. It holds only those added since it was last stored."""
 
     def __init__(self, schema: pa.Schema, before: State) -> None:
         self.index, self.ended = FragmentIndex(schema, [], before, None), False
@@ -69,7 +73,7 @@ class Fragment:
         self.index, self.ended = self.index._replace(after=after, skipped=skipped), True
 
     def store(self, path: Path, *, durable: bool) -> int:
-        """Returns the rows that it held. The file gets its name once the fragment has ended."""
+        """Store the rows that it holds, and return how many. The file gets its name once the fragment has ended."""
         pieces, rows, parts = self.index.pieces, 0, []
         offset = pieces[-1].offset + pieces[-1].length if pieces else 0
         if self._tables:

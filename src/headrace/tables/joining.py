@@ -19,7 +19,7 @@ GROUP_BYTES = 16 << 20  # Of a row group, before compression.
 
 
 class Joined:
-    """With `packed`, the fragments hold single tokens, and each so many of them become a row."""
+    """An output's fragments as one run of rows. With `packed`, each so many of their tokens become a row."""
 
     def __init__(self, fragments: Sequence[Path], packed: int | None) -> None:
         self._pieces: list[tuple[ByteSource, FragmentPiece]] = []
@@ -49,7 +49,7 @@ class Joined:
         return FragmentLayout(schema_text(self._stored), [list(itertools.islice(pieces, n)) for n in self._counts])
 
     def cut(self, rows: range, size: int) -> list[range]:
-        """Into runs of about so many bytes, and at least one row. The last has what is left."""
+        """Cut rows into runs of about so many bytes, and at least one row. The last has what is left."""
         bounds, offsets, starts = [rows.start], self._offsets, self._starts
         while bounds[-1] < rows.stop:
             end = _along(_along(bounds[-1] * self._width, starts, offsets) + size, offsets, starts)
@@ -80,7 +80,7 @@ class Joined:
 
 
 def _along(value: int, these: Sequence[int], those: Sequence[int]) -> int:
-    """Interpolates in whole numbers, which every processor rounds alike."""
+    """Interpolate in whole numbers, which every processor rounds alike."""
     if (at := bisect.bisect_right(these, value) - 1) == len(these) - 1:
         return those[-1]
     return those[at] + (value - these[at]) * (those[at + 1] - those[at]) // (these[at + 1] - these[at])

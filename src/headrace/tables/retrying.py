@@ -52,7 +52,7 @@ class Retries:
         self._failures: dict[tuple[tuple[int, ...], str], Failure] = {}  # Of this run's tries.
 
     def reopen_if_rows_recover(self) -> None:
-        """For a finished output: have it written again if a row that it lacks may now succeed."""
+        """Have a finished output written again if a row that it lacks may now succeed."""
         stored, sidecar = self._output.finished, self._sink.sidecar
         if not stored or not sidecar or not sidecar.skipped:
             return
@@ -65,7 +65,7 @@ class Retries:
             self._output.reopen()
 
     def opened(self) -> None:
-        """For an output that has just been begun or resumed: settle which of its tasks count as done."""
+        """Settle which tasks count as done, in an output that has just been begun or resumed."""
         output = self._output
         if self._reopened and not output.done:
             self._read_back()

@@ -35,6 +35,8 @@ class FragmentLayout(NamedTuple):
 
 
 class RecordSidecar(NamedTuple):
+    """What is stored beside written records: their job, their files, and the rows that were skipped."""
+
     stored: Stored
     files: Mapping[str, int]  # The size of each.
     skipped: Sequence[Skip] = ()

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
-from headrace.checkpoint.sink import Counts, Sink, Stored, Worthless
+from headrace.checkpoint.sink import Counts, EmptyOutputError, Sink, Stored
 from headrace.datasets.arrow import filled_schema, with_filled_nulls
 from headrace.datasets.logical_plan import RowTypes
 from headrace.errors import UsageError
@@ -23,7 +23,7 @@ _SHARD_BYTES = 512_000_000
 
 
 def shard_bytes_for(target: Path, asked: int | None) -> int:
-    """Refuses what could only have been meant to give shards, and would give one file."""
+    """Return the size of a shard. Refuse what could only have been meant to give shards, and would give one file."""
     if _SHARD in str(target.parent) or target.name.count(_SHARD) > 1:
         raise UsageError(f"{_SHARD} belongs in the file's name, once, as in out/train-{_SHARD}.parquet.")
     if near := re.search(r"\{\s*shard[^{}]*\}", target.name.replace(_SHARD, ""), re.IGNORECASE):
@@ -95,7 +95,7 @@ class RecordSink(Sink[Fragment]):
         revalidation.make_folder(folder / _FRAGMENTS)
 
     def write(self, key: str, value: Fragment) -> Counts:
-        """A large fragment comes several times, each with more rows."""
+        """Store a fragment. A large one comes several times, each with more rows."""
         rows = value.store(path := self.fragment(int(key)), durable=self._durable)
         if value.ended and not self._durable:
             with self._lock:
@@ -113,7 +113,7 @@ class RecordSink(Sink[Fragment]):
         joined = Joined(revalidation.beside(self.fragment(0), list(map(str, range(self.fragments)))), self.packed)
         skipped = distinct(joined.skipped)
         if skipped and not joined.size and self.path.exists():
-            raise Worthless(
+            raise EmptyOutputError(
                 f"Every row failed, so {self.path} is left as it was. The first was item {skipped[0].item}, in stage "
                 f'{skipped[0].stage}: {skipped[0].error}\nWithout on_error="skip", the error shows where.'
             )

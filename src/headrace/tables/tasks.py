@@ -28,7 +28,7 @@ _LEAST, _MOST = 64, 16384
 
 
 def grid_of(logical_plan: LogicalPlan, tasks: int | None) -> Grid:
-    """Of at most so many tasks."""
+    """Cut a plan's source into sections, one for each of at most so many tasks."""
     counts = [(source, positions_of(logical_plan, source, ordering)) for source, ordering in logical_plan.sources()]
     batch = (
         None
@@ -41,7 +41,7 @@ def grid_of(logical_plan: LogicalPlan, tasks: int | None) -> Grid:
 
 
 def _usual_tasks(logical_plan: LogicalPlan, counts: Sequence[tuple[PlanSource, int]]) -> int:
-    """Tasks are what machines share and what a kill loses, and each costs a file and a millisecond.
+    """Return a number of tasks. They are what machines share and a kill loses, and each costs a millisecond.
 
     What a function costs is not known, so with one there are more for a longer source, whatever its size.
     """
@@ -57,7 +57,7 @@ def _runs_code(step: object) -> bool:
 
 
 def last_pack(logical_plan: LogicalPlan) -> Pack | None:
-    """Only its cuts depend on what came before, and the join makes those."""
+    """Return a final `pack` step. Only its cuts depend on what came before, and the join makes those."""
     return last if logical_plan.steps and isinstance(last := logical_plan.steps[-1], Pack) else None
 
 
@@ -92,7 +92,7 @@ class Fragments:
         return Work(self, [Stage("fragments", self._make, memory=0, executor="inline", builtin=True)])
 
     def _make(self, number: int) -> tuple[str, Fragment]:
-        """Types follow from the values that are converted together, so those depend on this section alone."""
+        """Make a section's fragment. Types follow from values converted together, so those depend on it alone."""
         self.sections.begin(number)
         key, fragment = str(number), Fragment(self._schema, self.sections.state())
         wanted, more = 1, True
@@ -110,7 +110,7 @@ class Fragments:
         return key, fragment
 
     def _take(self, wanted: int) -> tuple[list[Any], list[Any], bool]:
-        """With whether the section may have more. It takes fewer where they prove far larger than earlier ones."""
+        """Return keys, values, and whether there may be more. It takes fewer if they prove unusually large."""
         keys, values, size = list[Any](), list[Any](), 0
         while len(values) < wanted and size < _FRAGMENT_BYTES:
             names, some = self.sections.take(asked := min(wanted - len(values), 1 if self._batched else _SAMPLED))
@@ -134,7 +134,7 @@ class Fragments:
 
 
 def _kept_schema(logical_plan: LogicalPlan) -> Any:
-    """The source's, where rows reach the output as they were."""
+    """Return the source's schema, where rows reach the output as they were."""
     last = logical_plan.steps[-1] if logical_plan.steps else None
     plainly_batched = isinstance(last, Batch) and last.pad is None and not last.collate
     return logical_plan.row_types(len(logical_plan.steps) - plainly_batched).schema

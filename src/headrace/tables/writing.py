@@ -79,9 +79,9 @@ def write(
         warn_of_skipped(trace, skipped, "The next run tries them again, and report.failures")
     report, summary = recorder.report(storage=file_system(target)), output.standing
     if output.finished and sink.sidecar:
-        where = f"{count(len(sink.sidecar.files), 'file')} named {target}" if sink.shard_bytes else str(target)
+        place = f"{count(len(sink.sidecar.files), 'file')} named {target}" if sink.shard_bytes else str(target)
         rows = count(sink.sidecar.stored.counts.get("rows", 0), "row")
-        summary = f"{'Already written:' if found else 'Wrote'} {rows} in {where}"
+        summary = f"{'Already written:' if found else 'Wrote'} {rows} in {place}"
         summary += f", without {count(len(skipped), 'item')} that failed" * bool(skipped)
     return dataclasses.replace(
         report,
@@ -194,7 +194,7 @@ def _on_worker(logical_plan: LogicalPlan, where: _Where, grid: Grid, options: Op
 
 
 def _known_size(logical_plan: LogicalPlan) -> float:
-    """Of the rows to be written, or zero where a function makes them."""
+    """Return the size of the rows to be written, or zero where a function makes them."""
     if any(isinstance(step, Stage) and step.kind != "filter" for step in logical_plan.all_steps()):
         return 0
     sources = [source for source, _ in logical_plan.sources() if isinstance(source, Records)]
@@ -202,7 +202,7 @@ def _known_size(logical_plan: LogicalPlan) -> float:
 
 
 def _in_batches(logical_plan: LogicalPlan, tasks: int | None) -> LogicalPlan:
-    """Rows that no function is to see need never become Python objects."""
+    """Return the plan in batches if no function sees its rows, so that they never become Python objects."""
     if logical_plan.steps or not isinstance(source := logical_plan.source, Records):
         return logical_plan
     most, in_task = max(1, int((1 << 20) / source.data.record_bytes(heaviest=True))), grid_of(logical_plan, tasks).each

@@ -29,6 +29,8 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 class Description(NamedTuple):
+    """What stands for a value that cannot be pickled."""
+
     state: Any  # Any values, which are described in their turn.
     files: Sequence[str] = ()  # What it reads from. Their content counts, and their paths do not.
 
