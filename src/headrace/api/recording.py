@@ -2,6 +2,7 @@
 
 import builtins
 import copy
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -25,7 +26,7 @@ from headrace.recordings.sidecar import Encoding, FormatName
 from headrace.recordings.signal_source import SignalSource
 from headrace.recordings.source import InputNode, SignalNode, SyncSource
 from headrace.recordings.steps.astype import AsType, check_rounding
-from headrace.recordings.steps.base import SignalStep
+from headrace.recordings.steps.base import SignalStep, make_step, registered_steps, step_signature
 from headrace.recordings.steps.filter import Butterworth, Notch
 from headrace.recordings.steps.map import MapBlocks
 from headrace.recordings.steps.phase_shift import PhaseShift
@@ -330,6 +331,13 @@ class Recording:
         """
         return self._then(MapBlocks(self._metadata, fn, margin, version))
 
+    def step(self, kind: type[SignalStep], /, *arguments: object, **named: object) -> "Recording":
+        """Add a step of your own: a subclass of `headrace.extend.SignalStep`, with its arguments.
+
+        A class that is registered is also a method of every recording, under its name.
+        """
+        return self._then(make_step(kind, self._metadata, *arguments, **named))
+
     def split_by_shank(self) -> dict[int, "Recording"]:
         if self.shanks is None:
             raise UsageError("This recording has no probe, and so no shanks. Give it one: with_probe(...) (--probe).")
@@ -399,6 +407,15 @@ class Recording:
     def preview(self, path: "str | os.PathLike[str]", **options: Unpack[RunArguments]) -> None:
         """Draws the middle two seconds before and after the steps, with their noise and their spectra, as a PNG."""
         self._preview(path, Options.parse(options))
+
+    if not TYPE_CHECKING:  # A type checker would take every misspelt name for a step.
+
+        def __getattr__(self, name: str) -> Callable[..., "Recording"]:
+            if name.startswith("_") or not (kind := registered_steps().get(name)):
+                raise AttributeError(f"'Recording' object has no attribute {name!r}", name=name, obj=self)
+            method = functools.partial(self.step, kind)
+            method.__signature__, method.__doc__ = step_signature(kind), kind.__doc__
+            return method
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self.read(), dtype)

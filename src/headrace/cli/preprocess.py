@@ -1,6 +1,8 @@
 """`headrace preprocess`."""
 
 import argparse
+import ast
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -35,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="each input is a data file, its metadata or its folder, and several are joined; the output is x.bin, "
         "x.dat, x.zarr, x.cbin, x.nwb, or a name with no suffix for a SpikeInterface folder",
     )
-    _add_steps(parser.add_argument_group("steps, which run in the order typed"))
+    plugins = "A plug-in's step has a flag of its own name, which takes the arguments that have no default."
+    _add_steps(parser.add_argument_group("steps, which run in the order typed", plugins))
     add_input_arguments(parser)
     group = parser.add_argument_group("joins")
     group.add_argument("--gaps", choices=("keep", "zero"), help="zero joins the segments, with silence in their gaps")
@@ -49,6 +52,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--lfp", metavar="OUTPUT", help="also write the input at about 2.5 kHz, in the same pass")
     group.add_argument("--preview", metavar="FILE.png", help="draw two seconds before and after, and run no job")
     add_run_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    """Read the words. Plug-ins are imported only where one of the flags is not ours, so that help stays quick."""
+    if unknown := parser.parse_known_intermixed_args(words)[1]:
+        from headrace.recordings.steps.base import registered_steps, step_signature
+
+        for name, kind in registered_steps().items():
+            if (flag := f"--{name.replace('_', '-')}") in (word.partition("=")[0] for word in unknown):
+                named = [it for it in step_signature(kind).parameters.values() if it.kind == it.POSITIONAL_OR_KEYWORD]
+                needed = tuple(it.name.upper() for it in named if it.default is it.empty)
+                make = functools.partial(_plugin_call, name)
+                parser.add_argument(
+                    flag, action=_Step, dest="steps", const=make, nargs=len(needed), metavar=needed or None
+                )
+    return parser.parse_intermixed_args(words)
+
+
+def _plugin_call(name: str, *words: str) -> Call:
+    """Return the call of a plug-in's step. A word is a Python literal if it can be, and otherwise text."""
+
+    def value(word: str) -> object:
+        try:
+            return ast.literal_eval(word)
+        except (SyntaxError, TypeError, ValueError):
+            return word
+
+    return Call(name, list(map(value, words)))
 
 
 def _add_steps(group: Any) -> None:

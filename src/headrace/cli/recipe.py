@@ -125,7 +125,7 @@ def _call(table: dict[str, Any], path: Path, where: str) -> Call:
     if not isinstance(name := table.pop("step", None), str):
         has = f" It has only {', '.join(table)}." * bool(table)
         raise UsageError(f'{where} needs a line such as step = "whiten".{has}')
-    _check_known([name], STEPS, f"{where}: there is no", "step")
+    _check_step(name, f"{where}: there is no")
     if isinstance(table.get("probe"), str):
         table["probe"] = path.parent / os.path.expanduser(table["probe"])
     return Call(name, (), table, where)
@@ -147,7 +147,7 @@ def parse_call(text: str) -> Call:
             f"--step {text[:200]!r} is not a step with plain values. Write it as in Python, with words in quotes: "
             "--step \"reference('median', radius=100)\"."
         ) from None
-    _check_known([call.name], STEPS, "There is no", "step")
+    _check_step(call.name, "There is no")
     return call
 
 
@@ -168,6 +168,13 @@ def _channels(given: Any, ids: Sequence[str]) -> Any:
         else:
             raise UsageError(f"{part!r} is not a channel or a range such as 0:96.")
     return indices
+
+
+def _check_step(name: str, opening: str) -> None:
+    if name not in STEPS:
+        from headrace.recordings.steps.base import registered_steps
+
+        _check_known([name], [*STEPS, *registered_steps()], opening, "step")
 
 
 def _check_known(given: Collection[str], known: Collection[str], opening: str, kind: str) -> None:

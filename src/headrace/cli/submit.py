@@ -187,8 +187,11 @@ def in_parts(words: Sequence[str], parts: int) -> list[str]:
 def _part_option(command: str, words: list[str], parts: int) -> list[str]:
     parser = _Parser(prog=f"headrace {command}", allow_abbrev=False, add_help=False)
     _WRITERS[command].add_arguments(parser)
-    parser.add_argument("--json", action="store_true")
-    given = parser.parse_intermixed_args(words)
+    if command == "preprocess":
+        given = preprocess.parse(parser, words)
+    else:
+        parser.add_argument("--json", action="store_true")
+        given = parser.parse_intermixed_args(words)
     if len(given.paths) < 2:
         parser.error("name an OUTPUT after the input")
     if parts == 1:

@@ -10,15 +10,18 @@ from headrace.recordings.events import make_events
 from headrace.recordings.metadata import Metadata
 from headrace.recordings.readers.signal_format import SignalFormat, StreamSegment
 from headrace.recordings.signal_source import Clock, SignalSource
+from headrace.recordings.steps.base import Estimator, SignalStep
 from headrace.storage.byte_source import byte_source
 from headrace.system.plugins import register
 
 __all__ = [
     "Clock",
+    "Estimator",
     "IndexedSource",
     "Metadata",
     "SignalFormat",
     "SignalSource",
+    "SignalStep",
     "Sink",
     "Stored",
     "StreamSegment",

@@ -116,6 +116,17 @@ class Chain(Wrapper):
     def runs_user_code(self) -> bool:
         return any(step.runs_user_code for step in self.all_steps())
 
+    def allocated_bytes(self) -> int | None:
+        """Return the most that a user's step allocates for a block, or None if one of them does not say."""
+        if not self.runs_user_code:
+            return 0
+        inner = [self._before] if self._decimation else [it for it in self.source.walk() if isinstance(it, Chain)]
+        sizes, rows = [chain.allocated_bytes() for chain in inner], min(self.block_rows, self._input.samples)
+        for operation in reversed(self._operations):
+            sizes.append(operation.allocated_bytes(rows))
+            rows = operation.most_rows(rows)
+        return None if None in sizes else max(filter(None, sizes), default=0)
+
     @property
     def unversioned(self) -> list[SignalStep]:
         """The steps whose code, and whatever that reads, stand for them in a fingerprint."""

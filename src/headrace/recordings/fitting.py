@@ -1,24 +1,37 @@
 """Fits the statistics of a chain's steps: chooses the blocks that each estimator sees, and runs them on the engine."""
 
+import contextlib
 import dataclasses
+import functools
 import json
 import random
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from headrace.checkpoint.inputs import InputFiles
+from headrace.checkpoint.journal import JobSpec
+from headrace.checkpoint.leases import Backoff, Busy
+from headrace.checkpoint.shared_output import output_for
+from headrace.checkpoint.write_job import WriteJob
+from headrace.checkpoint.writing import Outputs
 from headrace.engine.options import Options
+from headrace.engine.parts import WHOLE
 from headrace.engine.plan import Stage, Task, Work
 from headrace.engine.reads import ReadEvent
+from headrace.engine.reports.progress import showing_progress
 from headrace.engine.runner import Run
 from headrace.engine.trace import Trace
 from headrace.engine.workers.native_threads import capped
 from headrace.errors import UsageError
 from headrace.recordings import tasks
 from headrace.recordings.chain import Chain
+from headrace.recordings.identity import identify
 from headrace.recordings.metadata import FLOAT32
+from headrace.recordings.observations import LAYOUT, ObservationSink, pass_path, remove_pass
 from headrace.recordings.steps.astype import AsType
 from headrace.recordings.steps.base import Estimator, Observation, SignalStep, Statistics
 from headrace.recordings.windows import Span, window_key
@@ -27,26 +40,35 @@ from headrace.storage.documents import COUNT, Misfit, checked
 from headrace.system.process import release_freed_memory
 from headrace.units import format_seconds
 
+_MOST_TASKS = 1024  # Each task of a pass stores a file.
 _LINGERING_BYTES = 16_000_000  # What BLAS keeps for itself afterwards.
 
 
-def fit(chain: Chain, options: Options, trace: Trace | None = None, task_memory: int = 0, known: object = None) -> int:
+def fit(
+    chain: Chain,
+    options: Options,
+    trace: Trace | None = None,
+    task_memory: int = 0,
+    known: object = None,
+    output: Path | None = None,
+) -> int:
     """Fit whatever is still to fit, and return how much of the budget that has used up for good.
 
     `known` is what `to_stored` gave in an earlier attempt. It raises `Misfit` if that is not what these steps fit.
+    A pass over every block is written beside `output`, so that it can resume.
     """
     if not (places := _places(chain)):
         return 0
     trace = trace or Trace()
     if known is not None:
         _recall(known, places)
-    waiting = [_Fitting(place) for place in places if place.estimator.result is None]
-    kept = sum(each.kept for each in waiting)
+    waiting = {at: _Fitting(place) for at, place in enumerate(places) if place.estimator.result is None}
+    kept = sum(each.kept for each in waiting.values())
     # The first to run asks for what any needs, so that the figure in a budget's refusal serves for the whole job.
-    least = max([task_memory, *(each.task_memory for each in waiting)]) + kept
+    least = max([task_memory, *(each.task_memory + each.scratch for each in waiting.values())]) + kept
     began = time.perf_counter()
-    for each in waiting:
-        each.run(options, least, trace)
+    for at, each in waiting.items():
+        each.run(options, least, trace, output and pass_path(output, at))
         least -= each.kept
     if waiting:
         trace.note(f"Fitting statistics took {format_seconds(time.perf_counter() - began)}, before the first task.")
@@ -63,6 +85,13 @@ def fitted(chain: Chain) -> list[Statistics]:
 def to_stored(chain: Chain) -> list[Statistics]:
     """Return the statistics of a fitted chain as its journal is to keep them."""
     return [{"step": it.step.text, **it.estimator.to_stored(it.step.statistics)} for it in _places(chain)]
+
+
+def remove_passes(chain: Chain, output: Path) -> None:
+    """Remove what `fit` has left beside an output that is now finished."""
+    for at, place in enumerate(_places(chain)):
+        if not place.estimator.excerpts:
+            remove_pass(pass_path(output, at))
 
 
 def forget_fits_of_user_code(chain: Chain) -> None:
@@ -110,14 +139,16 @@ def _recall(known: Any, places: Sequence[_Place]) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _SpanPlan:
-    spans: Sequence[Span]
+    """A plan whose tasks are each a key and a run of spans."""
+
+    tasks: Sequence[tuple[str, Sequence[Span]]]
 
     @property
     def length(self) -> int:
-        return len(self.spans)
+        return len(self.tasks)
 
     def task(self, position: int, span: int) -> Task:
-        return Task(window_key(self.spans[position]), self.spans[position])
+        return Task(self.tasks[position][0], self.tasks[position])
 
 
 class _Fitting:
@@ -129,39 +160,85 @@ class _Fitting:
             steps = [*place.before, AsType(place.before[-1].metadata if place.before else source.metadata, FLOAT32)]
         self._chain, rows = Chain(source, steps), self._estimator.rows
         self._spans = _choose(self._chain, self._estimator)
+        each = -(-len(self._spans) // _MOST_TASKS)
+        runs = [self._spans[at : at + each] for at in range(0, len(self._spans), each)]
+        self._place, self._tasks = place, [(window_key((run[0][0], run[-1][1])), run) for run in runs]
         self._chain.prepare()
         self._room = self._chain.room(rows, aligned=not self._chain.has_grid or rows <= self._chain.block_rows)
         tables = [table for table in tasks.tables_of(self._chain) if table.compressed]
         decoding = max((it.scratch + it.chunk_rows * it.columns * it.dtype.itemsize for it in tables), default=0)
-        self.task_memory = self._room + decoding + self._estimator.scratch_bytes(rows)
+        # The engine watches a user's code, and holds it to what its stage declares.
+        scratch = int(self._estimator.scratch_bytes(rows))
+        self.scratch = scratch if self._step.runs_user_code else 0
+        self.task_memory = self._room + decoding + scratch - self.scratch
+        self._workspaces = Workspaces(self._room)
         self.kept = self._estimator.finish_bytes + _LINGERING_BYTES
 
-    def run(self, options: Options, least: int, job: Trace) -> None:
-        chain, estimator, workspaces = self._chain, self._estimator, Workspaces(self._room)
-        if estimator.result is not None:  # The same step may be in two parts of a join.
+    def run(self, options: Options, least: int, job: Trace, path: Path | None) -> None:
+        """Give the estimator its result. A pass over every block is written to `path`, if there is one."""
+        if self._estimator.result is not None:  # The same step may be in two parts of a join.
             return
-
-        def observe(span: Span) -> Observation:
-            space = workspaces.take()
-            return self._checked(estimator.observe(chain.read(*span, space).samples, span[0]))
-
-        theirs = self._step.runs_user_code or chain.runs_user_code or tasks.is_foreign(chain)
-        stage = Stage(
-            "fit", observe, executor="thread", weighed=False, memory=None if theirs else 0, builtin=not theirs
-        )
-        fixed = least - self.task_memory
-        work = Work(_SpanPlan(self._spans), [stage], fixed_grid=True, task_memory=self.task_memory, fixed_memory=fixed)
-        trace = Trace()
-        if (self._step.code or chain.unversioned) and job.is_heard(ReadEvent):
+        options, trace = dataclasses.replace(options, on_error="raise"), Trace()
+        if (self._step.code or self._chain.unversioned) and job.is_heard(ReadEvent):
             trace.listen(ReadEvent, job.emit)  # What the user's code reads here counts for the job too.
         with capped(1):  # How BLAS rounds depends on its number of threads.
-            chunks = iter(Run(work, dataclasses.replace(options, on_error="raise"), trace))
-            try:
-                self._finish(each for chunk in chunks for each in chunk.values)
-            finally:
-                chunks.close()
-        workspaces.release()
+            if path and not self._estimator.excerpts:
+                self._estimator.result = self._run_resumably(path, least, options, trace)
+            else:
+                with contextlib.closing(iter(Run(self._work(least), options, trace))) as chunks:
+                    observed = (each for chunk in chunks for _, task in chunk.values for each in task)
+                    self._estimator.result = self._finish(observed)
+        self._workspaces.release()
         release_freed_memory()
+
+    def _run_resumably(self, path: Path, least: int, options: Options, trace: Trace) -> Statistics:
+        """Run the pass as a write. A part does its share, and then whatever no other part is at, since it needs all."""
+        backoff = Backoff(trace, unattended=True)
+        while True:
+            try:
+                with showing_progress(trace, options.progress, self._step.text, len(self._tasks), self._speed):
+                    if (found := self.write(path, least, options, trace)) is not None:
+                        return found
+            except Busy as busy:
+                if not options.part:
+                    raise
+                backoff.wait(busy, whoever=True)
+            options = dataclasses.replace(options, part=WHOLE)
+
+    def write(self, path: Path, least: int, options: Options, trace: Trace) -> Statistics | None:
+        """Make one attempt at the pass, and return its result if it is then finished."""
+        place = self._place
+        identity = identify(Chain(place.chain.source, [*place.before, place.step]), [*LAYOUT, self._estimator.rows])
+        sink = ObservationSink(path, {key: len(spans) for key, spans in self._tasks}, self._finish)
+        output = output_for(sink, JobSpec(identity.fingerprint, len(self._tasks), code=identity.code), options, trace)
+        output.check(InputFiles(self._chain.files))
+        if not output.finished:
+            on_worker = functools.partial(_write_on_worker, place, path, least)
+            WriteJob(Outputs([output], self._work(least), options, trace, on_worker=on_worker), options, trace).run()
+        return sink.statistics() if output.finished else None
+
+    def _work(self, least: int) -> Work:
+        chain, estimator = self._chain, self._estimator
+
+        def observe(task: tuple[str, Sequence[Span]]) -> tuple[str, list[Observation]]:
+            observed = []
+            for span in task[1]:
+                space = self._workspaces.take()
+                observed.append(self._checked(estimator.observe(chain.read(*span, space).samples, span[0])))
+                del space  # The next block can then have the same buffer.
+            return task[0], observed
+
+        is_foreign = tasks.is_foreign(chain)
+        theirs = self._step.runs_user_code or chain.runs_user_code or is_foreign
+        is_declared, before = type(estimator).scratch_bytes is not Estimator.scratch_bytes, chain.allocated_bytes()
+        memory = before + self.scratch if is_declared and before is not None and not is_foreign else None
+        stage = Stage("fit", observe, executor="thread", weighed=False, memory=memory, builtin=not theirs)
+        fixed = max(least - self.task_memory - (memory or 0), self.kept)
+        return Work(_SpanPlan(self._tasks), [stage], fixed_grid=True, task_memory=self.task_memory, fixed_memory=fixed)
+
+    def _speed(self, tasks_a_second: float) -> str:
+        metadata = self._chain.metadata
+        return f"{tasks_a_second * metadata.samples / metadata.rate / len(self._tasks):,.1f}x real time"
 
     def _checked(self, observed: Any) -> Observation:
         """Return an observation as arrays of its own, since the block that it may point into is used again."""
@@ -172,13 +249,18 @@ class _Fitting:
             raise UsageError(f'observe() of {self._step.text} must return a dict of arrays, as in {{"sums": sums}}.')
         return arrays
 
-    def _finish(self, observations: Iterator[Observation]) -> None:
+    def _finish(self, observations: Iterator[Observation]) -> Statistics:
         estimator = self._estimator
         found = estimator.finish(observations)
         if self._step.runs_user_code:
             found = _as_json(found, self._step)
         chosen = {"excerpts": list(map(list, self._spans))} if estimator.excerpts else {}
-        estimator.result = {**estimator.settings, **chosen, **found}
+        return {**estimator.settings, **chosen, **found}
+
+
+def _write_on_worker(place: _Place, path: Path, least: int, options: Options, trace: Trace) -> None:
+    with capped(1):
+        _Fitting(place).write(path, least, options, trace)
 
 
 def _as_json(found: object, step: SignalStep) -> Statistics:

@@ -65,6 +65,9 @@ def write_all(jobs: Sequence[tuple[Path, Chain]], encoding: Encoding, options: O
         report = recorder.report(storage=_storage(left[0]))
     else:
         report = recorder.report()
+    for target in targets:
+        if target.output.finished:
+            fitting.remove_passes(target.chain, target.output.path)
     share = report.done / max(1, sum(len(target.windows) for target in left))
     return dataclasses.replace(
         report,
@@ -118,7 +121,7 @@ class _Target:
         """Fit the steps, or recall what the job began with, and return the bytes that this leaves held."""
         chain, output = self.chain, self.output
         try:
-            held = fitting.fit(chain, options, trace, task_memory=task_memory, known=output.recall("statistics"))
+            held = fitting.fit(chain, options, trace, task_memory, output.recall("statistics"), output.path)
         except Misfit as misfit:
             way_out = "Delete it to fit them again and go on, or start afresh with overwrite=True (--overwrite)."
             raise Damaged(Staging(output.path).folder / "fitted-statistics.json", misfit, way_out) from None

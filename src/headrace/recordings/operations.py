@@ -43,6 +43,10 @@ class Operation:
         """Return the workspace that it takes for that many rows of output."""
         return 0
 
+    def allocated_bytes(self, rows: int) -> int | None:
+        """Return what it allocates outside the workspace for that many rows. None has the engine measure it."""
+        return 0
+
     def prepare(self) -> None:
         """Compile its kernel, or load it."""
 

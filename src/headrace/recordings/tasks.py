@@ -137,14 +137,16 @@ def _native_stages(chains: Sequence["Chain"], workspaces: Workspaces, caches: Ca
         return parcel
 
     theirs = any(chain.runs_user_code for chain in chains)
+    sizes = [chain.allocated_bytes() for chain in chains]
+    memory = None if None in sizes else max(filter(None, sizes), default=0)
     # A recording within a recording is computed as it is read.
     computes = any(isinstance(source, type(chain)) for chain in chains for source in chain.source.walk())
     waits = not computes and any(chain.may_wait() for chain in chains)
     steps = dict.fromkeys(step.text.partition("(")[0] for chain in chains for step in chain.steps)
     return [
         # A read from the page cache is a copy, best made by the thread that will use it.
-        _stage("read", load, cpus=0 if waits else 1, theirs=computes and theirs),
-        _stage("+".join(steps) or "pass", compute, theirs=theirs),
+        _stage("read", load, cpus=0 if waits else 1, theirs=computes and theirs, memory=memory if computes else 0),
+        _stage("+".join(steps) or "pass", compute, theirs=theirs, memory=memory),
     ]
 
 
@@ -160,9 +162,10 @@ def _foreign_stage(chains: Sequence["Chain"], workspaces: Workspaces, caches: Ca
     return Stage("+".join(names), read, memory=most if known and 2 * most <= share else None, eager=known)
 
 
-def _stage(name: str, function: Callable[[Any], Any], *, cpus: int = 1, theirs: bool = False) -> Stage:
-    """`theirs` says that it calls a user's function, whose memory is then measured."""
-    memory = None if theirs else 0
+def _stage(
+    name: str, function: Callable[[Any], Any], *, cpus: int = 1, theirs: bool = False, memory: int | None = 0
+) -> Stage:
+    """Return a stage. `theirs` says that it calls a user's code, whose `memory` is measured if it is None."""
     return Stage(name, function, cpus=cpus, memory=memory, executor="thread", weighed=False, builtin=not theirs)
 
 

@@ -5,13 +5,16 @@ Call it from a test of your own. The suites need no test framework.
 """
 
 from headrace.extend.testing.signal_sources import check_signal_format, check_signal_source
+from headrace.extend.testing.signal_step import check_estimator, check_signal_step
 from headrace.extend.testing.sink import check_sink
 from headrace.extend.testing.sources import check_indexed_source, check_stream_source
 
 __all__ = [
+    "check_estimator",
     "check_indexed_source",
     "check_signal_format",
     "check_signal_source",
+    "check_signal_step",
     "check_sink",
     "check_stream_source",
 ]

@@ -40,6 +40,8 @@ class AsType(SignalStep):
         self.text = call_text("astype", repr(kind.name), gain=(gain, None))
 
     def apply(self, block: Block, start: int) -> Block:
+        if self.conversion and (change := self.conversion.before):
+            block = np.asarray(block * change.scale + change.shift, FLOAT32)
         if self.metadata.dtype == FLOAT32:
             return block
         limits = np.iinfo(self.metadata.dtype)

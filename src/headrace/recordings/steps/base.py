@@ -19,6 +19,7 @@ from headrace.recordings.metadata import FLOAT32, INT16, UINT16, Metadata
 from headrace.recordings.operations import Operation
 from headrace.recordings.windows import Span
 from headrace.recordings.workspace import Workspace, room
+from headrace.system.plugins import plugin_kind, registered
 
 if TYPE_CHECKING:  # Looking at a recording's metadata needs no Numba.
     from headrace.recordings.fusion import OperationBuilder
@@ -78,11 +79,13 @@ class Estimator:
         return stored
 
 
+@plugin_kind
 class SignalStep:
     """One step of a recording's processing.
 
     Its constructor takes the metadata of its input and then the user's arguments. It checks these, and passes the
-    metadata of its output to this class. `apply` then computes blocks of samples, on several threads at once.
+    metadata of its output to this class. `apply` then computes blocks of samples, on several threads at once,
+    so it must not change the step.
     """
 
     name: ClassVar[str]  # Of its method on a recording, and of its flag on the command line.
@@ -159,10 +162,18 @@ class ApplyOperation(Operation):
         return min(rows + 2 * self.margin, self._samples)
 
     def room(self, rows: int) -> int:
-        # Its argument, its result and its scratch lie elsewhere. Room that is never touched sets their memory aside.
-        longest, given = self.most_rows(rows), self._step.metadata.channels
-        shapes = (rows, given), (longest, self._channels), (longest, given)
-        return sum(room(shape, FLOAT32) for shape in shapes) + int(self._step.scratch_bytes(longest))
+        # Until it has been measured, room that is never touched sets aside memory for its argument and its result.
+        spare = self._copies_bytes(rows) if self.allocated_bytes(rows) is None else 0
+        return room((rows, self._step.metadata.channels), FLOAT32) + spare
+
+    def allocated_bytes(self, rows: int) -> int | None:
+        if type(self._step).scratch_bytes is SignalStep.scratch_bytes:
+            return None
+        return self._copies_bytes(rows) + int(self._step.scratch_bytes(self.most_rows(rows)))
+
+    def _copies_bytes(self, rows: int) -> int:
+        widths = self._channels, self._step.metadata.channels
+        return sum(room((self.most_rows(rows), width), FLOAT32) for width in widths)
 
     def _call(self, block: NDArray[Any], window: tuple[int, ...]) -> NDArray[Any]:
         return np.asarray(self._step.apply(block.astype(FLOAT32, order="C"), window[0]))  # The step may keep the copy.
@@ -181,16 +192,33 @@ class ApplyOperation(Operation):
         return target
 
 
-def make_step(kind: type[SignalStep], metadata: Metadata, *arguments: object, **named: object) -> SignalStep:
-    """Return a step of another package's class. Raise unless it can be run."""
+def registered_steps() -> dict[str, type[SignalStep]]:
+    """Return the steps that other packages have registered, by their names."""
+    return {kind.name: kind for kind in registered(SignalStep) if hasattr(kind, "name")}
+
+
+def step_signature(kind: type[SignalStep]) -> inspect.Signature:
+    """Return the arguments that a user gives to a step, which are those of its constructor after the metadata."""
+    return inspect.Signature(list(inspect.signature(kind).parameters.values())[1:])
+
+
+def make_step(kind: type[SignalStep], metadata: Metadata, /, *arguments: object, **named: object) -> SignalStep:
+    """Return a step of any class. Raise unless it can be run."""
+    if not isinstance(kind, type) or not issubclass(kind, SignalStep):
+        raise UsageError(
+            f"step needs a subclass of headrace.extend.SignalStep, and got {kind!r}. For a function, use map."
+        )
+    build = cast(Callable[..., SignalStep], kind)
+    if kind.__module__.startswith("headrace.recordings."):  # A built-in step describes itself.
+        return build(metadata, *arguments, **named)
     name = getattr(kind, "name", None)
     if not isinstance(name, str) or not name.isidentifier():
         raise UsageError(f'{kind.__name__} has no name. Give the class one, as in name = "smooth".')
-    signature, build = inspect.signature(kind), cast(Callable[..., SignalStep], kind)
+    signature = step_signature(kind)
     try:
-        given = list(signature.bind(metadata, *arguments, **named).arguments.items())[1:]
+        given = list(signature.bind(*arguments, **named).arguments.items())
     except TypeError as error:
-        raise UsageError(f"{name} takes {', '.join([*signature.parameters][1:]) or 'nothing'}: {error}.") from None
+        raise UsageError(f"{name} takes {', '.join(signature.parameters) or 'nothing'}: {error}.") from None
     step = build(metadata, *arguments, **named)
     if problem := _problem_with(step, metadata):
         raise UsageError(f"The step {name} cannot be run: {problem}.")
