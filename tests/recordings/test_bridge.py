@@ -24,7 +24,7 @@ from spikeinterface.sortingcomponents.motion import interpolate_motion
 import headrace as hr
 from headrace.checkpoint.progress import unfinished_work
 from headrace.engine import tuner
-from headrace.recordings.bridge.versions import IS_BEFORE_105, segments_of, set_probe
+from headrace.recordings.bridge.introspection import IS_BEFORE_105, segments_of, set_probe
 from tests.recordings.made import RATE, noise, spikeglx, spikeglx_from
 from tests.support import python, tree_bytes, wait_until
 

@@ -8,7 +8,7 @@ from unittest.mock import patch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.recordings.writers.flat_file import FlatFile, Part
+from headrace.recordings.writers.binary import FlatFile, FlatFileSpec
 from headrace.storage.local import PAGE
 
 
@@ -24,7 +24,7 @@ def test_no_two_tasks_write_one_page_and_a_late_opening_changes_nothing(row_byte
         return pwrite(descriptor, view, offset)
 
     with tempfile.TemporaryDirectory() as folder:
-        part = Part(Path(folder, "x"), header, row_bytes, rows, task_rows, Path(folder))
+        part = FlatFileSpec(Path(folder, "x"), header, row_bytes, rows, task_rows, Path(folder))
         with patch("os.pwrite", watched):
             for row in choice.draw(st.permutations([*starts, starts[-1]])):
                 file = FlatFile(part, durable=False)

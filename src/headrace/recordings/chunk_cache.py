@@ -39,11 +39,13 @@ class Chunked(Protocol):
         """The most that a chunk decodes to."""
 
     def decode(self, index: int, into: NDArray[Any]) -> None:
-        """`into` has `chunk_rows` rows."""
+        """Decode a chunk into `into`, which has `chunk_rows` rows."""
 
 
 @dataclass
 class _Entry:
+    """A chunk that is decoded or is being decoded, and how many reads are using it."""
+
     table: Chunked
     chunk: int
     rows: NDArray[Any]
@@ -52,7 +54,7 @@ class _Entry:
 
 
 class _Cache:
-    """For tables of one width. Reading moves forwards, so the chunk that came first leaves first."""
+    """The chunks of tables of one width. Reading moves forwards, so the chunk that came first leaves first."""
 
     def __init__(self, tables: Sequence[Chunked], slots: int, ahead: int) -> None:
         self._shape = max(table.chunk_rows for table in tables), tables[0].columns
@@ -140,7 +142,7 @@ class _Cache:
 
 
 class Caches:
-    """`slots` chunks for each width of table. Memory is taken as it is needed."""
+    """A run's caches, with `slots` chunks for each width of table. Memory is taken as it is needed."""
 
     def __init__(self, tables: Iterable[Chunked], slots: int = FEWEST_SLOTS, ahead: int = 0) -> None:
         widths: defaultdict[Any, list[Chunked]] = defaultdict(list)
@@ -158,7 +160,7 @@ class Caches:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """By this thread, unless it is within a run that has caches for these tables already."""
+        """Make this thread read through these caches, unless it is in a run that has caches for the same tables."""
         outer = _IN_USE.get()
         token = _IN_USE.set(outer if outer and outer._caches.keys() >= self._caches.keys() else self)
         try:
@@ -176,7 +178,7 @@ def is_cached(table: Chunked) -> bool:
 
 
 def fill(table: Chunked, rows: NDArray[Any], start: int) -> None:
-    """Through the caches in use. Without one, it holds one chunk while it reads."""
+    """Read rows through the caches in use. Without one, it holds one chunk while it reads."""
     caches = _IN_USE.get()
     cache = caches._caches.get(table) if caches else None
     (cache or _Cache([table], 1, 0)).fill(table, rows, start)

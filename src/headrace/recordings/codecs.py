@@ -38,7 +38,7 @@ class Codec(NamedTuple):
 
     @property
     def least_rows(self) -> int:
-        """WavPack adapts to each chunk anew, so its chunks are made as long as SpikeInterface's."""
+        """The fewest rows in a chunk. WavPack adapts to each chunk anew, so it gets SpikeInterface's length."""
         return 30_000 if self.name == "wavpack" else 0
 
     def memory(self, chunk_bytes: int) -> int:
@@ -156,7 +156,7 @@ def _wavpack_encoder() -> Any:
 
 
 def _encode_wavpack(codec: Any, chunk: NDArray[Any]) -> Any:
-    """`WavPack.encode` holds the GIL, and fails on samples that do not compress. Its C function has neither fault."""
+    """Compress by WavPack's C function. `WavPack.encode` holds the GIL, and fails on incompressible samples."""
     rows, channels = chunk.shape
     if not (encoder := _wavpack_encoder()) or channels > codec.max_channels:
         return codec.encode(chunk)

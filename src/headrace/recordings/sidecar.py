@@ -44,6 +44,8 @@ class Encoding(NamedTuple):
 
 
 class OutputPaths(NamedTuple):
+    """The files or folders in which an output keeps its samples, its sync channels and its sidecar."""
+
     samples: Path
     sync: Path
     sidecar: Path
@@ -76,6 +78,8 @@ def zarr_chunk_name(zarr_format: int, *indices: object) -> str:
 
 
 class Provenance(NamedTuple):
+    """The inputs and the steps that an output was made from."""
+
     inputs: list[str]
     steps: list[str]
     fitted: Sequence[dict[str, Any]] = ()  # The statistics of each step that fits any.
@@ -84,6 +88,8 @@ class Provenance(NamedTuple):
 
 
 class RecordingSidecar(NamedTuple):
+    """The description that is stored with an output: its metadata, its provenance and its job."""
+
     metadata: Metadata
     provenance: Provenance
     stored: Stored

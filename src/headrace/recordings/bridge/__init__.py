@@ -1,4 +1,9 @@
-"""To and from SpikeInterface. It is imported only once one of its recordings is at hand, or is asked for."""
+"""To and from SpikeInterface, which is imported only once one of its recordings is at hand, or is asked for.
+
+A lazy chain of its steps goes in, and a node with steps of ours comes out. Start with `translator.py`. The readers and
+steps that we run ourselves are in `native_readers.py` and `native_steps.py`, and `foreign.py` runs the rest through
+SpikeInterface. `exported.py` goes the other way.
+"""
 
 import contextlib
 import functools
@@ -8,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headrace.errors import InputError
-from headrace.recordings.bridge.built import Built
+from headrace.recordings.bridge.translation import Translation
 from headrace.recordings.metadata import MOST_CHANNELS, RATE
 from headrace.recordings.readers.headerless import StatedLayout
 from headrace.recordings.readers.segments import Segment
@@ -33,22 +38,22 @@ def is_spikeinterface(thing: object) -> bool:
     return core is not None and isinstance(thing, core.BaseRecording)
 
 
-def translate(recording: Any, stream: str | None, segment: Segment, given: StatedLayout) -> Built:
+def translate(recording: Any, stream: str | None, segment: Segment, given: StatedLayout) -> Translation:
     """Return a source, and the steps of ours that follow it."""
-    from headrace.recordings.bridge.opening import open_recording
+    from headrace.recordings.bridge.translator import open_recording
 
     return open_recording(recording, stream, segment, given)
 
 
 def as_source(source: SignalNode, steps: tuple[Any, ...]) -> SignalNode:
-    return Built(source, steps).as_part()
+    return Translation(source, steps).as_part()
 
 
 def to_spikeinterface(chain: "Chain", folder: Path | None = None) -> Any:
     need("spikeinterface.core", "spikeinterface", "to_spikeinterface()")
-    from headrace.recordings.bridge.exported import Exported, HeadraceRecording
+    from headrace.recordings.bridge.exported import ExportedChain, HeadraceRecording
 
-    return HeadraceRecording(Exported(chain, folder))
+    return HeadraceRecording(ExportedChain(chain, folder))
 
 
 @contextlib.contextmanager

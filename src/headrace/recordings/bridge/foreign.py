@@ -20,9 +20,8 @@ from spikeinterface.core import BaseRecording
 from headrace.checkpoint.fingerprints.digests import file_identity
 from headrace.engine.checksums import array_identity
 from headrace.errors import InputError
-from headrace.recordings.bridge.objects import raw_files
-from headrace.recordings.bridge.sync import events_unless_in_sync
-from headrace.recordings.bridge.versions import segments_of
+from headrace.recordings.bridge.introspection import raw_files, segments_of
+from headrace.recordings.bridge.translation import events_unless_in_sync
 from headrace.recordings.metadata import Metadata
 from headrace.recordings.source import PartSpan, Rows, SignalNode, cut_rows
 from headrace.recordings.tasks import tables_of
@@ -39,8 +38,8 @@ _TURN = threading.RLock()
 
 
 @dataclass(frozen=True)
-class Theirs:
-    """What is known of a tree of their segments. That of a step is the sum of its inputs' and its own."""
+class ForeignSteps:
+    """A summary of a tree of SpikeInterface's segments. That of a step is the sum of its inputs' and its own."""
 
     names: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
@@ -56,14 +55,16 @@ class Theirs:
     unshareable: tuple[str, ...] = ()  # Steps that are not known to be safe in threads.
     kept: tuple[Any, ...] = field(default=(), repr=False)  # Recordings, to which segments refer only weakly.
 
-    def __add__(self, other: "Theirs") -> "Theirs":
-        return Theirs(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+    def __add__(self, other: "ForeignSteps") -> "ForeignSteps":
+        return ForeignSteps(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
 
-class Foreign(SignalNode):
+class ForeignNode(SignalNode):
     """A segment of SpikeInterface's. `beside` has as many samples, and gives their sync channels, events and times."""
 
-    def __init__(self, segment: Any, metadata: Metadata, theirs: Theirs, beside: SignalNode | None = None) -> None:
+    def __init__(
+        self, segment: Any, metadata: Metadata, theirs: ForeignSteps, beside: SignalNode | None = None
+    ) -> None:
         self.segment, self.metadata, self.theirs, self._beside = segment, metadata, theirs, beside
         if beside:
             self.tables, self.events = tables_of(beside), events_unless_in_sync(beside)
@@ -122,7 +123,7 @@ class Foreign(SignalNode):
 
     @functools.cached_property
     def _sampled(self) -> list[Any]:
-        """Which files of a folder a reader uses is its own affair, so a few of its samples stand for them."""
+        """Digests of a few samples, which stand for the files where a reader is given a whole folder."""
         if self.theirs.paths and not any(path.is_dir() for path in self.theirs.paths):
             return []
         sampled = []
@@ -178,7 +179,7 @@ class _StepPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _StandIn:
-    """For a segment's weak reference to its recording, of which it asks only the plainest facts."""
+    """A replacement for a segment's weak reference to its recording, with the rate, the ids and the type."""
 
     def __init__(self, plain: tuple[Any, ...] | None) -> None:
         self._plain = plain
@@ -191,8 +192,8 @@ def _segment_of(recording: Any, index: int) -> Any:
     return segments_of(recording)[index]
 
 
-def _unpickle(pickled: bytes) -> Foreign:
-    return Foreign(*pickle.loads(pickled))
+def _unpickle(pickled: bytes) -> ForeignNode:
+    return ForeignNode(*pickle.loads(pickled))
 
 
 class WholeRecording:

@@ -1,5 +1,5 @@
 """What `with_probe` takes: positions, probeinterface's objects, and the probe files of sorters.
 
-`placement.py` turns any of them into the positions, shanks and probe of a recording's facts. `files.py` opens a file as
-a `ChannelMap`, or as probeinterface's JSON, and `literals.py` reads the Python of a `.prb` without running it.
+Start with `placement.py`, which turns any of them into the positions, shanks and probe of a recording's metadata.
+`files.py` opens a probe file, and `literals.py` reads the Python of a `.prb` without running it.
 """

@@ -88,7 +88,7 @@ def _read_mat(path: Path) -> ChannelMap:
 
 
 def _older_variables(path: Path) -> Any:
-    """SciPy's reader can crash on a damaged file, so it runs in a process of its own."""
+    """Return the variables of a `.mat` before 7.3. SciPy can crash on a damaged one, so it runs in a process apart."""
     done = subprocess.run(
         [sys.executable, "-P", "-W", "ignore", "-c", _LOADMAT, path], capture_output=True, check=False
     )
@@ -130,7 +130,7 @@ def kilosort_map(source: str, fields: Mapping[str, Any], first: int) -> ChannelM
 
 
 def _read_prb(path: Path) -> ChannelMap:
-    """A channel that has a position, and that its group's `channels` leave out, is not used."""
+    """Return the map in a `.prb`. A channel that has a position, and is not in its group's `channels`, is unused."""
     groups, names = assigned_value(read_text(path, _LARGEST_PRB_BYTES), "channel_groups", ignored_keys=["graph"])
     if not isinstance(groups, dict) or not groups or not all(isinstance(each, dict) for each in groups.values()):
         raise Misfit("its channel_groups is not a dict of dicts")

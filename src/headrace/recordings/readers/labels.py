@@ -1,4 +1,4 @@
-"""Turns what SpikeInterface knows of a recording's channels, in memory or in its Zarr, into facts."""
+"""Turns what SpikeInterface knows of a recording's channels, in memory or in its Zarr, into metadata."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ _PROBE_ANNOTATIONS = ("is_filtered", "probes_info", "planar_contour")  # The pro
 def labelled(
     metadata: Metadata, ids: NDArray[Any], properties: Mapping[str, Any], annotations: Mapping[str, Any], probes: Any
 ) -> tuple[Metadata, list[str]]:
-    """With notes on what cannot be carried over. `probes` is a `ProbeGroup` in the channels' order, or None."""
+    """Return the metadata with these labels, and notes on what is lost. `probes` is a `ProbeGroup`, or None."""
     fields: dict[str, Any] = {}
     others, lost = {}, []
     for name, values in properties.items():
@@ -65,7 +65,7 @@ def labelled(
 
 
 def _is_file_name(name: object) -> bool:
-    """Each property is stored under its name."""
+    """Return whether a property can be stored under its name."""
     return isinstance(name, str) and name.isprintable() and name[:1] not in ("", ".") and not set(name) & set("/\\:")
 
 

@@ -66,6 +66,8 @@ _NAMED_SUFFIXES = {
 
 
 class _Vendor(NamedTuple):
+    """A format that neo reads, and how its files are recognized."""
+
     reader: str  # As neo names it, without "RawIO".
     suffixes: str  # They are this format's alone. The first is the usual one.
     magic: bytes | None = None  # A pattern for the start of a file.
@@ -222,7 +224,7 @@ def _other_hdf5(path: Path) -> list[StreamSegment]:
 
 
 class _NeoInput(NamedTuple):
-    """What a reader is made from. It stands for the reader in other processes."""
+    """The files that one of neo's readers is made from. It stands for the reader in other processes."""
 
     reader: str
     path: Path
@@ -269,7 +271,7 @@ def _parsed(given: _NeoInput) -> Any:
 
 
 def _plexon_library(path: Path) -> Path:
-    """neo would download a Windows library and run it, which is for the user to decide."""
+    """Return the library for PL2 files. neo would download it and run it, which is for the user to decide."""
     folder = Path.home() / ".plexon_dlls_for_neo"
     if not (library := folder / "PL2FileReader.dll").is_file():
         raise InputError(

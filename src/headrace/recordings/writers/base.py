@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -24,6 +24,8 @@ from headrace.recordings.sidecar import (
 )
 from headrace.recordings.source import Rows, rows_room
 from headrace.recordings.workspace import Workspace
+from headrace.storage import revalidation
+from headrace.storage.local import sync_path, write_whole
 from headrace.storage.objects.paths import pinned
 
 if TYPE_CHECKING:
@@ -73,18 +75,18 @@ class RecordingSink(Sink[OutputBlock]):
         )
 
     def room(self) -> int:
-        """The workspace that `encode` takes."""
+        """Return the bytes of workspace that `encode` takes."""
         return rows_room(self.metadata, self.task_rows)
 
     def memory_outside(self) -> int:
-        """What `encode` allocates besides."""
+        """Return the bytes that `encode` allocates outside the workspace."""
         return 0
 
     def prepare(self) -> None:
         """Imports what it needs, so that the budget can take that into account."""
 
     def encode(self, rows: Rows, space: Workspace) -> Sequence[Any]:
-        """The part of writing that is work for a CPU."""
+        """Return a task's rows as `write` takes them. This is the part of writing that is work for a CPU."""
         return [contiguous(part, len(part), space) for part in rows]
 
     def note_on_times(self) -> None:
@@ -127,3 +129,27 @@ def write_json(path: Path, document: dict[str, Any]) -> None:
     """Write a line for each field, which stays short enough to read however many channels there are."""
     fields = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in document.items())
     path.write_bytes(f"{{\n{fields}\n}}\n".encode())
+
+
+class StagedChunks:
+    """The folder NAME.chunks in staging, with a file for each task, named by its first sample."""
+
+    def __init__(self, staging: Path, name: str) -> None:
+        self._folder, self._durable = staging / f"{name}.chunks", False
+
+    def holds(self, keys: Collection[str]) -> bool:
+        return {key.partition("-")[0] for key in keys}.issubset(revalidation.names(self._folder))
+
+    def open(self, *, durable: bool) -> None:
+        self._durable = durable
+        revalidation.make_folder(self._folder)
+
+    def write(self, start: int, pieces: Iterable[Any]) -> None:
+        write_whole(self._folder / str(start), pieces, durable=self._durable)
+
+    def flush(self) -> None:
+        sync_path(self._folder)
+
+    def read(self, starts: Iterable[int]) -> Iterator[bytes]:
+        revalidation.names(self._folder)  # Other machines have written some of them.
+        return ((self._folder / str(start)).read_bytes() for start in starts)

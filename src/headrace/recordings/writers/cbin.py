@@ -1,9 +1,11 @@
 """mtscomp's `.cbin`. Each task compresses one chunk into a file of its own, and `commit` joins them.
 
 SpikeGLX's own rows, unchanged, make an archive: the sync channels are its last columns, and a `.meta` lies beside it.
+That is the raw file's own, with its sizes changed where only a part is kept.
 """
 
 import hashlib
+import re
 import zlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -13,14 +15,15 @@ import numpy as np
 
 from headrace.checkpoint.sink import Counts, Stored
 from headrace.errors import UsageError
+from headrace.recordings.gap_filling import Filled
+from headrace.recordings.metadata import INT16, Metadata
+from headrace.recordings.readers.files import spikeglx_meta_of
 from headrace.recordings.sidecar import Encoding, RecordingSidecar, cbin_index
-from headrace.recordings.source import Rows
+from headrace.recordings.source import Concatenation, Relabelled, Rows, SignalNode
+from headrace.recordings.steps.selection import Slice
 from headrace.recordings.workspace import Workspace
-from headrace.recordings.writers.base import OutputBlock, contiguous, write_json
-from headrace.recordings.writers.binary import FlatSink
-from headrace.recordings.writers.flat_file import Part
-from headrace.recordings.writers.spikeglx_meta import archived_meta
-from headrace.recordings.writers.staged_chunks import StagedChunks
+from headrace.recordings.writers.base import OutputBlock, StagedChunks, contiguous, write_json
+from headrace.recordings.writers.binary import FlatFileSpec, FlatSink
 from headrace.storage.local import File
 
 if TYPE_CHECKING:
@@ -31,12 +34,14 @@ _STRIP = 32  # Channels that are transposed at a time.
 
 
 class CbinSink(FlatSink):
+    """The sink for a `.cbin` and its `.ch`."""
+
     format = "cbin"
     packing = "compress"
 
     def __init__(self, path: Path, chain: "Chain", task_rows: int, encoding: Encoding) -> None:
         super().__init__(path, chain, task_rows, encoding)
-        raw_meta, content = archived_meta(chain) or (None, None)
+        raw_meta, content = _archived_meta(chain) or (None, None)
         self._meta: bytes | None = content
         self._is_archive, beside = raw_meta is not None, path.with_suffix(".meta")
         if raw_meta and beside.is_file() and (beside.samefile(raw_meta) or beside.read_bytes() == self._meta):
@@ -125,8 +130,43 @@ class CbinSink(FlatSink):
 
     @property
     def _differences(self) -> bool:
-        """The differences of floats would not add up to the same samples again."""
+        """Whether differences are stored. Those of floats would not add up to the same samples again."""
         return self.metadata.dtype.kind != "f"
 
-    def _parts(self, folder: Path) -> list[Part]:
+    def _parts(self, folder: Path) -> list[FlatFileSpec]:
         return super()._parts(folder)[1:]
+
+
+def _archived_meta(chain: "Chain") -> tuple[Path, bytes] | None:
+    """Return the raw `.meta` and the archive's. Return None unless the chain holds SpikeGLX's own rows, unchanged."""
+    metadata, raw = chain.metadata, [source for source in chain.walk() if not source.parts]
+    if not all(map(_keeps_rows, chain.walk())) or metadata.dtype != INT16:
+        return None
+    if (metadata.channels, metadata.sync_ids) != (raw[0].metadata.channels, raw[0].metadata.sync_ids):
+        return None
+    path = spikeglx_meta_of(raw[0])
+    assert path
+    content = path.read_bytes()
+    size = metadata.samples * (metadata.channels + len(metadata.sync_ids)) * INT16.itemsize
+    if len(raw) == 1 and re.search(rb"(?m)^fileSizeBytes=%d\s*$" % size, content):
+        return path, content
+    return path, _resized(content, size, metadata)
+
+
+def _keeps_rows(source: SignalNode) -> bool:
+    if not source.parts:
+        return spikeglx_meta_of(source) is not None
+    if (steps := getattr(source, "steps", None)) is not None:
+        return all(isinstance(step, Slice) for step in steps)
+    return isinstance(source, (Concatenation, Filled, Relabelled))
+
+
+def _resized(content: bytes, size: int, metadata: Metadata) -> bytes:
+    fields: dict[str, object] = {"fileSizeBytes": size, "fileTimeSecs": metadata.samples / metadata.rate, "fileSHA1": 0}
+    if metadata.start_time is not None and b"firstSample=" in content:
+        fields["firstSample"] = round(metadata.start_time * metadata.rate)
+    for key, value in fields.items():
+        line = f"{key}={value}".encode()
+        content, found = re.subn(rb"(?m)^%b=[^\r\n]*" % key.encode(), line, content)
+        content = content if found else content.rstrip() + b"\n" + line + b"\n"
+    return content

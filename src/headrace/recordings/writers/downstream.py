@@ -1,4 +1,4 @@
-"""A recording's facts as the programs that read our outputs want them: SpikeInterface and Kilosort."""
+"""A recording's metadata as the programs that read our outputs want it: SpikeInterface and Kilosort."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -47,7 +47,7 @@ def sink_identity(sink: AnySink) -> Any:
 
 
 def _real_path(path: Path) -> Path:
-    """An output that is a link is written where the link points."""
+    """Return where an output is written, which for a link is where the link points."""
     real = resolved(path)
     if not real.name or real.is_symlink():
         raise UsageError(f"{path} cannot be an output. Name a file or a new folder.")

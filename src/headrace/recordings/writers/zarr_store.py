@@ -1,7 +1,11 @@
-"""Zarr as SpikeInterface lays it out. Each task compresses and writes one chunk, and `commit` writes the rest."""
+"""Zarr as SpikeInterface lays it out. Each task compresses and writes one chunk, and `commit` writes the rest.
+
+The store's documents are made here, in format 2 or 3, so that they are the same whichever zarr library is installed.
+"""
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+import json
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +15,7 @@ from numpy.typing import NDArray
 
 from headrace.checkpoint.sink import Counts, Stored
 from headrace.errors import UsageError
-from headrace.recordings.codecs import DEFAULT_CODEC, choose_codec
+from headrace.recordings.codecs import DEFAULT_CODEC, Codec, choose_codec
 from headrace.recordings.events import EVENT
 from headrace.recordings.metadata import UINT16
 from headrace.recordings.sidecar import (
@@ -36,7 +40,6 @@ from headrace.recordings.writers.downstream import (
     spikeinterface_properties,
     time_pieces,
 )
-from headrace.recordings.writers.zarr_metadata import Files, array_files, group_files, small_array_files
 from headrace.storage import revalidation
 from headrace.storage.local import sync_path, write_whole
 from headrace.storage.objects.paths import pinned
@@ -46,8 +49,12 @@ from headrace.storage.objects.urls import is_object
 if TYPE_CHECKING:
     from headrace.recordings.chain import Chain
 
+_Files = Iterator[tuple[str, Any]]  # Each file's path within the store, and its bytes.
+
 
 class ZarrSink(RecordingSink):
+    """The sink for a Zarr store, in a folder or in object storage."""
+
     format = "zarr"
     packing = "compress"
 
@@ -122,7 +129,7 @@ class ZarrSink(RecordingSink):
             concurrently(lambda file: write_whole(file[0], [file[1]], durable=False), batch, at_once)
 
     def close(self) -> None:
-        """Each chunk's file is closed as it is written."""
+        """Do nothing, since each chunk's file is closed as it is written."""
 
     @property
     def _storage(self) -> dict[str, Any]:
@@ -132,7 +139,7 @@ class ZarrSink(RecordingSink):
             **({"codec": self._codec.config} if self._codec != DEFAULT_CODEC else {}),
         }
 
-    def _files(self, stored: Stored) -> Files:
+    def _files(self, stored: Stored) -> _Files:
         """Yield every file but the chunks of samples."""
         metadata, version = self.metadata, self._version
         attributes = {
@@ -146,33 +153,33 @@ class ZarrSink(RecordingSink):
                 metadata, self.provenance, stored, self.task_rows, storage=self._storage
             ).to_json(),
         }
-        yield from group_files(version, "", attributes)
+        yield from _group_files(version, "", attributes)
         for name, columns, dtype, codec in (
             (ZARR_TRACES, metadata.channels, metadata.dtype, self._codec),
             (ZARR_SYNC, len(metadata.sync_ids), metadata.sync_dtype, DEFAULT_CODEC),
         ):
             if columns:
-                yield from array_files(
+                yield from _array_files(
                     version, name, (metadata.samples, columns), (self.task_rows, columns), dtype, codec
                 )
-        yield from small_array_files(version, "channel_ids", np.array(spikeinterface_ids(metadata)))
+        yield from _small_array_files(version, "channel_ids", np.array(spikeinterface_ids(metadata)))
         if needs_time_vector(metadata):
             yield from self._column("times_seg0", metadata.samples, np.dtype("float64"), time_pieces(metadata))
         elif metadata.start_time is not None:
-            yield from small_array_files(version, "t_starts", np.array([metadata.start_time]))
-        yield from group_files(version, "properties", {})
+            yield from _small_array_files(version, "t_starts", np.array([metadata.start_time]))
+        yield from _group_files(version, "properties", {})
         for name, values in spikeinterface_properties(metadata).items():
-            yield from small_array_files(version, f"properties/{name}", values)
+            yield from _small_array_files(version, f"properties/{name}", values)
         if self.events is not None:
-            yield from group_files(version, ZARR_EVENTS, {})
+            yield from _group_files(version, ZARR_EVENTS, {})
             for name in EVENT.names or ():
                 pieces = (piece[name] for piece in self.events.pieces())
                 yield from self._column(f"{ZARR_EVENTS}/{name}", self.events.total, EVENT[name], pieces)
 
-    def _column(self, name: str, length: int, dtype: np.dtype[Any], pieces: Iterable[NDArray[Any]]) -> Files:
+    def _column(self, name: str, length: int, dtype: np.dtype[Any], pieces: Iterable[NDArray[Any]]) -> _Files:
         """Yield a one-dimensional array that may be too long to hold."""
         rows = max(1, min(length, ZARR_COLUMN_ROWS))
-        yield from array_files(self._version, name, [length], [rows], dtype, DEFAULT_CODEC)
+        yield from _array_files(self._version, name, [length], [rows], dtype, DEFAULT_CODEC)
         waiting, indices = np.empty(0, dtype), itertools.count()
         for piece in itertools.chain(pieces, [np.zeros(-length % rows, dtype)]):
             waiting = np.concatenate([waiting, piece])
@@ -185,3 +192,49 @@ class ZarrSink(RecordingSink):
 
     def _arrays(self, folder: Path) -> list[Path]:
         return [folder / self.path.name / name for name in (ZARR_TRACES, ZARR_SYNC)[: 1 + bool(self.metadata.sync_ids)]]
+
+
+def _group_files(version: int, name: str, attributes: Mapping[str, Any]) -> _Files:
+    if version == 2:
+        yield _document(name, ".zgroup", {"zarr_format": 2})
+        yield _document(name, ".zattrs", attributes)
+    else:
+        yield _document(name, "zarr.json", {"attributes": attributes, "zarr_format": 3, "node_type": "group"})
+
+
+def _array_files(
+    version: int, name: str, shape: Sequence[int], chunks: Sequence[int], dtype: np.dtype[Any], codec: Codec | None
+) -> _Files:
+    """Yield the description of an array, whose chunks are written apart."""
+    fill = {"U": "", "b": False}.get(dtype.kind, 0)
+    common = {"zarr_format": version, "shape": shape, "fill_value": fill}
+    if version == 2:
+        layout = {"chunks": chunks, "dtype": dtype.str, "order": "C", "dimension_separator": "."}
+        yield _document(name, ".zarray", {**common, **layout, "compressor": codec and codec.config, "filters": None})
+        return
+    is_text = dtype.kind == "U"  # Zarr 3 has no strings of fixed length.
+    plain = {"name": "vlen-utf8" if is_text else "bytes", "configuration": {} if is_text else {"endian": "little"}}
+    described = {
+        "node_type": "array",
+        "data_type": "string" if is_text else dtype.name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "codecs": codec.pipeline(dtype) if codec else [plain],
+        "attributes": {},
+    }
+    yield _document(name, "zarr.json", {**common, **described})
+
+
+def _small_array_files(version: int, name: str, values: NDArray[Any]) -> _Files:
+    """Yield a whole array, in one chunk that is not compressed."""
+    from numcodecs import VLenUTF8
+
+    yield from _array_files(version, name, values.shape, [max(1, each) for each in values.shape], values.dtype, None)
+    is_text = version == 3 and values.dtype.kind == "U"
+    content = VLenUTF8().encode(values.astype(object).ravel()) if is_text else values.tobytes()
+    if values.size:
+        yield f"{name}/{zarr_chunk_name(version, *[0] * values.ndim)}", content
+
+
+def _document(folder: str, name: str, content: Any) -> tuple[str, bytes]:
+    return f"{folder}/{name}".lstrip("/"), json.dumps(content).encode()

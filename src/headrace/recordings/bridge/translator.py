@@ -1,4 +1,4 @@
-"""Walks a SpikeInterface chain from its readers up, and makes each step ours or leaves it theirs."""
+"""Translates one segment of a SpikeInterface recording, from its readers up. Each step becomes ours or stays theirs."""
 
 import copy
 import itertools
@@ -9,20 +9,44 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from spikeinterface.core import BaseRecording, BaseRecordingSegment
+from spikeinterface.core import BaseRecording, BaseRecordingSegment, concatenate_recordings
 
-from headrace.errors import UsageError, warn
-from headrace.recordings.bridge import leaves, native, sync
-from headrace.recordings.bridge.built import Built, Unrecognised, bare_metadata, with_sync_of
-from headrace.recordings.bridge.clocks import clock_of
+from headrace.errors import InputError, UsageError, warn
+from headrace.recordings.bridge import native_readers, native_steps
 from headrace.recordings.bridge.exported import FeedSegment, HeadraceRecording, HeadraceSegment
-from headrace.recordings.bridge.foreign import Foreign, Theirs, WholeRecording
-from headrace.recordings.bridge.objects import describe, held, library_name, lineage
-from headrace.recordings.bridge.versions import drop_time_vector, has_time_vector, segments_of
+from headrace.recordings.bridge.foreign import ForeignNode, ForeignSteps, WholeRecording
+from headrace.recordings.bridge.introspection import (
+    clock_of,
+    describe,
+    drop_time_vector,
+    has_time_vector,
+    held,
+    library_name,
+    lineage,
+    segments_of,
+)
+from headrace.recordings.bridge.translation import (
+    Translation,
+    Unrecognised,
+    bare_metadata,
+    joined_sync,
+    sync_after,
+    sync_only,
+    with_sync_beside,
+    with_sync_of,
+)
 from headrace.recordings.metadata import Metadata, joined, nearest_sample_type
-from headrace.recordings.readers.segments import describe_gap
+from headrace.recordings.readers.headerless import StatedLayout, check_agrees
+from headrace.recordings.readers.labels import labelled
+from headrace.recordings.readers.segments import Segment, describe_gap
 from headrace.recordings.source import Concatenation, Relabelled
+from headrace.recordings.steps.phase_shift import PhaseShift
+from headrace.units import count
 
+_KEEPS_SCALE = re.compile(
+    r"core\.|preprocessing\.(astype|clip|common_reference|decimate|depth_order|detect_bad_channels|filter|phase_shift"
+    r"|interpolate_bad_channels|remove_artifacts|resample|silence_periods|zero_channel_pad)|sortingcomponents\.motion"
+)
 _JOIN, _APPEND, _CHOOSE = (f"core.segmentutils.{name}SegmentRecording" for name in ("Concatenate", "Append", "Select"))
 _PHASE_SHIFT, _DELAYS = "preprocessing.phase_shift.PhaseShiftRecording", "inter_sample_shift"
 _SAME_DELAY_SAMPLES = 0.075  # Less than one of the 13 steps in a sample of Neuropixels 1.0.
@@ -38,14 +62,94 @@ _STEADY = re.compile(
 )
 
 
-class Walk:
+def open_recording(recording: Any, stream: str | None, segment: Segment, given: StatedLayout) -> Translation:
+    name, segments = type(recording).__name__, recording.get_num_segments()
+    if stream is not None:
+        raise UsageError("A SpikeInterface recording is one stream. Choose it in its reader, and leave out stream=.")
+    if segment == "all" and segments > 1:
+        recording, segments = concatenate_recordings([recording]), 1
+    index = segment if isinstance(segment, int) else 0
+    if index >= segments or (segment is None and segments > 1):
+        raise InputError(
+            f"This {name} has {count(segments, 'segment')}. Choose one, as in segment=0, or join them with "
+            'segment="all".'
+        )
+    if not recording.get_num_samples(index) or not recording.get_num_channels():
+        raise InputError(f"This {name} holds no samples. Check its files, and its slices.")
+
+    translator, top = _Translator(recording), segments_of(recording)[index]
+    translated = translator.segment(index)
+    metadata, notes = labelled(
+        translated.metadata,
+        np.asarray(recording.channel_ids),
+        {key: recording.get_property(key) for key in recording.get_property_keys()},
+        {key: recording.get_annotation(key, copy=False) for key in recording.get_annotation_keys()},
+        recording.get_probegroup() if recording.has_probe() else None,
+    )
+    metadata = replace(metadata, rate=recording.sampling_frequency, **_clock(translator, top, translated.metadata))
+    metadata = replace(metadata, noise_size=_whitened_size(recording) or metadata.noise_size)
+    if metadata.used is None and translator.unused_ids:
+        metadata = replace(
+            metadata, used=np.array([each not in translator.unused_ids for each in recording.channel_ids.tolist()])
+        )
+    shifted = any((library_name(each) or "").endswith(".PhaseShiftRecording") for each in lineage(recording))
+    if (
+        shifted and metadata.sample_shifts is not None
+    ):  # It leaves the property as it was, which invites a second shift.
+        metadata = replace(metadata, sample_shifts=np.zeros(metadata.channels))
+    if (delays := translator.file_delays(top)) is not None:
+        metadata = metadata if shifted else replace(metadata, sample_shifts=delays)
+        notes.append("The ADC delays are those that the file's metadata gives. SpikeInterface's reader gave others.")
+    if translator.has_sync and not metadata.sync_ids:
+        notes.append("The sync channels cannot follow this chain's change of samples. Take them from the raw file.")
+    if any(
+        isinstance(step, PhaseShift) for each in translated.as_source().walk() for step in getattr(each, "steps", ())
+    ):
+        notes.append("phase_shift runs as a filter, which follows SpikeInterface's FFT up to 0.45 of the sample rate.")
+    for note in nearest_sample_type(np.dtype(recording.get_dtype()), name)[1]:
+        warn(note)
+        notes.append(note)
+
+    beneath = translated.source.metadata
+    if shift := (metadata.start_time or 0) - (
+        translated.metadata.start_time or 0
+    ):  # Events are timed by the source's clock.
+        beneath = replace(beneath, start_time=(beneath.start_time or 0) + shift)
+    noted = Relabelled([translated.source], beneath)
+    noted.notes = [*noted.notes, *notes]
+    check_agrees(Relabelled([noted], metadata), given)
+    return Translation(noted, translated.steps).labelled(metadata)
+
+
+def _whitened_size(recording: Any) -> float | None:
+    """Return the size of its noise, if it is whitened and the steps after that keep the samples' scale."""
+    name = library_name(recording) or ""
+    if name.endswith(".WhitenRecording"):
+        return float(recording._kwargs.get("int_scale") or 1)
+    if not _KEEPS_SCALE.match(name):
+        return None
+    inputs = [each for value in recording._kwargs.values() for each in held(value, BaseRecording)]
+    sizes = set(map(_whitened_size, inputs))
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def _clock(translator: "_Translator", top: Any, ours: Metadata) -> dict[str, Any]:
+    """Return the fields in which SpikeInterface's clock replaces ours. Its joins, and some readers, forget the time."""
+    theirs, counted = clock_of(top, ours.rate), translator.counted_seconds(top)
+    if has_time_vector(top):
+        return theirs
+    is_counted = counted is not None and abs(theirs.get("start_time", 0) - counted) * ours.rate < 0.5
+    return {} if is_counted and ours.start_time is not None else {"start_time": theirs.get("start_time")}
+
+
+class _Translator:
     """The translation of one SpikeInterface recording, in which each of its segments is built once."""
 
     def __init__(self, recording: Any) -> None:
         self._top = recording
         self._owners: dict[int, tuple[Any, int]] = {}
-        self._built: dict[int, Built] = {}
-        self._besides: dict[int, Built | None] = {}
+        self._translated: dict[int, Translation] = {}
+        self._besides: dict[int, Translation | None] = {}
         self.unused_ids: set[Any] = set()  # Of the channels that our own readers know to be unused.
         self._file_delays: dict[int, NDArray[np.float64] | None] = {}
         self.has_sync = False  # Whether any of its files has sync channels.
@@ -53,24 +157,24 @@ class Walk:
             if library_name(each) != _CHOOSE:  # That one lends its parent's segments.
                 self._owners |= {id(segment): (each, index) for index, segment in enumerate(segments_of(each))}
 
-    def segment(self, index: int) -> Built:
+    def segment(self, index: int) -> Translation:
         top, segment = self._top, segments_of(self._top)[index]
         ordinary = type(top).get_traces is BaseRecording.get_traces and "get_traces" not in vars(top)
         if ordinary and id(segment) in self._owners:
             return self._build(segment)
         whole, paths, why = WholeRecording(top, index), list[Path](), "it has a get_traces of its own"
         digest = describe(top, segment, paths)
-        known = Theirs(
+        known = ForeignSteps(
             digests=(digest, str(index)),
             paths=tuple(paths),
             unsteady=(why,),
             unshareable=(why,),
             readers=((whole, None, 0),),
         )
-        metadata, beside = sync.carried(
+        metadata, beside = with_sync_beside(
             self._beside(segment) if id(segment) in self._owners else None, _metadata(top, whole)
         )
-        return Built(Foreign(whole, metadata, known + _named(top, why), beside))
+        return Translation(ForeignNode(whole, metadata, known + _named(top, why), beside))
 
     def counted_seconds(self, segment: Any) -> float | None:
         """Return the start time that SpikeInterface gives a segment whose clock only counts from a join or a file."""
@@ -119,41 +223,45 @@ class Walk:
         self._owners[id(corrected := segments_of(shifted)[index])] = shifted, index
         return corrected
 
-    def _build(self, segment: Any) -> Built:
-        if id(segment) not in self._built:
+    def _build(self, segment: Any) -> Translation:
+        if id(segment) not in self._translated:
             inputs = [] if "get_traces" in vars(segment) else self._inputs(segment)
             run = self._with_file_delays(segment, self._owners[id(segment)][0], inputs)
             recording, index = self._owners[id(run)]
             try:
-                built = self._ours(run, recording, inputs)
+                translated = self._ours(run, recording, inputs)
             except Unrecognised as why:
-                built = self._theirs(run, recording, index, inputs, str(why))
-            self._built[id(segment)] = built = built if inputs else self._with_its_clock(built, segment, recording)
-        return self._built[id(segment)]
+                translated = self._theirs(run, recording, index, inputs, str(why))
+            self._translated[id(segment)] = translated = (
+                translated if inputs else self._with_its_clock(translated, segment, recording)
+            )
+        return self._translated[id(segment)]
 
-    def _with_its_clock(self, leaf: Built, segment: Any, recording: Any) -> Built:
+    def _with_its_clock(self, leaf: Translation, segment: Any, recording: Any) -> Translation:
         """Return a reader with SpikeInterface's times where it has any, and keep what else ours has found."""
         self.has_sync |= bool(leaf.metadata.sync_ids)
         if leaf.metadata.used is not None:
             self.unused_ids.update(recording.channel_ids[~leaf.metadata.used].tolist())
-        if isinstance(leaf.source, Foreign) or not (clock := clock_of(segment, leaf.metadata.rate)):
+        if isinstance(leaf.source, ForeignNode) or not (clock := clock_of(segment, leaf.metadata.rate)):
             return leaf
         source = Relabelled([leaf.source], replace(leaf.source.metadata, **clock))
-        return Built(source, tuple(it.relabelled(replace(it.metadata, **clock), it.parameters) for it in leaf.steps))
+        return Translation(
+            source, tuple(it.relabelled(replace(it.metadata, **clock), it.parameters) for it in leaf.steps)
+        )
 
-    def _beside(self, segment: Any) -> Built | None:
+    def _beside(self, segment: Any) -> Translation | None:
         """Return the sync channels, the events and the times of a segment, straight from the files beneath it."""
         if id(segment) not in self._besides:
             recording, inputs = self._owners[id(segment)][0], self._inputs(segment)
             found = None
             if not inputs and "get_traces" not in vars(segment):
                 leaf = self._build(segment)
-                found = None if isinstance(leaf.source, Foreign) else sync.without_work(leaf)
+                found = None if isinstance(leaf.source, ForeignNode) else sync_only(leaf)
             elif inputs and library_name(recording) == _JOIN:
                 parts = [part for each in inputs if (part := self._beside(each))]
-                found = sync.joined(parts) if len(parts) == len(inputs) else None
+                found = joined_sync(parts) if len(parts) == len(inputs) else None
             elif inputs and (below := self._beside(inputs[0])):
-                found = sync.following(below, segment, _metadata(recording, segment))
+                found = sync_after(below, segment, _metadata(recording, segment))
             self._besides[id(segment)] = found
         return self._besides[id(segment)]
 
@@ -161,10 +269,10 @@ class Walk:
         inputs = (each for value in vars(segment).values() for each in held(value, BaseRecordingSegment))
         return [each for each in inputs if id(each) in self._owners]
 
-    def _ours(self, segment: Any, recording: Any, inputs: list[Any]) -> Built:
+    def _ours(self, segment: Any, recording: Any, inputs: list[Any]) -> Translation:
         name, kind, metadata = library_name(recording), library_name(segment), _metadata(recording, segment)
         if type(recording) is HeadraceRecording and type(segment) is HeadraceSegment:
-            return leaves.exported(segment, metadata)
+            return native_readers.exported(segment, metadata)
         if not name or not kind:
             raise Unrecognised("it is not SpikeInterface's own class, or has been changed")
         parts = [self._build(each) for each in inputs]
@@ -172,11 +280,11 @@ class Walk:
             return (
                 parts[0]
                 if parts[0].metadata.rate == metadata.rate
-                else Built(parts[0].as_part(_as_part(metadata, parts[0])))
+                else Translation(parts[0].as_part(_as_part(metadata, parts[0])))
             )
-        if name in _PLUMBING and all(isinstance(part.source, Foreign) and not part.steps for part in parts):
+        if name in _PLUMBING and all(isinstance(part.source, ForeignNode) and not part.steps for part in parts):
             raise Unrecognised("")
-        if not (name == _JOIN or name in native.STEPS or kind in leaves.READERS):
+        if not (name == _JOIN or name in native_steps.STEPS or kind in native_readers.READERS):
             raise Unrecognised(f"Headrace has no {'kernel for it' if parts else 'reader for its format'}")
         if metadata.dtype != recording.get_dtype():
             raise Unrecognised(f"its samples are {recording.get_dtype()}")
@@ -190,32 +298,32 @@ class Walk:
                     [part.as_part(_as_part(metadata, part, keep_sync=len(kinds) == 1)) for part in parts]
                 )
                 whole.notes = [*whole.notes, *_breaks(recording, inputs)]
-                return Built(whole)
-            if kind in leaves.READERS:
-                return leaves.READERS[kind](segment, recording, metadata)
-            built = _step(native.STEPS[name], parts, segment, recording).typed(metadata.dtype)
+                return Translation(whole)
+            if kind in native_readers.READERS:
+                return native_readers.READERS[kind](segment, recording, metadata)
+            translated = _step(native_steps.STEPS[name], parts, segment, recording).typed(metadata.dtype)
         except UsageError as error:
             raise Unrecognised(f"Headrace's own step would refuse it ({str(error).partition('. ')[0]})") from None
         except (AttributeError, KeyError) as error:
             raise Unrecognised(f"this version of SpikeInterface has changed it ({error})") from None
-        if (built.metadata.samples, built.metadata.channels) != (metadata.samples, metadata.channels):
+        if (translated.metadata.samples, translated.metadata.channels) != (metadata.samples, metadata.channels):
             raise Unrecognised("its size is not that of its options")
-        return built
+        return translated
 
-    def _theirs(self, segment: Any, recording: Any, index: int, inputs: list[Any], why: str) -> Built:
+    def _theirs(self, segment: Any, recording: Any, index: int, inputs: list[Any], why: str) -> Translation:
         """Return a copy of the segment, with each input that we can compute replaced. The user's is not changed."""
         # Time vectors reach a step through its input, and a source of ours gives it none.
         whole = not inputs or any(has_time_vector(each) and not _ignores_times(segment) for each in inputs)
         metadata, paths, name = _metadata(recording, segment), list[Path](), library_name(segment)
-        known, stand_ins = Theirs(), {}
+        known, stand_ins = ForeignSteps(), {}
         for each in () if whole else inputs:
             part = self._build(each)
-            if isinstance(part.source, Foreign) and not part.steps:
+            if isinstance(part.source, ForeignNode) and not part.steps:
                 stand_ins[id(each)], known = part.source.segment, known + part.source.theirs
             else:
                 stand_ins[id(each)] = FeedSegment(source := part.as_source(), each)
                 beneath = [each.least_task_rows / each.metadata.rate for each in source.walk() if each.foreign]
-                known += Theirs(feeds=(source,), chunks=tuple(beneath)) + _pace(
+                known += ForeignSteps(feeds=(source,), chunks=tuple(beneath)) + _pace(
                     source.metadata.rate, source.metadata.channels
                 )
         clone = segment if whole else _with_inputs(segment, stand_ins)
@@ -226,7 +334,7 @@ class Walk:
         margin = max((each for each in margins if isinstance(each, (int, np.integer))), default=0)
         opaque = (whole and inputs) or any(held(value, BaseRecording) for value in vars(segment).values())
         safe = not opaque and _THREAD_SAFE.match(name or "")
-        known += Theirs(
+        known += ForeignSteps(
             digests=(describe(recording, segment, paths, () if whole else inputs), str(index)),
             paths=tuple(paths),
             readers=((segment, recording if name else None, index),) * whole,
@@ -237,14 +345,16 @@ class Walk:
         )
         named = _named(recording, why)
         if whole and inputs:
-            named += Theirs(notes=(f"So do the steps beneath {type(recording).__name__}, whose times it may need.",))
+            named += ForeignSteps(
+                notes=(f"So do the steps beneath {type(recording).__name__}, whose times it may need.",)
+            )
         if library_name(recording) == _JOIN:
-            named += Theirs(notes=tuple(_breaks(recording, inputs)))
+            named += ForeignSteps(notes=tuple(_breaks(recording, inputs)))
         metadata = replace(metadata, **clock_of(segment, metadata.rate))
         if library_name(recording) == _JOIN:
             metadata = replace(metadata, **_clock_of_join(metadata, [self._build(each) for each in inputs]))
-        metadata, beside = sync.carried(self._beside(segment) if inputs else None, metadata)
-        return Built(Foreign(clone, metadata, known + named, beside))
+        metadata, beside = with_sync_beside(self._beside(segment) if inputs else None, metadata)
+        return Translation(ForeignNode(clone, metadata, known + named, beside))
 
 
 def _ignores_times(segment: Any) -> bool:
@@ -260,20 +370,20 @@ def _metadata(recording: Any, segment: Any) -> Metadata:
     return bare_metadata(recording.sampling_frequency, segment.get_num_samples(), dtype, recording.get_num_channels())
 
 
-def _as_part(metadata: Metadata, part: Built, *, keep_sync: bool = True) -> Metadata:
-    """Return the facts of a join with the length and the clock of one part, whose own rate may differ a little."""
+def _as_part(metadata: Metadata, part: Translation, *, keep_sync: bool = True) -> Metadata:
+    """Return the metadata of a join with the length and the clock of one part, whose own rate may differ a little."""
     own = with_sync_of(
         bare_metadata(metadata.rate, part.metadata.samples, metadata.dtype, metadata.channels), part.metadata
     )
     return own if keep_sync else replace(own, sync_ids=(), sync_dtype=metadata.sync_dtype, sync_scales={})
 
 
-def _clock_of_join(metadata: Metadata, parts: list[Built]) -> dict[str, Any]:
+def _clock_of_join(metadata: Metadata, parts: list[Translation]) -> dict[str, Any]:
     whole = joined([_as_part(metadata, part) for part in parts])
     return {"start_time": whole.start_time, "stretches": whole.stretches}
 
 
-def _step(known: native.Known, parts: list[Built], segment: Any, recording: Any) -> Built:
+def _step(known: native_steps.NativeStep, parts: list[Translation], segment: Any, recording: Any) -> Translation:
     options = recording._kwargs
     if type(segment).__name__ != known.segment or len(parts) != 1:
         raise Unrecognised("this version of SpikeInterface has changed it")
@@ -282,15 +392,15 @@ def _step(known: native.Known, parts: list[Built], segment: Any, recording: Any)
     return known.build(parts[0], segment, options)
 
 
-def _named(recording: Any, why: str) -> Theirs:
+def _named(recording: Any, why: str) -> ForeignSteps:
     name = type(recording).__name__
     note = f"{name} runs through SpikeInterface's own get_traces, because {why}."
-    named = Theirs((name,), (note,)) if why else Theirs()
-    return named + Theirs(kept=(recording,)) + _pace(recording.sampling_frequency, recording.get_num_channels())
+    named = ForeignSteps((name,), (note,)) if why else ForeignSteps()
+    return named + ForeignSteps(kept=(recording,)) + _pace(recording.sampling_frequency, recording.get_num_channels())
 
 
-def _pace(rate: float, channels: int) -> Theirs:
-    return Theirs(rates=(rate,), flows=(rate * channels,))
+def _pace(rate: float, channels: int) -> ForeignSteps:
+    return ForeignSteps(rates=(rate,), flows=(rate * channels,))
 
 
 def _with_inputs(segment: Any, stand_ins: dict[int, Any]) -> Any:
@@ -334,7 +444,7 @@ def _breaks(recording: Any, segments: list[Any]) -> list[str]:
 
 
 def _traits(recording: Any) -> dict[str, Any]:
-    """SpikeInterface joins whatever has the same channel ids, as two banks of one probe do."""
+    """Return what should agree in a join. SpikeInterface compares only the ids, which two banks share."""
     return {
         "gains": recording.get_property("gain_to_uV"),
         "offsets": recording.get_property("offset_to_uV"),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import HeadraceError, warn
-from headrace.recordings.bridge.built import Built, Unrecognised, with_sync_of
+from headrace.recordings.bridge.translation import Translation, Unrecognised, with_sync_of
 from headrace.recordings.metadata import Metadata, numbered
 from headrace.recordings.readers import cbin, openephys, outputs, spikeglx, zarr_store
 from headrace.recordings.readers.files import ArraySource, FileSource, SampleTable
@@ -27,7 +27,7 @@ def _columns(
     metadata_files: list[Path],
     notes: list[str],
     own: FileSource | None = None,
-) -> Built:
+) -> Translation:
     """Return these columns of the table as the channels. `own` is the same file, as our own reader opens it."""
     columns = np.arange(table.columns)[wanted]
     if table.dtype != metadata.dtype or columns.size != metadata.channels:
@@ -45,7 +45,7 @@ def _columns(
         labels = metadata if is_first else replace(metadata, channel_ids=numbered(table.columns))
         whole = InputNode(FileSource(labels, table, metadata_files, notes))
     is_whole = np.array_equal(columns, np.arange(whole.metadata.channels))
-    return Built(whole) if is_whole else Built(whole).then(Select, columns)
+    return Translation(whole) if is_whole else Translation(whole).then(Select, columns)
 
 
 def _own(path: Path) -> FileSource | None:
@@ -58,7 +58,7 @@ def _own(path: Path) -> FileSource | None:
     return source if isinstance(source, FileSource) else None
 
 
-def _binary(segment: Any, recording: Any, metadata: Metadata) -> Built:
+def _binary(segment: Any, recording: Any, metadata: Metadata) -> Translation:
     if segment.time_axis != 0:
         raise Unrecognised("it has time_axis=1")
     table = SampleTable(
@@ -67,12 +67,12 @@ def _binary(segment: Any, recording: Any, metadata: Metadata) -> Built:
     return _columns(table, slice(None), metadata, [], [], _own(table.path) if find_output(table.path) else None)
 
 
-def _array(segment: Any, recording: Any, metadata: Metadata) -> Built:
-    return Built(InputNode(ArraySource(segment._traces, metadata)))
+def _array(segment: Any, recording: Any, metadata: Metadata) -> Translation:
+    return Translation(InputNode(ArraySource(segment._traces, metadata)))
 
 
-def _neo(segment: Any, recording: Any, metadata: Metadata) -> Built:
-    """Neo says where the samples lie for SpikeGLX, Open Ephys binary and other interleaved files."""
+def _neo(segment: Any, recording: Any, metadata: Metadata) -> Translation:
+    """Return SpikeGLX, Open Ephys binary or another interleaved file, at the place that neo gives for it."""
     from neo.rawio.baserawio import BaseRawWithBufferApiIO
 
     reader = segment.neo_reader
@@ -95,7 +95,7 @@ def _neo(segment: Any, recording: Any, metadata: Metadata) -> Built:
 
 
 def _changed_settings(reader: Any, segment: int, stream: str) -> list[str]:
-    """Neo describes every file of a SpikeGLX run by the first one's metadata."""
+    """Warn if this file's settings are not the first file's, by which neo describes all of a SpikeGLX run."""
     described = getattr(reader, "signals_info_dict", {})
     first, own = (described.get((index, stream), {}).get("meta", {}) for index in (0, segment))
     keys = ("imroTbl", "snsSaveChanSubset", "imSampRate", "niSampRate", "niMNGain", "niMAGain", "niAiRangeMax")
@@ -109,7 +109,7 @@ def _changed_settings(reader: Any, segment: int, stream: str) -> list[str]:
     return [note]
 
 
-def _zarr(segment: Any, recording: Any, metadata: Metadata) -> Built:
+def _zarr(segment: Any, recording: Any, metadata: Metadata) -> Translation:
     array = segment._timeseries
     if type(array.store).__name__ not in ("LocalStore", "DirectoryStore"):
         if type(getattr(array, "chunk_store", None)).__name__ != "DirectoryStore":  # With consolidated metadata.
@@ -121,22 +121,22 @@ def _zarr(segment: Any, recording: Any, metadata: Metadata) -> Built:
     return _columns(table, slice(None), metadata, [root], notes)
 
 
-def _cbin(segment: Any, recording: Any, metadata: Metadata) -> Built:
+def _cbin(segment: Any, recording: Any, metadata: Metadata) -> Translation:
     path = Path(recording._kwargs["cbin_file_path"])
     metadata_files = [cbin_index(path), path.with_suffix(".meta")]
     wanted = slice(None if segment._load_sync_channel else -1)
     return _columns(cbin.open_table(path), wanted, metadata, metadata_files, [], _own(path))
 
 
-def exported(segment: Any, metadata: Metadata) -> Built:
+def exported(segment: Any, metadata: Metadata) -> Translation:
     """Return a recording of ours that has come back."""
     chain = segment.exported.chain
-    part = Built(chain.source, tuple(chain.steps)).as_part()
-    return Built(Relabelled([part], with_sync_of(replace(metadata, used=chain.metadata.used), chain.metadata)))
+    part = Translation(chain.source, tuple(chain.steps)).as_part()
+    return Translation(Relabelled([part], with_sync_of(replace(metadata, used=chain.metadata.used), chain.metadata)))
 
 
 # By the class of the segment, under spikeinterface.
-READERS: dict[str, Callable[[Any, Any, Metadata], Built]] = {
+READERS: dict[str, Callable[[Any, Any, Metadata], Translation]] = {
     "core.binaryrecordingextractor.BinaryRecordingSegment": _binary,
     "core.numpyextractors.NumpyRecordingSegment": _array,
     "core.zarrextractors.ZarrRecordingSegment": _zarr,

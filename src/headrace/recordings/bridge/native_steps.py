@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.recordings.bridge.built import Built, Unrecognised
+from headrace.recordings.bridge.translation import Translation, Unrecognised
 from headrace.recordings.steps.bad_channels import InterpolateWithWeights
 from headrace.recordings.steps.decimate import Decimate
 from headrace.recordings.steps.filter import Butterworth, FilterStep, Notch
@@ -29,12 +29,12 @@ def _expect(**options: tuple[Any, Any]) -> None:
             raise Unrecognised(f"it has {name}={value!r}" if np.isscalar(value) else f"it is given {name}")
 
 
-def _filter_input(built: Built, segment: Any) -> Built:
+def _filter_input(translated: Translation, segment: Any) -> Translation:
     _expect(direction=(segment.direction, "forward-backward"), add_reflect_padding=(segment.add_reflect_padding, False))
-    return built.rounded(unless=(PhaseShift,))  # Beside a filter, a phase shift needs far fewer taps.
+    return translated.rounded(unless=(PhaseShift,))  # Beside a filter, a phase shift needs far fewer taps.
 
 
-def _butterworth(built: Built, segment: Any, options: Options) -> Built:
+def _butterworth(translated: Translation, segment: Any, options: Options) -> Translation:
     from scipy.signal import iirfilter
 
     _expect(
@@ -45,36 +45,36 @@ def _butterworth(built: Built, segment: Any, options: Options) -> Built:
     band = options.get("band", [options[name] for name in ("freq_min", "freq_max") if name in options])
     edges, order = [float(edge) for edge in np.ravel(band)], options.get("filter_order", 5)
     kind = options.get("btype", "bandpass" if len(edges) == 2 else "highpass")
-    design = iirfilter(order, np.squeeze(edges), fs=built.metadata.rate, btype=kind, ftype="butter", output="sos")
+    design = iirfilter(order, np.squeeze(edges), fs=translated.metadata.rate, btype=kind, ftype="butter", output="sos")
     if kind not in ("bandpass", "highpass") or not np.array_equal(design, segment.coeff):
         raise Unrecognised("its coefficients are not those of its options")
-    return _filter_input(built, segment).then(Butterworth, kind, edges, order)
+    return _filter_input(translated, segment).then(Butterworth, kind, edges, order)
 
 
-def _notch(built: Built, segment: Any, options: Options) -> Built:
+def _notch(translated: Translation, segment: Any, options: Options) -> Translation:
     from scipy.signal import iirnotch
 
     frequency, q = options["freq"], options["q"]
-    if not np.array_equal(iirnotch(frequency / (0.5 * built.metadata.rate), q), segment.coeff):
+    if not np.array_equal(iirnotch(frequency / (0.5 * translated.metadata.rate), q), segment.coeff):
         raise Unrecognised("its coefficients are not those of its options")
-    return _filter_input(built, segment).then(Notch, frequency, q)
+    return _filter_input(translated, segment).then(Notch, frequency, q)
 
 
-def _phase_shift(built: Built, segment: Any, options: Options) -> Built:
+def _phase_shift(translated: Translation, segment: Any, options: Options) -> Translation:
     _expect(method=(getattr(segment, "method", "fft"), "fft"))
-    if segment.margin < _SHORTEST_SHIFT_MARGIN and segment.margin < 0.02 * built.metadata.rate:
+    if segment.margin < _SHORTEST_SHIFT_MARGIN and segment.margin < 0.02 * translated.metadata.rate:
         raise Unrecognised(f"it has margin_ms={options['margin_ms']}")
-    if built.metadata.dtype.kind == "u":
+    if translated.metadata.dtype.kind == "u":
         raise Unrecognised("its input is unsigned")
-    return built.rounded(unless=(FilterStep,)).then(PhaseShift, segment.sample_shifts)
+    return translated.rounded(unless=(FilterStep,)).then(PhaseShift, segment.sample_shifts)
 
 
-def _reference(built: Built, segment: Any, options: Options) -> Built:
-    operator, channels = "median" if segment.operator == "median" else "mean", built.metadata.channels
+def _reference(translated: Translation, segment: Any, options: Options) -> Translation:
+    operator, channels = "median" if segment.operator == "median" else "mean", translated.metadata.channels
     if segment.reference == "local":
         neighbours = [np.flatnonzero(weights) for weights in segment.local_kernel]
         text = f"reference({operator!r}, radius={tuple(map(float, options['local_radius']))})"
-        return built.rounded().then(LocalReference, operator, neighbours, text)
+        return translated.rounded().then(LocalReference, operator, neighbours, text)
     _expect(reference=(segment.reference, "global"), ref_channel_ids=(segment.ref_channel_indices, None))
     labels = None
     if segment.group_indices is not None:
@@ -83,98 +83,104 @@ def _reference(built: Built, segment: Any, options: Options) -> Built:
         labels = np.empty(channels, int)
         for label, members in enumerate(segment.group_indices):
             labels[members] = label
-    return built.then(Reference, operator, labels)  # It rounds its input itself.
+    return translated.then(Reference, operator, labels)  # It rounds its input itself.
 
 
-def _select(built: Built, segment: Any, options: Options) -> Built:
+def _select(translated: Translation, segment: Any, options: Options) -> Translation:
     indices = np.asarray(segment._parent_channel_indices)
-    return built if np.array_equal(indices, np.arange(built.metadata.channels)) else built.then(Select, indices)
+    return (
+        translated
+        if np.array_equal(indices, np.arange(translated.metadata.channels))
+        else translated.then(Select, indices)
+    )
 
 
-def _slice(built: Built, segment: Any, options: Options) -> Built:
-    return built.then(Slice, segment.start_frame, segment.end_frame)
+def _slice(translated: Translation, segment: Any, options: Options) -> Translation:
+    return translated.then(Slice, segment.start_frame, segment.end_frame)
 
 
-def _astype(built: Built, segment: Any, options: Options) -> Built:
-    source, target = built.metadata.dtype, np.dtype(segment.dtype)
+def _astype(translated: Translation, segment: Any, options: Options) -> Translation:
+    source, target = translated.metadata.dtype, np.dtype(segment.dtype)
     if source.kind == "f":
         _expect(round=(bool(segment.round), target.kind != "f"))
     elif not np.can_cast(source, target):
         raise Unrecognised(f"it wraps {source} into {target}")
-    return built.rounded()
+    return translated.rounded()
 
 
-def _whiten(built: Built, segment: Any, options: Options) -> Built:
+def _whiten(translated: Translation, segment: Any, options: Options) -> Translation:
     matrix = segment.W * (1 if segment.int_scale is None else segment.int_scale)
-    return built.rounded().then(WhitenWithMatrix, matrix, segment.M)
+    return translated.rounded().then(WhitenWithMatrix, matrix, segment.M)
 
 
-def _interpolate(built: Built, segment: Any, options: Options) -> Built:
+def _interpolate(translated: Translation, segment: Any, options: Options) -> Translation:
     bad = np.asarray(segment._bad_channel_indices, int)
-    weights = np.zeros((bad.size, built.metadata.channels))
+    weights = np.zeros((bad.size, translated.metadata.channels))
     weights[:, segment._good_channel_indices] = np.asarray(segment._weights).T
-    return built.rounded().then(InterpolateWithWeights, weights, bad) if bad.size else built
+    return translated.rounded().then(InterpolateWithWeights, weights, bad) if bad.size else translated
 
 
-def _decimate(built: Built, segment: Any, options: Options) -> Built:
-    built, antialias = built.rounded(), bool(getattr(segment, "_antialias", False))
+def _decimate(translated: Translation, segment: Any, options: Options) -> Translation:
+    translated, antialias = translated.rounded(), bool(getattr(segment, "_antialias", False))
     if antialias:
         _expect(decimation_offset=(segment._decimation_offset, 0))
-    elif built.metadata.dtype.kind == "f" and np.dtype(segment._dtype).kind != "f":
+    elif translated.metadata.dtype.kind == "f" and np.dtype(segment._dtype).kind != "f":
         raise Unrecognised("it truncates floats")
     elif segment._decimation_offset:
-        built = built.then(Slice, segment._decimation_offset, None)
-    return built.then(Decimate, segment._decimation_factor, antialias)
+        translated = translated.then(Slice, segment._decimation_offset, None)
+    return translated.then(Decimate, segment._decimation_factor, antialias)
 
 
-def _resample(built: Built, segment: Any, options: Options) -> Built:
+def _resample(translated: Translation, segment: Any, options: Options) -> Translation:
     if not hasattr(segment, "_up"):
         raise Unrecognised("before SpikeInterface 0.105 it uses another filter")
     if segment._up != 1 or segment._has_gaps:
         raise Unrecognised("its samples have gaps" if segment._has_gaps else "its new rate does not divide the old")
-    return built.rounded().then(Decimate, segment._down, True)
+    return translated.rounded().then(Decimate, segment._down, True)
 
 
-class Known(NamedTuple):
+class NativeStep(NamedTuple):
+    """A step of SpikeInterface's that we have kernels for, and the function that translates it."""
+
     segment: str  # The name of its class.
-    build: Callable[[Built, Any, Options], Built]
+    build: Callable[[Translation, Any, Options], Translation]
     options: str | None  # All that it may have. None where the rest only say how its numbers were found.
 
 
 _FILTER = "recording dtype margin_ms filter_order ftype filter_mode coeff add_reflect_padding direction"
 _BANDS = f"{_FILTER} freq_min freq_max btype ignore_low_freq_error"
-_SELECT = Known("ChannelSliceRecordingSegment", _select, None)
-_INTERPOLATE = Known("InterpolateBadChannelsSegment", _interpolate, None)
+_SELECT = NativeStep("ChannelSliceRecordingSegment", _select, None)
+_INTERPOLATE = NativeStep("InterpolateBadChannelsSegment", _interpolate, None)
 # By the class of the recording, under spikeinterface.
 STEPS = {
     "core.channelslice.ChannelSliceRecording": _SELECT,
-    "core.frameslicerecording.FrameSliceRecording": Known(
+    "core.frameslicerecording.FrameSliceRecording": NativeStep(
         "FrameSliceRecordingSegment", _slice, "recording parent_recording start_frame end_frame"
     ),
-    "preprocessing.astype.AstypeRecording": Known("AstypeRecordingSegment", _astype, "recording dtype round"),
-    "preprocessing.common_reference.CommonReferenceRecording": Known(
+    "preprocessing.astype.AstypeRecording": NativeStep("AstypeRecordingSegment", _astype, "recording dtype round"),
+    "preprocessing.common_reference.CommonReferenceRecording": NativeStep(
         "CommonReferenceRecordingSegment",
         _reference,
         "recording dtype reference groups operator ref_channel_ids local_radius min_local_neighbors",
     ),
-    "preprocessing.decimate.DecimateRecording": Known(
+    "preprocessing.decimate.DecimateRecording": NativeStep(
         "DecimateRecordingSegment", _decimate, "recording dtype margin_ms decimation_factor decimation_offset antialias"
     ),
     "preprocessing.depth_order.DepthOrderRecording": _SELECT,
     "preprocessing.detect_bad_channels.DetectAndRemoveBadChannelsRecording": _SELECT,
-    "preprocessing.filter.BandpassFilterRecording": Known("FilterRecordingSegment", _butterworth, _BANDS),
-    "preprocessing.filter.FilterRecording": Known("FilterRecordingSegment", _butterworth, f"{_FILTER} band btype"),
-    "preprocessing.filter.HighpassFilterRecording": Known("FilterRecordingSegment", _butterworth, _BANDS),
-    "preprocessing.filter.NotchFilterRecording": Known("FilterRecordingSegment", _notch, f"{_FILTER} freq q"),
+    "preprocessing.filter.BandpassFilterRecording": NativeStep("FilterRecordingSegment", _butterworth, _BANDS),
+    "preprocessing.filter.FilterRecording": NativeStep("FilterRecordingSegment", _butterworth, f"{_FILTER} band btype"),
+    "preprocessing.filter.HighpassFilterRecording": NativeStep("FilterRecordingSegment", _butterworth, _BANDS),
+    "preprocessing.filter.NotchFilterRecording": NativeStep("FilterRecordingSegment", _notch, f"{_FILTER} freq q"),
     "preprocessing.interpolate_bad_channels.DetectAndInterpolateBadChannelsRecording": _INTERPOLATE,
     "preprocessing.interpolate_bad_channels.InterpolateBadChannelsRecording": _INTERPOLATE,
-    "preprocessing.phase_shift.PhaseShiftRecording": Known(
+    "preprocessing.phase_shift.PhaseShiftRecording": NativeStep(
         "PhaseShiftRecordingSegment", _phase_shift, "recording dtype margin_ms inter_sample_shift method n_taps"
     ),
-    "preprocessing.resample.ResampleRecording": Known(
+    "preprocessing.resample.ResampleRecording": NativeStep(
         "ResampleRecordingSegment",
         _resample,
         "recording dtype margin_ms resample_rate gap_tolerance_ms max_denominator",
     ),
-    "preprocessing.whiten.WhitenRecording": Known("WhitenRecordingSegment", _whiten, None),
+    "preprocessing.whiten.WhitenRecording": NativeStep("WhitenRecordingSegment", _whiten, None),
 }

@@ -1,4 +1,7 @@
-"""Looks into SpikeInterface's objects: their classes, what they draw on, and what their samples depend on."""
+"""Looks into SpikeInterface's objects: their classes, their inputs, their times, and what their samples depend on.
+
+What differs between its versions, from 0.104 on, is here too.
+"""
 
 import os
 from collections.abc import Collection, Iterator
@@ -6,14 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import spikeinterface
 from spikeinterface.core import BaseRecording, BaseRecordingSegment
 from spikeinterface.core.motion import Motion
 
 from headrace.checkpoint.fingerprints.digests import CodeIdentity
 from headrace.recordings.readers.outputs import find_output
+from headrace.recordings.timing import clock_fields
 
 _NOT_SAMPLES = ("_parent_extractor", "_time_vector", "_t_start", "time_vector", "t_start")
 _DEEPEST = 3
+# From 0.105, segments are public, their times are private, and a probe is set in place.
+IS_BEFORE_105 = tuple(map(int, spikeinterface.__version__.split(".")[:2])) < (0, 105)
 
 
 def library_name(thing: object) -> str | None:
@@ -90,3 +97,41 @@ def raw_files(folder: Path, depth: int = _DEEPEST) -> Iterator[Path]:
             yield entry
         elif depth and not find_output(entry):
             yield from raw_files(entry, depth - 1)
+
+
+def segments_of(recording: Any) -> list[Any]:
+    return list(getattr(recording, "_recording_segments" if IS_BEFORE_105 else "segments", ()))
+
+
+def has_time_vector(segment: Any) -> bool:
+    if hasattr(segment, "has_time_vector"):
+        return bool(segment.has_time_vector())
+    return segment.get_times_kwargs()["time_vector"] is not None
+
+
+def drop_time_vector(segment: Any) -> None:
+    setattr(segment, "time_vector" if IS_BEFORE_105 else "_time_vector", None)
+
+
+def set_probe(recording: Any, probe: Any) -> None:
+    recording.set_probe(probe, **({"in_place": True} if IS_BEFORE_105 else {}))
+
+
+def clock_of(segment: Any, rate: float) -> dict[str, Any]:
+    """Return the fields of `Metadata` that give a segment's times. Zero is what one with no clock of its own says."""
+    if has_time_vector(segment):
+        return clock_fields(_SegmentTimes(segment), rate)  # type: ignore[arg-type]
+    return {"start_time": start} if (start := float(segment.get_start_time())) else {}
+
+
+class _SegmentTimes:
+    """A segment's vector of times, of which only what is asked for is read."""
+
+    def __init__(self, segment: Any) -> None:
+        self._segment, self.dtype = segment, np.asarray(segment.sample_index_to_time(0)).dtype
+
+    def __len__(self) -> int:
+        return int(self._segment.get_num_samples())
+
+    def __getitem__(self, samples: Any) -> Any:
+        return self._segment.sample_index_to_time(samples)
