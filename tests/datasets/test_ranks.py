@@ -97,6 +97,12 @@ def test_the_first_ranks_state_resumes_every_rank_after_any_step(scene):
         assert rests == [whole[step:] for step in range(1, len(KEPT) // 3 + 1)]
 
 
+def test_ranks_with_uneven_splits_of_a_stream_keep_step_and_resume_from_one_state(scene):
+    rows = [100 * split + row for split in (40, 3, 9, 1) for row in range(split)]
+    assert_shared_out([first + rest for first, rest, _ in scene("stream")], rows)
+    assert all(rest == resumed for _, rest, resumed in scene("stream"))
+
+
 def test_each_rank_draws_its_own_random_numbers_again_after_a_resume(scene):
     for rest, resumed in scene("resumed_draws"):
         assert resumed == rest != []

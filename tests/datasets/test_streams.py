@@ -12,6 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
+from headrace.datasets.iterables import IterableStream
+from headrace.extend.testing import check_stream_source
 
 SIZES = (70, 0, 5, 41, 1, 33, 64, 2, 90, 17, 8)
 ROWS = [1000 * split + row for split, size in enumerate(SIZES) for row in range(size)]
@@ -113,6 +115,19 @@ def test_a_stream_gives_its_splits_in_order_and_is_shuffled_anew_in_each_epoch_h
     assert ROWS != first != second
     assert len({row // 1000 for row in first[:64]}) > 1
     assert list(hr.stream(Counting(chunk=50)).shuffle(3, window=64)) == first
+
+
+def test_an_iterable_passes_the_suite_of_streams_and_is_told_its_epoch():
+    class Epochs:
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            return iter([self.epoch])
+
+    check_stream_source(IterableStream(ROWS), ROWS)
+    with hr.stream(Epochs()).loader() as loader:
+        assert [list(loader), list(loader)] == [[0], [1]]
 
 
 def test_a_window_after_flat_map_mixes_exactly_that_many_values():

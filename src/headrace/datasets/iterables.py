@@ -11,13 +11,12 @@ import itertools
 import json
 import sys
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from headrace.checkpoint.fingerprints.digests import CodeIdentity
 from headrace.datasets.content_digests import of_value
-from headrace.datasets.logical_plan import Opened, RowTypes, SplitSource
+from headrace.datasets.sources import StreamAdapter, StreamSource
 from headrace.engine.sizes import size_of
 from headrace.engine.state.values import unaliased
 from headrace.errors import InputError, UsageError
@@ -26,41 +25,48 @@ _CHUNK_ROWS, _CHUNK_BYTES, _CHUNK_SECONDS = 256, 1 << 20, 0.005
 _STATEFUL_CHUNK_ROWS = 8  # A resume reads up to two chunks again.
 _END = object()
 
+Origin = Iterable[Any] | Callable[[], Iterable[Any]]
 Chunks = Generator[tuple[list[Any], dict[str, Any]], None, None]
 
 
-class IterableSource(SplitSource):
-    """An iterable as a plan's source. A state counts its rows, and holds a digest of the last and its own state."""
+class IterableSource(StreamAdapter):
+    """An `IterableStream` as a plan's source. A write knows it by its code, as it does a function."""
 
-    length = 1
-    layout = None
-    row_types = RowTypes()
-    files: Sequence[Path] = ()
     is_users_code = True
 
-    def __init__(self, origin: Iterable[Any] | Callable[[], Iterable[Any]]) -> None:
-        self.origin = origin
-        self._was_read = False
+    def __init__(self, origin: Origin) -> None:
+        super().__init__(stream := IterableStream(origin))
+        self.origin, self._name = origin, repr(stream)
 
     def __repr__(self) -> str:
-        return f"stream({getattr(self.origin, '__name__', type(self.origin).__name__)})"
-
-    def open(self, cpus: int, memory: int) -> Opened:
-        return Opened()
-
-    def likeness(self) -> object:
-        return "iterable"
-
-    def contents(self, *, files: bool) -> dict[str, str]:
-        return {}
+        return self._name
 
     def identity(self) -> object:
         return CodeIdentity(self.origin).digest
 
-    def read(self, split: int, state: Any, epoch: int) -> Chunks:
+
+class IterableStream(StreamSource):
+    """An iterable as a stream. A state counts its rows, and holds a digest of the last and the iterable's own state."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin, self._epoch, self._was_read = origin, 0, False
+
+    def __repr__(self) -> str:
+        return f"stream({getattr(self._origin, '__name__', type(self._origin).__name__)})"
+
+    def splits(self) -> list[None]:
+        return [None]
+
+    def identity(self) -> str:
+        return "iterable"  # Its rows are checked as it resumes.
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def read(self, split: None, state: Any) -> Chunks:
         # An own state may be inexact, as that of a shuffled Hugging Face data set is. Then rows are passed over.
         for own in [state["own"], None] if state and state["own"] else [None]:
-            iterable = self._for_epoch(epoch)
+            iterable = self._iterable()
             with contextlib.ExitStack() as unless_finished:
                 if _is_stateful(iterable):  # The next epoch must not go on from midway.
                     unless_finished.callback(iterable.load_state_dict, copy.deepcopy(iterable.state_dict()))
@@ -74,21 +80,21 @@ class IterableSource(SplitSource):
             "give the same rows each time: seed it, or leave what is random to shuffle and map."
         )
 
-    def _for_epoch(self, epoch: int) -> Any:
+    def _iterable(self) -> Any:
         """Return the iterable, after telling it the epoch if it has a `set_epoch`."""
-        if isinstance(self.origin, Iterator) and self._was_read:
+        if isinstance(self._origin, Iterator) and self._was_read:
             raise UsageError(
                 f"{self!r} is an iterator, which can be read only once. To read it again, pass hr.stream the function "
                 "that makes it."
             )
         self._was_read = True
-        iterable: Any = self.origin if isinstance(self.origin, Iterable) else self.origin()
+        iterable: Any = self._origin if isinstance(self._origin, Iterable) else self._origin()
         if not hasattr(iterable, "__iter__"):
             raise UsageError(f"The function of {self!r} must return an iterable, and returned {iterable!r:.80}.")
         if isinstance(iterable, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
             iterable = copy.deepcopy(iterable)  # It keeps a loaded state for all later loops of that epoch.
         if hasattr(iterable, "set_epoch"):
-            iterable.set_epoch(epoch)
+            iterable.set_epoch(self._epoch)
         return iterable
 
 

@@ -18,7 +18,7 @@ from headrace.units import count, format_size
 _PIECES = 64  # A window is given out in so many pieces, and after each the next window takes as many values.
 
 
-class _Window:
+class _ShuffleBuffer:
     """The values that are shuffled together, with the input's state before and after them."""
 
     def __init__(self, before: Mark) -> None:
@@ -47,14 +47,14 @@ class ShuffleNode:
         before, number, used = (state["from"], state["window"], state["used"]) if state else (None, 0, 0)
         self._winding_down, piece = False, -(-self._window // _PIECES)
         with contextlib.closing(Tap(self._node, epoch, before)) as tap:
-            following = _Window(tap.mark())
+            following = _ShuffleBuffer(tap.mark())
             while not self._winding_down:
                 self._fill(window := following, tap, self._window)
                 if window.problem:
                     raise window.problem
                 if not window.values:
                     return
-                following = _Window(window.after)
+                following = _ShuffleBuffer(window.after)
                 order = shuffled(len(window.values), key_of(*self._seed, epoch, "window", number)).tolist()
                 for start in range(used, len(order), piece):
                     places, values = order[start : start + piece], window.values
@@ -70,7 +70,7 @@ class ShuffleNode:
                 number, used = number + 1, 0
             tap.drain()
 
-    def _fill(self, window: _Window, tap: Tap, wanted: int) -> None:
+    def _fill(self, window: _ShuffleBuffer, tap: Tap, wanted: int) -> None:
         try:
             while not window.problem and len(window.values) < wanted and tap.fill():
                 keys, values = tap.take(wanted - len(window.values))
@@ -82,7 +82,7 @@ class ShuffleNode:
         except Exception as error:
             window.problem = error
 
-    def _refusal(self, window: _Window) -> BudgetError:
+    def _refusal(self, window: _ShuffleBuffer) -> BudgetError:
         needed = window.size * self._window // len(window.values)
         fitting = max(1, 9 * self._window * self._memory // (10 * needed))
         return BudgetError(

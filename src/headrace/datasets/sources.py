@@ -41,7 +41,7 @@ class IndexedSource(Protocol):
 class StreamSource(Protocol):
     """Rows that can only be read in order, in one or more independent splits. Pass one to `headrace.stream`.
 
-    It may also have `files`, as an `IndexedSource` may.
+    It may also have `files`, as an `IndexedSource` may, and a `set_epoch(epoch)`, which is called before `read`.
     """
 
     def splits(self) -> Sequence[Any]:
@@ -174,6 +174,8 @@ class StreamAdapter(_Adapter, SplitSource):
         return len(self._splits)
 
     def read(self, split: int, state: Any, epoch: int) -> Iterator[tuple[list[Any], Any]]:
+        if hasattr(self._source, "set_epoch"):
+            self._source.set_epoch(epoch)
         for rows, after in self._source.read(self._splits[split], state):
             yield as_list(rows), after
 

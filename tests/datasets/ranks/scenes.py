@@ -108,6 +108,27 @@ def resumed(rank):
     return whole, rests
 
 
+class Uneven:
+    def splits(self):
+        return [40, 3, 9, 1]
+
+    def read(self, split, state):
+        yield from (([100 * split + row], row + 1) for row in range(state or 0, split))
+
+    def identity(self):
+        return "uneven"
+
+
+def stream(rank):
+    """The ranks have splits of different lengths. All resume from rank 0's state."""
+    pipeline = hr.stream(Uneven()).shuffle(1, window=4).shard()
+    values = iter(loader := pipeline.loader())
+    first = trained(itertools.islice(values, 6))
+    state, rest = from_rank_0(loader.state_dict()), trained(values)
+    (loader := pipeline.loader()).load_state_dict(state)
+    return first, rest, trained(loader)
+
+
 def resumed_draws(rank):
     """Each rank has a seed of its own, and its generator has moved on by the time that it resumes."""
     random.seed(rank)
@@ -197,6 +218,7 @@ SCENES = (
         stated_ranks,
         one_rank_looks,
         resumed,
+        stream,
         resumed_draws,
         all_break,
         one_breaks,
