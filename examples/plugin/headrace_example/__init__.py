@@ -3,4 +3,4 @@
 Headrace imports this module through the entry point in pyproject.toml. Importing each file here registers its class.
 """
 
-from headrace_example import envelope, mda, sink, winsorize  # noqa: F401
+from headrace_example import envelope, fasta, mda, sink, winsorize  # noqa: F401

@@ -12,10 +12,11 @@ from headrace.api.pipeline import Pipeline
 from headrace.api.storage_options import warn_if_unused
 from headrace.datasets.logical_plan import LogicalPlan
 from headrace.errors import UsageError
+from headrace.formats.concatenated import concatenated
 from headrace.formats.discovery import find
 from headrace.storage.objects.urls import refuse_url, text_of
 from headrace.tables.live import is_dataset, runs_code
-from headrace.tables.record_format import RecordFiles
+from headrace.tables.record_format import RecordFiles, TableFormat
 from headrace.tables.source import Records, TransformedRecords
 
 
@@ -50,6 +51,10 @@ def records(
             return Pipeline(LogicalPlan(TransformedRecords(source, columns)))
     elif not isinstance(source, (pa.Table, pa.RecordBatch)):
         source = _files(source, storage_options)
+        if not isinstance(source.format, TableFormat):
+            if cache is not None:
+                raise UsageError(f"Files of the format {source.format.title} cannot be cached. Leave out cache=.")
+            return Pipeline(LogicalPlan(concatenated(source, columns)))
         if source.format.bare and columns:
             raise UsageError(f"An {source.format.title} file holds bytes, and has no columns. Leave out columns=.")
     kept = "memory" if cache == "memory" else None if cache is None else Path(cache).expanduser().absolute()

@@ -11,14 +11,18 @@ from headrace.recordings.metadata import Metadata
 from headrace.recordings.readers.signal_format import SignalFormat, StreamSegment
 from headrace.recordings.signal_source import Clock, SignalSource
 from headrace.recordings.steps.base import Estimator, SignalStep
-from headrace.storage.byte_source import byte_source
+from headrace.storage.byte_source import ByteReader, ByteSource, byte_source
 from headrace.system.plugins import register
+from headrace.tables.record_format import RecordFormat
 
 __all__ = [
+    "ByteReader",
+    "ByteSource",
     "Clock",
     "Estimator",
     "IndexedSource",
     "Metadata",
+    "RecordFormat",
     "SignalFormat",
     "SignalSource",
     "SignalStep",

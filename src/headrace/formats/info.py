@@ -1,26 +1,35 @@
 """What `headrace info` says of records."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from headrace.datasets.sources import IndexedAdapter
+from headrace.formats.concatenated import concatenated
 from headrace.formats.discovery import find
-from headrace.tables.record_format import format_named
+from headrace.tables.record_format import RecordFiles, TableFormat, format_named
 from headrace.tables.source import Records
 from headrace.units import count, format_size, printable
 
 
 def describe(path: Path) -> dict[str, Any]:
-    found = find([path])
-    source = Records(found, None, None)
-    data, layout = source.data, source.layout
-    tabular = data.schema is not None and not data.bare
+    """Return what `info --json` prints."""
+    files = find([path])
     return {
         "name": path.name,
-        "kind": found.format.name,
-        "files": len(found.paths),
-        "bytes": sum(each.stat().st_size for each in found.paths),
+        "kind": files.format.name,
+        "files": len(files.paths),
+        "bytes": sum(each.stat().st_size for each in files.paths),
+        **(_of_table(files) if isinstance(files.format, TableFormat) else _of_rows(files)),
+    }
+
+
+def _of_table(files: RecordFiles) -> dict[str, object]:
+    source = Records(files, None, None)
+    data, layout = source.data, source.layout
+    return {
         "rows": data.length,
-        "columns": {field.name: str(field.type) for field in data.schema} if data.schema and tabular else None,
+        "columns": {field.name: str(field.type) for field in data.schema} if data.schema and not data.bare else None,
         "row_type": "bytes" if data.bare else data.row_type,
         "blocks": layout and len(layout.counts),
         "window": layout and layout.default_window(),
@@ -28,14 +37,37 @@ def describe(path: Path) -> dict[str, Any]:
     }
 
 
+def _of_rows(files: RecordFiles) -> dict[str, object]:
+    """Describe a plug-in's rows by the first of them. A stream's number of rows is not known."""
+    source = concatenated(files, None)
+    if isinstance(source, IndexedAdapter):
+        rows, splits, first = source.length, None, source.rows()[0] if source.length else {}
+    else:
+        rows, splits = None, source.length
+        first = next((row for split in range(splits) for chunk, _ in source.read(split, None, 0) for row in chunk), {})
+    return {
+        "rows": rows,
+        "columns": {name: type(value).__name__ for name, value in first.items()}
+        if isinstance(first, Mapping)
+        else None,
+        "row_type": "dict" if isinstance(first, Mapping) else type(first).__name__,
+        "blocks": splits,
+        "window": None,
+        "notes": list(files.notes),
+    }
+
+
 def in_words(entry: dict[str, Any]) -> str:
-    shuffle = "in full, since any record can be read alone"
-    if entry["window"]:
+    rows, shuffle = entry["rows"], "in full, since any record can be read alone"
+    if rows is None:
+        shuffle = f"through a window, since it is a stream of {count(entry['blocks'], 'split')}"
+    elif entry["window"]:
         shuffle = f"by blocks, of which it has {entry['blocks']:,}, in a window of {count(entry['window'], 'record')}"
+    each = "" if entry["row_type"] == "dict" else f", each {entry['row_type']}"
     kind = format_named(entry["kind"]).title
     lines = [
         ("kind", f"{kind}, {count(entry['files'], 'file')} of {format_size(entry['bytes'])} in all"),
-        ("rows", f"{entry['rows']:,}" + ("" if entry["row_type"] == "dict" else f", each {entry['row_type']}")),
+        ("rows", ("not counted" if rows is None else f"{rows:,}") + each),
         ("shuffled", shuffle),
         *(
             ("" if at else "columns", f"{name}: {type_}")

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 SourceRange = tuple["ByteSource", int, int]  # A source, and where the range starts and stops in it.
 
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
 FIRST_PAGE_BYTES = 1_300_000  # A decoder takes in this much of a column before it gives the first row of it.
 _LEAST_AHEAD_BYTES, _FIRST_AHEAD_BYTES, _MOST_AHEAD_BYTES = 2 << 20, 16 << 20, 128 << 20
 _CONNECTION_BYTES = 8 << 20  # What the buffers of all connections hold.
@@ -69,6 +70,9 @@ class ByteSource(abc.ABC):
     def __str__(self) -> str:
         return str(self.path)
 
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_copy"}
+
     def __repr__(self) -> str:
         return f"ByteSource({str(self)!r})"
 
@@ -80,7 +84,7 @@ class ByteSource(abc.ABC):
     @property
     def size(self) -> int:
         """Its length in bytes."""
-        return (self.local_path or self.path).stat().st_size
+        return self.version()[0]
 
     def version(self) -> tuple[int, int, int, int]:
         """Return its size, inode, time of modification and time of change, or what stands for those in a store."""
@@ -129,6 +133,19 @@ def byte_sources(paths: Sequence[Path]) -> "ByteSources":
     if paths and isinstance(paths[0], ObjectPath):
         return _ObjectSources(cast(Sequence[ObjectPath], paths))
     return ByteSources(map(_FileBytes, paths))
+
+
+def decompressed(source: ByteSource) -> ByteSource:
+    """Return the source, or if its name says that it is compressed, what it unpacks to in a temporary file."""
+    if not (codec := COMPRESSIONS.get(source.path.suffix.lower())):
+        return source
+    import pyarrow as pa
+
+    def unpack(target: Path) -> None:
+        with source.open() as file, target.open("wb") as copy:
+            shutil.copyfileobj(pa.CompressedInputStream(pa.PythonFile(file, "r"), codec), copy, _PIECE_BYTES)
+
+    return _UnpackedBytes(source, temporary_source(source.path, unpack))
 
 
 def temporary_source(path: Path, write: Callable[[Path], None]) -> ByteSource:
@@ -183,14 +200,22 @@ class _FileBytes(ByteSource):
         shutil.copyfile(self.local_path, target)
 
 
+class _UnpackedBytes(_FileBytes):
+    """What a compressed source holds. A pickled copy unpacks it again, since it may be on another machine."""
+
+    def __init__(self, packed: ByteSource, unpacked: ByteSource) -> None:
+        super().__init__(packed.path, unpacked.local_path)
+        self._packed, self._unpacked = packed, unpacked
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return decompressed, (self._packed,)
+
+
 class _ObjectBytes(ByteSource):
     path: ObjectPath
 
     def __init__(self, path: ObjectPath) -> None:
         self.path = path
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _ObjectBytes, (self.path,)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[ByteReader]:
@@ -216,11 +241,11 @@ class ByteSources:
 
     at_once = 1
     """How many files are worth opening at the same time."""
-    mappable = True
-    """Whether each file has a `local_path`."""
 
     def __init__(self, sources: Iterable[ByteSource] = ()) -> None:
         self._sources = list(sources)
+        self.mappable = all(source.local_path for source in self._sources)
+        """Whether each file has a `local_path`."""
         self.notes: list[str] = []
         """What the user should know of how the bytes are fetched."""
 
@@ -270,12 +295,16 @@ class ByteSources:
         return 0
 
     def sparse_copy(self) -> Mirror | None:
-        """Start a copy that can be mapped, and is filled on demand. Return None where the files can be mapped."""
+        """Start a copy that can be mapped, and is filled on demand. Return None where that would save nothing."""
         return None
 
     def as_files(self, cause: str) -> "ByteSources":
         """Return the same bytes with a `local_path` for each, for a library that opens files by name."""
-        return self
+        if self.mappable:
+            return self
+        files = ByteSources(temporary_source(source.path, source.copy_to) for source in self)
+        files.notes = [*self.notes, self._copy_note(cause, "all of it")]
+        return files
 
     def note_copy(self, cause: str, what: str = "what is read") -> None:
         """Tell the user that `what` is kept in a temporary file, and why."""
@@ -292,7 +321,7 @@ class ByteSources:
 class _ObjectSources(ByteSources):
     """Objects that share one allowance of memory for fetching ahead, and one temporary copy if they need it."""
 
-    at_once, mappable = AT_ONCE, False
+    at_once = AT_ONCE
 
     def __init__(self, paths: Sequence[ObjectPath]) -> None:
         self._ahead = ReadAhead(_FIRST_AHEAD_BYTES)
@@ -333,11 +362,6 @@ class _ObjectSources(ByteSources):
     def sparse_copy(self) -> Mirror:
         self._ranges.mirror = Mirror(self._paths)
         return self._ranges.mirror
-
-    def as_files(self, cause: str) -> ByteSources:
-        files = ByteSources(temporary_source(source.path, source.copy_to) for source in self)
-        files.notes = [*self.notes, self._copy_note(cause, "all of it")]
-        return files
 
     def _mirror(self, cause: str, run_bytes: int) -> str:
         """Keep what is read from now on in a temporary copy, if there is room for one, and return the note."""

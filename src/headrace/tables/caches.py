@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from headrace.datasets.open_budget import OpenBudget
-from headrace.errors import BudgetError, OutputError, UsageError
+from headrace.errors import BudgetError, OutputError
 from headrace.storage.byte_source import ByteSources, byte_source
 from headrace.storage.local import replacing
 from headrace.storage.objects.retries import StorageError
@@ -38,8 +38,6 @@ def in_memory(data: RecordData, name: str, room: int) -> RecordData:
     if isinstance(data.store, LoadableStore):
         held = checked(data.store_bytes)
         data = replace(data, store=data.store.loaded(), sources=ByteSources())
-    elif not (data.rows or data.blocks):
-        raise UsageError(f'{name} has a format that cannot be cached in memory. Pass cache="FOLDER", or no cache.')
     else:
         batches, held, overhead = [], 0, batch_overhead(data.schema)
         decoding = data.blocks.readers.decoding if data.blocks else 0

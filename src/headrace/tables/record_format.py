@@ -1,35 +1,72 @@
 """What a record format provides, how a file's format is told, and the files of one source."""
 
 import abc
+import contextlib
 import functools
 import importlib
+import re
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from headrace.datasets.open_budget import OpenBudget
-from headrace.errors import InputError
-from headrace.storage.byte_source import ByteSources, byte_source, byte_sources
+from headrace.datasets.sources import IndexedSource, Rows, StreamSource
+from headrace.errors import InputError, UsageError
+from headrace.storage.byte_source import COMPRESSIONS, ByteSource, ByteSources, byte_source, byte_sources
+from headrace.system.plugins import plugin_kind, registered
 from headrace.tables.data import RecordData
 
 HEAD_BYTES = 64
+_AFTER_SUFFIX = re.compile(rf"(-\d+-of-\d+)?({'|'.join(map(re.escape, COMPRESSIONS))})?$")
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
 _COLUMN_BYTES = 1200  # Our own objects for each column: its name, its field and its forms.
 
 
-class TableFormat(abc.ABC):
-    """A format that opens all the files of a source together, so that one kernel call can gather from any of them."""
+@plugin_kind
+class RecordFormat(abc.ABC):
+    """A kind of file that `headrace.records` can read. Subclass it, and decorate the class with `register`.
+
+    Headrace finds the files, unpacks those that end in .gz or .zst, and joins their rows. The class is made with no
+    arguments, and must be picklable.
+    """
 
     name: str
-    title: str
+    """A short word for it, such as "fasta"."""
     suffixes: tuple[str, ...]
+    """How its files' names end, in lower case, such as (".fasta", ".fa")."""
     magic: tuple[bytes, ...] = ()
+    """How its files begin, within 64 bytes. With this, a file that is named outright may have any suffix."""
+
+    @property
+    def title(self) -> str:
+        """What messages call it."""
+        return self.name
+
+    def has_name(self, name: str) -> bool:
+        """Return whether a file of this name has the format. A shard's number and a compression's suffix may follow."""
+        return _AFTER_SUFFIX.sub("", name.lower(), 1).endswith(self.suffixes)
+
+    @abc.abstractmethod
+    def open(self, source: ByteSource) -> IndexedSource | StreamSource:
+        """Return one file's rows. Raise `headrace.InputError`, with the file's name, if it is damaged."""
+
+
+class TableFormat(RecordFormat):
+    """A format that can also open all the files of a source together, so that one kernel gathers from any of them.
+
+    The built-in formats are of this kind. They give Arrow's columns, and declare the memory that decoding takes.
+    """
+
     bare = False
     """Whether a record is the value of its one column, and no dict."""
     cached_as_is = False
     """Whether `cache="FOLDER"` copies its files, rather than its rows to an Arrow file."""
 
     def has_name(self, name: str) -> bool:
-        """Return whether a file of this name has the format. A shard's number may follow, as in x.ar-00003-of-00016."""
+        """Return whether a file of this name has the format. Anything may follow a dash, as in x.ar-00003."""
         return f".{name.lower().rpartition('.')[2].partition('-')[0]}" in self.suffixes and "." in name
 
     @abc.abstractmethod
@@ -38,20 +75,72 @@ class TableFormat(abc.ABC):
     ) -> RecordData:
         """Open the chosen columns of all the files, on up to so many threads and within the budget."""
 
+    def open(self, source: ByteSource) -> IndexedSource | StreamSource:
+        data = self.open_table(ByteSources([source]), None, 1, OpenBudget())
+        return (_StoredRecords if data.store else _BlockRecords)(self, source, data)
+
+
+class _OneFile:
+    """One file of a `TableFormat`. A copy opens the file again."""
+
+    def __init__(self, format: TableFormat, source: ByteSource, data: RecordData) -> None:
+        self._format, self._source, self._data = format, source, data
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self._format.open, (self._source,)
+
+    def identity(self) -> object:
+        size = self._source.size
+        offsets = (max(0, size - _SAMPLE_BYTES) * number // (_SAMPLES - 1) for number in range(_SAMPLES))
+        return [size, zlib.crc32(b"".join(self._source.read(offset, _SAMPLE_BYTES) for offset in offsets))]
+
+
+class _StoredRecords(_OneFile):
+    def __len__(self) -> int:
+        return self._data.length
+
+    def read(self, indices: Sequence[int]) -> Rows:
+        assert self._data.store
+        self._data.mapping.check()
+        return self._data.store.values(np.array(indices, np.int64))
+
+
+class _BlockRecords(_OneFile):
+    """Each block is a split, and a state is the number of its rows that have been read."""
+
+    def splits(self) -> range:
+        assert self._data.blocks
+        return range(len(self._data.blocks.counts))
+
+    def read(self, split: int, state: int | None) -> Iterator[tuple[Rows, int]]:
+        assert self._data.blocks
+        done, stop = state or 0, 0
+        with contextlib.closing(self._data.blocks.read(split)) as batches:
+            for batch in batches:
+                if (stop := stop + batch.num_rows) > done:
+                    rest = batch.slice(max(0, batch.num_rows - (stop - done)))
+                    yield (rest.column(0).to_pylist() if self._data.bare else rest), stop
+
 
 @dataclass(frozen=True)
 class RecordFiles:
     """The files of one source, in order, with their format."""
 
-    format: TableFormat
+    format: RecordFormat
     paths: tuple[Path, ...]
     columns: Sequence[str] | None = None
     """Those that a saved data set was set to show."""
     notes: tuple[str, ...] = ()
 
+    def __str__(self) -> str:
+        more = f" and {len(self.paths) - 1:,} more" * (len(self.paths) > 1)
+        return f"{self.paths[0].name}{more}" if self.paths else "no files"
+
     def open(
         self, columns: Sequence[str] | None = None, threads: int = 1, budget: OpenBudget | None = None
     ) -> RecordData:
+        """Open them all together, which only a `TableFormat` can do."""
+        assert isinstance(self.format, TableFormat)
         budget = budget or OpenBudget()
         data = self.format.open_table(byte_sources(self.paths), columns or self.columns, threads, budget)
         if data.length and data.schema is not None and not len(data.schema):
@@ -63,9 +152,17 @@ class RecordFiles:
         return replace(data, notes=[*self.notes, *data.sources.notes, *data.notes])
 
 
-def formats() -> Iterator[TableFormat]:
-    """Yield every known format."""
+def formats() -> Iterator[RecordFormat]:
+    """Yield the built-in formats, and then the registered ones. Only those need a search of the packages."""
     yield from _built_in()
+    yield from map(_instance, registered(RecordFormat))
+
+
+@functools.cache
+def _instance(plugin: type[RecordFormat]) -> RecordFormat:
+    if not (isinstance(getattr(plugin, "name", None), str) and isinstance(getattr(plugin, "suffixes", None), tuple)):
+        raise UsageError(f'{plugin.__name__} needs a name and a tuple of suffixes, such as "fasta" and (".fa",).')
+    return plugin()
 
 
 @functools.cache
@@ -75,17 +172,17 @@ def _built_in() -> Sequence[TableFormat]:
     return built_in
 
 
-def format_named(name: str) -> TableFormat:
+def format_named(name: str) -> RecordFormat:
     return next(each for each in formats() if each.name == name)
 
 
-def format_by_name(path: Path) -> TableFormat | None:
+def format_by_name(path: Path) -> RecordFormat | None:
     """Return the format that a file's name says it has, if any."""
     name = path.name
     return next((each for each in formats() if each.has_name(name)), None)
 
 
-def format_of(path: Path) -> TableFormat:
+def format_of(path: Path) -> RecordFormat:
     """Return a file's format, as its first bytes tell it, or else its name. A format with no magic goes by name."""
     try:
         if not path.is_file() and path.exists():

@@ -29,7 +29,7 @@ from headrace.tables.formatted import FormattedStore, formatted_columns
 from headrace.tables.live import Transformed, files_of, is_dataset, open_live
 from headrace.tables.mapping import MappedFiles
 from headrace.tables.reading import RecordReader
-from headrace.tables.record_format import RecordFiles
+from headrace.tables.record_format import RecordFiles, TableFormat
 from headrace.tables.stored_types import stored_columns
 
 _NEGLIGIBLE_BYTES = 2_000_000  # Every run leaves this much to spare.
@@ -51,9 +51,7 @@ class Records:
     def __repr__(self) -> str:
         if not isinstance(origin := self._origin, RecordFiles):
             return f"records({type(origin).__name__} of {len(origin):,})"
-        if not origin.paths:
-            return "records(no files)"
-        return f"records({origin.paths[0].name}{f' and {len(origin.paths) - 1:,} more' * (len(origin.paths) > 1)})"
+        return f"records({origin})"
 
     @property
     def data(self) -> RecordData:
@@ -113,13 +111,14 @@ class Records:
 
     def _open_cache(self, folder: Path, cpus: int, budget: OpenBudget) -> RecordData:
         key, files = digest(self.identity()), self._origin if isinstance(self._origin, RecordFiles) else None
-        if files and files.format.cached_as_is:
+        format = files.format if files and isinstance(files.format, TableFormat) else None
+        if files and format and format.cached_as_is:
             copy = copied_files(files, folder, key)
             data = copy.open(self._columns, cpus, budget)
         else:
             copy = arrow_copy(lambda: self._open_origin(cpus, budget), folder, key, repr(self), budget)
             data = copy.open(None, cpus, budget)
-            if files and files.format.bare and data.rows:
+            if format and format.bare and data.rows:
                 data = RecordData.of_rows(data.rows, data.mapping, data.sources, bare=True)
         return dataclasses.replace(data, notes=[f"{self!r} is read from its cache on disk, {copy.paths[-1]}."])
 

@@ -4,6 +4,7 @@ Each suite is a function that takes an implementation, and raises `AssertionErro
 Call it from a test of your own. The suites need no test framework.
 """
 
+from headrace.extend.testing.record_format import check_record_format
 from headrace.extend.testing.signal_sources import check_signal_format, check_signal_source
 from headrace.extend.testing.signal_step import check_estimator, check_signal_step
 from headrace.extend.testing.sink import check_sink
@@ -12,6 +13,7 @@ from headrace.extend.testing.sources import check_indexed_source, check_stream_s
 __all__ = [
     "check_estimator",
     "check_indexed_source",
+    "check_record_format",
     "check_signal_format",
     "check_signal_source",
     "check_signal_step",

@@ -61,7 +61,7 @@ class ChunkIndex:
 def read_index(source: ByteSource) -> ChunkIndex:
     try:
         size = source.size
-        if not source.path.is_file():
+        if source.local_path and not source.local_path.is_file():
             raise InputError(f"{source} is not a regular file. ArrayRecord is read from files on disk.")
         with source.open() as file:
             return _Opening(source.path, file, size).index()

@@ -94,7 +94,7 @@ def identify(source: ByteSource) -> FileIdentity:
         version = source.version()
     except OSError as error:
         raise unreadable(source, error) from error
-    if not source.path.is_file():
+    if source.local_path and not source.local_path.is_file():
         raise InputError(f"{source} is not a regular file. Text is read more than once, so save it to a file first.")
     return FileIdentity(str(source.path.absolute()), *version)
 

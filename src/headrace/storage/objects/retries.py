@@ -34,7 +34,7 @@ class Absent(StorageError, FileNotFoundError):
     pass
 
 
-class Cause(NamedTuple):
+class FailureCause(NamedTuple):
     """`text` holds nothing that a server or a library has worded, unless secrets were taken out of it."""
 
     text: str
@@ -46,17 +46,19 @@ class Cause(NamedTuple):
 class RequestRefused(Exception):
     """A reply that came, and will not do."""
 
-    def __init__(self, cause: Cause) -> None:
+    def __init__(self, cause: FailureCause) -> None:
         self.cause = cause
 
 
-ABSENT = Cause("it does not exist", code=errno.ENOENT)
-CHANGED = Cause("it has changed or gone since it was opened", "Open it again, once nothing writes to it", errno.ESTALE)
-CUT = Cause("the reply was cut short", passing=True)
-NO_RANGES = Cause("its server does not answer requests for ranges", "Download it", errno.ENOTSUP)
+ABSENT = FailureCause("it does not exist", code=errno.ENOENT)
+CHANGED = FailureCause(
+    "it has changed or gone since it was opened", "Open it again, once nothing writes to it", errno.ESTALE
+)
+CUT = FailureCause("the reply was cut short", passing=True)
+NO_RANGES = FailureCause("its server does not answer requests for ranges", "Download it", errno.ENOTSUP)
 
 
-def failure(url: str, cause: Cause) -> StorageError:
+def failure(url: str, cause: FailureCause) -> StorageError:
     kind = Absent if cause.code == errno.ENOENT else StorageError
     return kind(cause.code, ". ".join(filter(None, (cause.text, cause.way_out))), url)
 
@@ -68,7 +70,7 @@ def setbacks_since(earlier: Counter[str]) -> list[str]:
     return [f"Object storage was asked again {count(new.total(), 'time')}, mostly because {new.most_common(1)[0][0]}."]
 
 
-def retried(request: Callable[[], T], url: str, diagnose: Callable[[Exception], Cause]) -> T:
+def retried(request: Callable[[], T], url: str, diagnose: Callable[[Exception], FailureCause]) -> T:
     """Pauses double, and are partly random so that many machines do not all come back at once."""
     chosen = os.environ.get("AWS_MAX_ATTEMPTS", "")
     attempts, made = int(chosen) if chosen.isdecimal() else _ATTEMPTS, 0
@@ -84,7 +86,7 @@ def retried(request: Callable[[], T], url: str, diagnose: Callable[[Exception], 
             raise failure(url, cause)
         if (made := made + 1) >= attempts:
             way_out = cause.way_out or "Check the endpoint and the network, or allow more with AWS_MAX_ATTEMPTS"
-            raise failure(url, Cause(f"{cause.text}, at the last of {count(made, 'attempt')}", way_out))
+            raise failure(url, FailureCause(f"{cause.text}, at the last of {count(made, 'attempt')}", way_out))
         with _counting:
             setbacks[cause.text] += 1
         time.sleep(min(FIRST_PAUSE * 2 ** min(made - 1, 20), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1))

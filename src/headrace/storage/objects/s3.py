@@ -17,7 +17,7 @@ from headrace.storage.objects.retries import (
     CUT,
     NO_RANGES,
     Absent,
-    Cause,
+    FailureCause,
     RequestRefused,
     StorageError,
 )
@@ -31,7 +31,7 @@ COPY_BYTES = 256 << 20  # It copies up to 5 GB at once, but some servers say not
 _SLOWEST = 16_000  # Bytes a second. A reply that trickles in below this is given up.
 _PASSING = ("SlowDown", "RequestTimeout", "InternalError", "ServiceUnavailable", "OperationAborted", "BadDigest")
 _KEYS = "Give keys as for s3fs: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE, or storage_options="
-_NO_UPLOAD = Cause("its upload was given up meanwhile", "Run the job again", errno.ECANCELED)
+_NO_UPLOAD = FailureCause("its upload was given up meanwhile", "Run the job again", errno.ECANCELED)
 
 
 def settings(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -181,32 +181,32 @@ class S3Store(ObjectStore):
 
         return self._ask(key, lambda: cast(T, sync(self.system.loop, in_time)))
 
-    def _diagnose(self, error: Exception) -> Cause:
+    def _diagnose(self, error: Exception) -> FailureCause:
         reply = getattr(error.__cause__ or error, "response", None)
         if isinstance(reply, dict) and "Error" in reply:
             return self._answered(reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), reply["Error"])
         kind = type(error).__name__
         if any(word in kind for word in ("Credential", "Profile", "Token", "SSO")):
             way_out = f'{_KEYS}. A public bucket needs storage_options={{"anon": True}}, or FSSPEC_S3_ANON=true'
-            return Cause(f"no usable credentials were found ({kind})", way_out, errno.EACCES)
+            return FailureCause(f"no usable credentials were found ({kind})", way_out, errno.EACCES)
         if kind in ("ParamValidationError", "SSLError"):
-            return Cause(scrubbed(str(error).partition(": Bucket name")[0], self.options), code=errno.EINVAL)
+            return FailureCause(scrubbed(str(error).partition(": Bucket name")[0], self.options), code=errno.EINVAL)
         if "Payload" in kind or "Incomplete" in kind or "Streaming" in kind:
             return CUT
         if kind in ("EndpointConnectionError", "ConnectionClosedError"):
             server = urllib.parse.urlsplit(str(getattr(error, "kwargs", {}).get("endpoint_url"))).netloc.split("@")[-1]
             what = "was closed" if "Closed" in kind else "could not be made"
-            return Cause(f"the connection to {server} {what}", passing=True)
+            return FailureCause(f"the connection to {server} {what}", passing=True)
         return super()._diagnose(error)
 
-    def _answered(self, status: int, error: Mapping[str, Any]) -> Cause:
+    def _answered(self, status: int, error: Mapping[str, Any]) -> FailureCause:
         """The server's own message is left out, since it may quote a key."""
         code = str(error.get("Code") or "")
         text = f"the server answered {status}" + (f" ({code})" if code.isalpha() else "")
         if code in _PASSING or status in (200, 408, 409, 429, 500, 502, 503, 504):  # A copy may fail after its 200.
-            return Cause(text, passing=True)
+            return FailureCause(text, passing=True)
         if code == "NoSuchBucket":
-            return Cause(
+            return FailureCause(
                 "its bucket does not exist", "Check its name, and the endpoint (AWS_ENDPOINT_URL)", errno.ENXIO
             )
         if status == 404:
@@ -214,10 +214,10 @@ class S3Store(ObjectStore):
         if status in (412, 416):
             return CHANGED
         if code == "InvalidObjectState":
-            return Cause("it is archived", "Restore it first", errno.EACCES)
+            return FailureCause("it is archived", "Restore it first", errno.EACCES)
         if status in (401, 403) or "Token" in code:
-            return Cause(f"access is denied, as {text}", f"Check what the keys allow. {_KEYS}", errno.EACCES)
-        return Cause(text, "Check the URL, the region and the endpoint", errno.EINVAL)
+            return FailureCause(f"access is denied, as {text}", f"Check what the keys allow. {_KEYS}", errno.EACCES)
+        return FailureCause(text, "Check the URL, the region and the endpoint", errno.EINVAL)
 
 
 class _MultipartUpload:

@@ -16,7 +16,7 @@ from headrace.storage.objects.retries import (
     CUT,
     NO_RANGES,
     Absent,
-    Cause,
+    FailureCause,
     RequestRefused,
     failure,
     retried,
@@ -71,7 +71,9 @@ class ObjectStore:
         except Absent:
             return None
         if found["type"] != "directory" and found.get("size") is None:
-            raise failure(self.url(key), Cause("its server does not tell its size", "Download it", errno.ENOTSUP))
+            raise failure(
+                self.url(key), FailureCause("its server does not tell its size", "Download it", errno.ENOTSUP)
+            )
         return None if found["type"] == "directory" else _entry(found)
 
     def listing(self, key: str, *, deep: bool, enough: int | None = None) -> dict[str, Entry | None]:
@@ -172,24 +174,24 @@ class ObjectStore:
     def _ask(self, key: str, request: Callable[[], T]) -> T:
         return retried(request, self.url(key), self._diagnose)
 
-    def _diagnose(self, error: Exception) -> Cause:
+    def _diagnose(self, error: Exception) -> FailureCause:
         status = getattr(error, "status", None) or getattr(error, "code", None)
         if isinstance(error, (FileNotFoundError, NotADirectoryError, IsADirectoryError)):
             # The file system for HTTP calls every failure so.
             cause = error.__cause__
             return self._diagnose(cause) if isinstance(cause, Exception) and not isinstance(cause, KeyError) else ABSENT
         if isinstance(error, PermissionError) or status in (401, 403):
-            return Cause("access is denied", "Check the credentials, and what they allow", errno.EACCES)
+            return FailureCause("access is denied", "Check the credentials, and what they allow", errno.EACCES)
         if isinstance(status, int) and status >= 400:
             passing = status in (408, 429, 500, 502, 503, 504)
-            return ABSENT if status == 404 else Cause(f"the server answered {status}", passing=passing)
+            return ABSENT if status == 404 else FailureCause(f"the server answered {status}", passing=passing)
         if isinstance(error, TimeoutError) or "Timeout" in type(error).__name__:
-            return Cause("no reply came in time", passing=True)
+            return FailureCause("no reply came in time", passing=True)
         if isinstance(error, NotImplementedError):
-            return Cause(f"{self.scheme}:// cannot do that", "Use another kind of storage", errno.ENOTSUP)
+            return FailureCause(f"{self.scheme}:// cannot do that", "Use another kind of storage", errno.ENOTSUP)
         passing = not isinstance(error, (ValueError, TypeError, KeyError, AttributeError))
         way_out = "" if passing else "Check the URL, the endpoint and storage_options="
-        return Cause(scrubbed(f"{type(error).__name__}: {error}", self.options), way_out, passing=passing)
+        return FailureCause(scrubbed(f"{type(error).__name__}: {error}", self.options), way_out, passing=passing)
 
 
 def scrubbed(text: str, options: Mapping[str, Any]) -> str:
