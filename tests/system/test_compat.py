@@ -16,12 +16,13 @@ import numpy as np
 import pytest
 
 from headrace.system import compat
+from tests.recordings import vendor_files
 from tests.support import ROOT, python
 
 SOURCE = ROOT / "src" / "headrace"
 # Documented by Python, although they begin with an underscore.
 DOCUMENTED = {"_asdict", "_current_frames", "_exit", "_fields", "_getframe", "_make", "_replace"}
-MAY_TOUCH = ("system/compat.py", "recordings/bridge/", "recordings/readers/neo", "api/pickling.py")
+MAY_TOUCH = ("system/compat.py", "recordings/bridge/", "api/pickling.py")
 
 
 def test_every_name_has_a_test():
@@ -197,3 +198,16 @@ def test_dataset_fingerprint(dataset):
 
 def test_decoded_columns(dataset):
     assert compat.decoded_columns(dataset) == {"image"}
+
+
+def test_intan_blocks(tmp_path):
+    words = np.arange(256) % 2
+    path = vendor_files.intan(tmp_path / "a.rhd", np.zeros((256, 2), np.uint16), np.arange(256), words, inputs=[0])
+    (reader := pytest.importorskip("neo.rawio").IntanRawIO(path)).parse_header()
+    assert compat.intan_blocks(reader, "USB board digital input channel").tolist() == words.reshape(2, 128).tolist()
+
+
+def test_spikegadgets_ticks(tmp_path):
+    path = vendor_files.spikegadgets(tmp_path / "a.rec", np.zeros((3, 4), np.int16), [7, 8, 70_000])
+    (reader := pytest.importorskip("neo.rawio").SpikeGadgetsRawIO(path)).parse_header()
+    assert compat.spikegadgets_ticks(reader).tolist() == [7, 8, 70_000]

@@ -3,8 +3,7 @@
 Each function says why it is needed, and has a test of its own name in tests/system/test_compat.py, which fails when an
 upgrade moves what it touches. No library is imported until its function is called.
 
-The exceptions are `recordings/bridge/` and the reader for neo, whose whole job is to recognise the objects of
-SpikeInterface and neo by their attributes.
+The exception is `recordings/bridge/`, whose whole job is to recognise SpikeInterface's objects by their attributes.
 """
 
 import contextlib
@@ -167,3 +166,17 @@ def dataset_fingerprint(dataset: Any) -> str:
 def decoded_columns(dataset: Any) -> set[str]:
     """Return the columns, such as images and sound, that a data set decodes as they are read."""
     return {name for name, is_decoded in dataset.features._column_requires_decoding.items() if is_decoded}
+
+
+# neo
+
+
+def intan_blocks(reader: Any, stream: str) -> Any:
+    """Return a digital stream's mapped words, a row for each block. For any range, neo would copy all of them."""
+    return reader._raw_data[stream]
+
+
+def spikegadgets_ticks(reader: Any) -> Any:
+    """Return the mapped sample number of each packet, which neo does not read."""
+    at = reader._timestamp_byte
+    return reader._raw_memmap[:, at : at + 4].view("<u4")[:, 0]

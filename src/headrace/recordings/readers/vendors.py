@@ -30,6 +30,7 @@ from headrace.recordings.readers.labels import MICROVOLTS
 from headrace.recordings.readers.signal_format import SignalFormat, StreamSegment
 from headrace.recordings.signal_source import Clock, SignalSource
 from headrace.storage.documents import Misfit
+from headrace.system import compat
 from headrace.system.extras import need
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
@@ -353,8 +354,7 @@ class _NeoTable(SampleTable):
                 piece = out[at : at + step]
                 first, last = start + at, start + at + len(piece)
                 if self.bits and reader.file_format == "header-attached":
-                    # For any range, neo would copy the words of the whole file.
-                    blocks = reader._raw_data[_INTAN_DIGITAL]
+                    blocks = compat.intan_blocks(reader, _INTAN_DIGITAL)
                     words = blocks[np.divmod(np.arange(first, last), blocks.shape[1])]
                     piece[:, 0] = words & sum(1 << bit for bit in self.bits)
                     continue
@@ -458,8 +458,7 @@ def _clock(reader: Any, name: str, segment: tuple[int, int], stream: int, rows: 
             **timing.clock_fields(ticks[::every][:rows], fastest / every, ticks_per_second=fastest),
         }
     elif name == "SpikeGadgets":  # neo ignores each packet's sample number, and so its start and its dropped packets.
-        packets, at = reader._raw_memmap, reader._timestamp_byte
-        fields |= timing.clock_fields(packets[:, at : at + 4].view("<u4")[:, 0], rate, ticks_per_second=rate)
+        fields |= timing.clock_fields(compat.spikegadgets_ticks(reader), rate, ticks_per_second=rate)
     return fields
 
 
