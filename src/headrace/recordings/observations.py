@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from headrace.checkpoint.sink import STORED_SHAPE, Sink, Stored, Worthless
+from headrace.checkpoint.sink import STORED_SHAPE, EmptyOutputError, Sink, Stored
 from headrace.errors import OutputError
 from headrace.recordings.steps.base import Observation, Statistics
 from headrace.storage import revalidation
@@ -79,7 +79,9 @@ class ObservationSink(Sink[Sequence[Observation]]):
                 with np.load(io.BytesIO(path.read_bytes())) as file:
                     arrays = dict(file)
             except (zipfile.BadZipFile, EOFError, ValueError) as error:
-                raise Worthless(f"{path} was damaged ({error}). Run the job again, and it will fit anew.") from error
+                raise EmptyOutputError(
+                    f"{path} was damaged ({error}). Run the job again, and it will fit anew."
+                ) from error
             for at in range(count):
                 yield {name.partition(".")[2]: array for name, array in arrays.items() if name.startswith(f"{at}.")}
 
