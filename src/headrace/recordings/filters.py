@@ -37,8 +37,8 @@ class Section:
 
     def apply(self, signal: NDArray[np.float64]) -> NDArray[np.float64]:
         """Filter forwards along the first axis, from the state that a constant first row would have left."""
-        delta: Any = np.poly1d([1, -1])
-        zeros, poles = self.zeros_at(delta).coeffs, np.polyval(np.poly1d([1, *self.denominator]), delta).coeffs
+        delta = np.poly1d([1, -1])
+        zeros, poles = np.array(self.zeros_at(delta)), np.array(np.poly1d([1, *self.denominator])(delta))
         order = len(self.denominator)
         inputs = np.pad(signal, [(order, 0), (0, 0)], "edge")
         outputs = inputs * (zeros.sum() / poles.sum())
@@ -115,19 +115,19 @@ def _log_size(value: complex) -> float:
 
 
 def _decay(pole: complex) -> float:
-    """By how many nepers a pole's response falls with each sample."""
+    """Return by how many nepers a pole's response falls with each sample."""
     return max(-0.5 * math.log1p(max(2 * pole.real + abs(pole) ** 2, -0.999999)), 1e-15)
 
 
 def _roots(a: complex, b: complex) -> tuple[complex, complex]:
-    """Of `x^2 + a x + b`, the smaller first, without cancellation."""
+    """Return the roots of `x^2 + a x + b`, the smaller first, without cancellation."""
     spread = cmath.sqrt(a * a - 4 * b)
     larger = max(-a + spread, -a - spread, key=abs) / 2
     return b / larger, larger
 
 
 def _second_order(a: float, b: float, gain: float, slope: float = 0, level: float = 0) -> Section:
-    """From the analogue denominator `s^2 + a s + b`, by the bilinear transform `s = (z - 1) / (z + 1)`.
+    """Return the section for the analogue denominator `s^2 + a s + b`, by the transform `s = (z - 1) / (z + 1)`.
 
     That leaves the numerator `s^2` with neither term, gives `s` a slope of 2, and gives 1 a level of 4.
     """
@@ -136,12 +136,12 @@ def _second_order(a: float, b: float, gain: float, slope: float = 0, level: floa
 
 
 def _prototype_pairs(order: int) -> list[complex]:
-    """One pole from each conjugate pair of the analogue Butterworth filter, the least resonant first."""
+    """Return one pole from each conjugate pair of the analogue Butterworth filter, the least resonant first."""
     return [-cmath.exp(1j * math.pi * step / (2 * order)) for step in range(order % 2 + 1, order, 2)]
 
 
 def highpass(frequency: float, order: int) -> Filter:
-    """Frequencies, here and below, are fractions of the sample rate."""
+    """Return a Butterworth high-pass. Frequencies, here and below, are fractions of the sample rate."""
     w = math.tan(math.pi * frequency)
     real = [Section((2 * w / (1 + w),), 1 / (1 + w))] * (order % 2)
     return Filter((*real, *(_second_order(-2 * p.real * w, w * w, 1) for p in _prototype_pairs(order))))

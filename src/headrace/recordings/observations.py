@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from headrace.checkpoint.sink import STORED_SHAPE, EmptyOutputError, Sink, Stored
+from headrace.checkpoint.sink import STORED_SHAPE, Sink, Stored
 from headrace.errors import OutputError
 from headrace.recordings.steps.base import Observation, Statistics
 from headrace.storage import revalidation
@@ -79,9 +79,7 @@ class ObservationSink(Sink[Sequence[Observation]]):
                 with np.load(io.BytesIO(path.read_bytes())) as file:
                     arrays = dict(file)
             except (zipfile.BadZipFile, EOFError, ValueError) as error:
-                raise EmptyOutputError(
-                    f"{path} was damaged ({error}). Run the job again, and it will fit anew."
-                ) from error
+                raise OutputError(f"{path} is damaged ({error}). Remove it, and run the job again to refit.") from error
             for at in range(count):
                 yield {name.partition(".")[2]: array for name, array in arrays.items() if name.startswith(f"{at}.")}
 
