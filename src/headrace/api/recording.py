@@ -61,7 +61,7 @@ def recording(
     dtype: DTypeLike | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> "Recording":
-    """Opens a data file, its metadata file or its folder; an array; a SpikeInterface recording; or a list to join.
+    """Open a data file, its metadata file or its folder; an array; a SpikeInterface recording; or a list to join.
 
     `stream` and `segment` choose among several, and `segment="all"` joins them. `gaps="zero"` joins them too, and
     puts silence where samples are missing. `rate`, `channels` and `dtype` describe a headerless file.
@@ -141,7 +141,7 @@ class Recording:
 
     @property
     def rate(self) -> float:
-        """In Hz."""
+        """The sample rate, in Hz."""
         return self._metadata.rate
 
     @property
@@ -150,7 +150,7 @@ class Recording:
 
     @property
     def channels(self) -> int:
-        """How many there are, sync channels aside."""
+        """The number of channels, sync channels aside."""
         return self._metadata.channels
 
     @property
@@ -163,7 +163,7 @@ class Recording:
 
     @property
     def gains(self) -> NDArray[np.float64] | None:
-        """In µV per bit. This and the next four are None where the source does not say."""
+        """Each channel's µV per bit. This and the next four are None where the source does not say."""
         return self._metadata.gains
 
     @property
@@ -178,7 +178,7 @@ class Recording:
 
     @property
     def positions(self) -> NDArray[np.float64] | None:
-        """In µm, as (channels, 2)."""
+        """Each channel's position in µm, as (channels, 2)."""
         return self._metadata.positions
 
     @property
@@ -221,7 +221,7 @@ class Recording:
         return Recording(SyncSource(sync._chain())) if is_decimated else sync
 
     def bandpass(self, low: float, high: float, order: int = 5) -> "Recording":
-        """A Butterworth filter, run forwards and backwards so that it shifts no phase. Frequencies are in Hz."""
+        """Apply a Butterworth filter forwards and backwards, so that it shifts no phase. Frequencies are in Hz."""
         return self._then(Butterworth(self._metadata, "bandpass", (low, high), order))
 
     def highpass(self, freq: float, order: int = 5) -> "Recording":
@@ -231,11 +231,11 @@ class Recording:
         return self._then(Butterworth(self._metadata, "lowpass", (freq,), order))
 
     def notch(self, freq: float, q: float = 30) -> "Recording":
-        """Removes a band `freq / q` wide, forwards and backwards."""
+        """Remove a band that is `freq / q` Hz wide, filtering forwards and backwards."""
         return self._then(Notch(self._metadata, freq, q))
 
     def phase_shift(self, shifts: ArrayLike | None = None) -> "Recording":
-        """Delays each channel by its shift in samples, by default `sample_shifts`, so that all are simultaneous."""
+        """Delay each channel by its shift in samples, by default `sample_shifts`, so that all are simultaneous."""
         return self._then(PhaseShift(self._metadata, shifts))
 
     def reference(
@@ -245,7 +245,7 @@ class Recording:
         *,
         radius: float | Sequence[float] | None = None,
     ) -> "Recording":
-        """Subtracts the exact median or mean over all channels, over each shank, or over channels with equal labels.
+        """Subtract the exact median or mean over all channels, over each shank, or over channels with equal labels.
 
         With `radius`, in µm, it is over the other channels within that distance, or in the ring `(inner, outer)`.
         """
@@ -259,7 +259,7 @@ class Recording:
     def interpolate_bad_channels(
         self, bad: BadChannels = None, *, sigma: float | None = None, seed: int = 0
     ) -> "Recording":
-        """Replaces dead and noisy channels by a weighted mean of their neighbours. Without `bad`, it detects them.
+        """Replace dead and noisy channels by a weighted mean of their neighbours. Without `bad`, it detects them.
 
         The weights fall off over `sigma` µm, by default the distance between rows of contacts.
         """
@@ -268,19 +268,19 @@ class Recording:
         return self._then(InterpolateBadChannels(self._metadata, bad, sigma, seed))
 
     def destripe(self, bad: BadChannels = None, *, highpass: float = 300, seed: int = 0) -> "Recording":
-        """IBL's recipe: a high-pass, the phase shift, bad channels interpolated, and a high-pass along each shank."""
+        """Apply IBL's recipe: a high-pass, the phase shift, an interpolation, and a high-pass along each shank."""
         from headrace.recordings.steps.destripe import Destripe
 
         return self._then(Destripe(self._metadata, bad, highpass, seed))
 
     def whiten(self, radius: float | None = None, *, scale: float = 1, seed: int = 0) -> "Recording":
-        """Decorrelates all channels, or each from those within `radius` µm. The noise then has the size `scale`."""
+        """Decorrelate all channels, or each from those within `radius` µm. The noise then has the size `scale`."""
         from headrace.recordings.steps.whiten import Whiten
 
         return self._then(Whiten(self._metadata, radius, scale, seed))
 
     def decimate(self, factor: int, *, antialias: bool = True) -> "Recording":
-        """Keeps every `factor`-th sample, after a low-pass at the new Nyquist frequency."""
+        """Keep every `factor`-th sample, after a low-pass at the new Nyquist frequency."""
         from headrace.recordings.steps.decimate import Decimate
 
         return self._then(Decimate(self._metadata, factor, antialias))
@@ -288,7 +288,7 @@ class Recording:
     def blank_saturation(
         self, level: float | None = None, *, jump: float | None = None, proportion: float = 0.2
     ) -> "Recording":
-        """Silences the times at which more than `proportion` of the channels were recorded beyond ±`level`.
+        """Silence the times at which more than `proportion` of the channels were recorded beyond ±`level`.
 
         It looks at the source's samples, wherever it stands among the steps. The default level is the ADC's limit.
         A change of `jump` from one sample to the next counts too.
@@ -305,11 +305,11 @@ class Recording:
         return self._then(*with_probe(self._metadata, probe, shanks))
 
     def select(self, indices: ArrayLike | builtins.slice) -> "Recording":
-        """These channels, in this order: indices, ids, a slice or a mask."""
+        """Keep these channels, in this order. They are indices, ids, a slice or a mask."""
         return self._then(Select(self._metadata, indices))
 
     def slice(self, start: int | None = 0, stop: int | None = None) -> "Recording":
-        """In samples. Earlier steps still see what lies outside it, and later ones do not."""
+        """Keep this range of samples. Earlier steps still see what lies outside it, and later ones do not."""
         return self._then(Slice(self._metadata, start, stop))
 
     def astype(self, dtype: DTypeLike, *, gain: float | None = None) -> "Recording":
@@ -325,7 +325,7 @@ class Recording:
     def map(
         self, fn: Callable[[NDArray[np.float32]], ArrayLike], margin: int = 0, *, version: object = None
     ) -> "Recording":
-        """`fn` gets blocks of float32, with `margin` more samples at each end, and returns the same shape.
+        """Call `fn` on blocks of float32, with `margin` more samples at each end. It must return the same shape.
 
         `version` stands in for the function's code in the job's fingerprint.
         """
@@ -344,21 +344,21 @@ class Recording:
         return {int(shank): self.select(self.shanks == shank) for shank in np.unique(self.shanks)}
 
     def detect_bad_channels(self, *, seed: int = 0, **options: Unpack[RunArguments]) -> dict[str, str]:
-        """The ids of the bad channels, each with its label: "dead", "noise" or "out" (of the brain)."""
+        """Return the ids of the bad channels, each with its label: "dead", "noise" or "out" (of the brain)."""
         from headrace.recordings.steps.bad_channels import BadChannelStep
 
         step = BadChannelStep(self._metadata, None, seed)
         return dict(self._then(step).fitted(**options)[-1]["bad_channels"])
 
     def fitted(self, **options: Unpack[RunArguments]) -> list[dict[str, Any]]:
-        """The statistics of each step that fits any, as they are stored with the output."""
+        """Return the statistics of each step that fits any, as they are stored with the output."""
         from headrace.recordings import fitting
 
         fitting.fit(self._chain(), Options.parse(options))
         return copy.deepcopy(fitting.fitted(self._chain()))
 
     def read(self, start: int | None = 0, stop: int | None = None, **options: Unpack[RunArguments]) -> NDArray[Any]:
-        """The same values as these rows of the written file."""
+        """Return these samples, with the same values that a written file would have."""
         from headrace.recordings import reading
 
         return reading.read(self._chain(), *sample_range(self._metadata, start, stop), Options.parse(options))
@@ -389,7 +389,7 @@ class Recording:
         storage_options: Mapping[str, Any] | None = None,
         **options: Unpack[WriteArguments],
     ) -> Report:
-        """To `x.bin` or `x.dat` (flat), `x.zarr`, `x.cbin`, `x.nwb`, or a bare name (a SpikeInterface folder).
+        """Write `x.bin` or `x.dat` (flat), `x.zarr`, `x.cbin`, `x.nwb`, or a bare name (a SpikeInterface folder).
 
         Run again, the same job does only what is left. Zarr may go to a URL, and `storage_options` go to fsspec.
         """
@@ -405,7 +405,7 @@ class Recording:
         return bridge.to_spikeinterface(self._chain(), None if folder is None else _path(folder))
 
     def preview(self, path: "str | os.PathLike[str]", **options: Unpack[RunArguments]) -> None:
-        """Draws the middle two seconds before and after the steps, with their noise and their spectra, as a PNG."""
+        """Draw the middle two seconds before and after the steps, with their noise and their spectra, as a PNG."""
         self._preview(path, Options.parse(options))
 
     if not TYPE_CHECKING:  # A type checker would take every misspelt name for a step.
@@ -454,7 +454,7 @@ class Recording:
         return Recording(self._source, (*self._steps, *added))
 
     def _chain(self) -> "Chain":
-        from headrace.recordings.chain import Chain  # Looking at a recording's facts needs no Numba.
+        from headrace.recordings.chain import Chain  # Looking at a recording's metadata needs no Numba.
 
         self._compiled = self._compiled or Chain(self._source, self._steps)
         return self._compiled

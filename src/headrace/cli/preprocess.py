@@ -145,7 +145,7 @@ def run(given: argparse.Namespace) -> int:
 
 
 def _calls(given: argparse.Namespace) -> list[Call]:
-    """A recipe's steps go where it was named. Its options go into `given`, unless they were typed too."""
+    """Return the steps, with a recipe's where it was named. Its options go into `given`, unless they were typed."""
     calls: list[Call] = []
     for make, arguments in given.steps:
         if isinstance(made := make(*arguments), Call):
@@ -158,7 +158,7 @@ def _calls(given: argparse.Namespace) -> list[Call]:
 
 
 def _apply(job: "Recording", calls: list[Call], *, split: bool) -> dict[int | None, "Recording"]:
-    """By shank. The split comes before the first step that changes samples, and channels keep their numbers."""
+    """Return the result for each shank. The split comes before the first step that changes samples."""
     while calls and (not split or calls[0].name in ("with_probe", "select", "slice")):
         job, calls = calls[0].apply(job), calls[1:]
     if not split:

@@ -44,7 +44,7 @@ class Call(NamedTuple):
     where: str = ""  # For messages.
 
     def apply(self, recording: "Recording", whole: "Recording | None" = None) -> "Recording":
-        """Where `recording` is one shank of `whole`, the arguments speak of the channels of `whole`."""
+        """Return the recording after this step. If it is one shank of `whole`, the arguments speak of `whole`."""
         method = getattr(recording, self.name)
         try:
             signature = inspect.signature(method)
@@ -67,7 +67,7 @@ class Call(NamedTuple):
 
 
 def _for_part(name: str, value: Any, part: "Recording", whole: "Recording") -> Any:
-    """An argument that names channels, or has a value for each, keeps those of `part`."""
+    """Return an argument for one shank. One that names channels, or has a value for each, keeps those of `part`."""
     from headrace.recordings.steps.bad_channels import named_bad_channels
 
     own = set(part.channel_ids)
@@ -132,7 +132,7 @@ def _call(table: dict[str, Any], path: Path, where: str) -> Call:
 
 
 def parse_call(text: str) -> Call:
-    """`whiten(radius=100)`, as in Python, with literal arguments. Nothing is run."""
+    """Return the call in text such as `whiten(radius=100)`. Its arguments are literals, and nothing is run."""
     try:
         match ast.parse(text.strip(), mode="eval").body:
             case ast.Name(id=name):
@@ -152,7 +152,7 @@ def parse_call(text: str) -> Call:
 
 
 def _channels(given: Any, ids: Sequence[str]) -> Any:
-    """Text is a list such as `0:96,100`. Its numbers are always indices, even where the ids are numbers too."""
+    """Return the channels in text such as `0:96,100`. Its numbers are indices, even where the ids are numbers."""
     if not isinstance(given, str):
         return given
     indices: list[int] = []

@@ -39,7 +39,7 @@ class Chunked(Protocol):
         """The most that a chunk decodes to."""
 
     def decode(self, index: int, into: NDArray[Any]) -> None:
-        """Decode a chunk into `into`, which has `chunk_rows` rows."""
+        """Decode one chunk into an array of `chunk_rows` rows."""
 
 
 @dataclass
@@ -160,7 +160,7 @@ class Caches:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Make this thread read through these caches, unless it is in a run that has caches for the same tables."""
+        """Have this thread use these caches, unless it is within a run that has caches for the same inputs."""
         outer = _IN_USE.get()
         token = _IN_USE.set(outer if outer and outer._caches.keys() >= self._caches.keys() else self)
         try:
@@ -178,7 +178,7 @@ def is_cached(table: Chunked) -> bool:
 
 
 def fill(table: Chunked, rows: NDArray[Any], start: int) -> None:
-    """Read rows through the caches in use. Without one, it holds one chunk while it reads."""
+    """Fill rows through the caches in use. Without one, it holds one chunk while it reads."""
     caches = _IN_USE.get()
     cache = caches._caches.get(table) if caches else None
     (cache or _Cache([table], 1, 0)).fill(table, rows, start)

@@ -44,7 +44,7 @@ class Reach(NamedTuple):
 
 
 def reach_of(metadata: Metadata, steps: Sequence[SignalStep], span: Span) -> Reach:
-    """Return what a span after `steps` comes from, in a source with these facts."""
+    """Return what a span after `steps` comes from, in a source with this metadata."""
     (start, stop), origin, factor = span, 0, 1
     for before, step in reversed(list(zip([metadata, *(step.metadata for step in steps)], steps, strict=False))):
         start, stop = start * step.factor + step.offset, min(stop * step.factor + step.offset, before.samples)

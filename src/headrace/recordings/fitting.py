@@ -57,7 +57,7 @@ def fit(
     `known` is what `to_stored` gave in an earlier attempt. It raises `Misfit` if that is not what these steps fit.
     A pass over every block is written beside `output`, so that it can resume.
     """
-    if not (places := _places(chain)):
+    if not (places := _fitted_steps(chain)):
         return 0
     trace = trace or Trace()
     if known is not None:
@@ -79,30 +79,30 @@ def fit(
 
 def fitted(chain: Chain) -> list[Statistics]:
     """Return the statistics of a fitted chain, in the order of their steps."""
-    return [{"step": place.step.text, **place.step.statistics} for place in _places(chain)]
+    return [{"step": place.step.text, **place.step.statistics} for place in _fitted_steps(chain)]
 
 
 def to_stored(chain: Chain) -> list[Statistics]:
     """Return the statistics of a fitted chain as its journal is to keep them."""
-    return [{"step": it.step.text, **it.estimator.to_stored(it.step.statistics)} for it in _places(chain)]
+    return [{"step": it.step.text, **it.estimator.to_stored(it.step.statistics)} for it in _fitted_steps(chain)]
 
 
 def remove_passes(chain: Chain, output: Path) -> None:
     """Remove what `fit` has left beside an output that is now finished."""
-    for at, place in enumerate(_places(chain)):
+    for at, place in enumerate(_fitted_steps(chain)):
         if not place.estimator.excerpts:
             remove_pass(pass_path(output, at))
 
 
 def forget_fits_of_user_code(chain: Chain) -> None:
     """Have statistics fitted again where they rest on a user's code, since what that reads may have changed."""
-    for place in _places(chain):
+    for place in _fitted_steps(chain):
         if place.step.code or Chain(place.chain.source, place.before).unversioned:
             place.estimator.result = None
 
 
 @dataclasses.dataclass(frozen=True)
-class _Place:
+class _FittedStep:
     """A step with an estimator, and the steps before it in its chain."""
 
     chain: Chain
@@ -111,10 +111,10 @@ class _Place:
     estimator: Estimator
 
 
-def _places(outer: Chain) -> list[_Place]:
+def _fitted_steps(outer: Chain) -> list[_FittedStep]:
     """Return every step that has an estimator, each after those that it depends on."""
     return [
-        _Place(chain, chain.steps[:at], step, step.estimator)
+        _FittedStep(chain, chain.steps[:at], step, step.estimator)
         for chain in outer.walk()
         if isinstance(chain, Chain)
         for at, step in enumerate(chain.steps)
@@ -122,7 +122,7 @@ def _places(outer: Chain) -> list[_Place]:
     ]
 
 
-def _recall(known: Any, places: Sequence[_Place]) -> None:
+def _recall(known: Any, places: Sequence[_FittedStep]) -> None:
     """Give the estimators what a journal has kept. That goes to kernels which check nothing, so it is checked here."""
     if len(checked(known, [dict], "value")) != len(places):
         raise Misfit(f"it has statistics for {len(known)} steps, and the job fits {len(places)}")
@@ -154,7 +154,7 @@ class _SpanPlan:
 class _Fitting:
     """One estimator's run over the blocks that it must see."""
 
-    def __init__(self, place: _Place) -> None:
+    def __init__(self, place: _FittedStep) -> None:
         self._step, self._estimator, source = place.step, place.estimator, place.chain.source
         if (steps := self._estimator.input_steps(source.metadata, place.before)) is None:
             steps = [*place.before, AsType(place.before[-1].metadata if place.before else source.metadata, FLOAT32)]
@@ -258,7 +258,7 @@ class _Fitting:
         return {**estimator.settings, **chosen, **found}
 
 
-def _write_on_worker(place: _Place, path: Path, least: int, options: Options, trace: Trace) -> None:
+def _write_on_worker(place: _FittedStep, path: Path, least: int, options: Options, trace: Trace) -> None:
     with capped(1):
         _Fitting(place).write(path, least, options, trace)
 

@@ -44,7 +44,7 @@ def _input_digest(chain: Chain) -> str:
     metadata = {name: value for name, value in chain.source.metadata.to_json().items() if name not in DESCRIPTIVE}
     del metadata[
         "probe"
-    ]  # Its annotations vary with probeinterface's version. What we use of it is in the other facts.
+    ]  # Its annotations vary with probeinterface's version. What we use of it is in the other metadata.
     labelled = (source for source in chain.walk() if not source.parts or isinstance(source, Relabelled))
     if all(source.metadata.start_time is None or source.clock for source in labelled):
         metadata.pop("start_time", None)  # It follows from the files and the steps.

@@ -72,7 +72,7 @@ def sample_type(dtype: DTypeLike) -> np.dtype[Any]:
 
 
 def nearest_sample_type(dtype: np.dtype[Any], name: str) -> tuple[np.dtype[Any], list[str]]:
-    """For samples of any real type, with a note where that can lose precision."""
+    """Return the type in which samples of any real type are read, and a note where that can lose precision."""
     kind = next((each for each in (INT16, UINT16) if np.can_cast(dtype, each)), FLOAT32)
     note = f"{name} holds {dtype.name}, which is read as float32 and so keeps 7 digits."
     return kind, [] if np.can_cast(dtype, kind) else [note]
@@ -232,7 +232,7 @@ class Metadata:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Metadata":
-        """They have the shape `STORED`. It raises ValueError where they do not fit one another."""
+        """Return the metadata in a stored document. It raises ValueError where its fields do not fit one another."""
         fields = dict.fromkeys(_OPTIONAL) | fields
         if fields["integer_ids"] and not all(re.fullmatch(r"-?[0-9]{1,18}", each) for each in fields["channel_ids"]):
             raise Misfit("it has integer_ids, and channel_ids that are not whole numbers")
@@ -269,7 +269,7 @@ class Metadata:
 
 
 def joined(parts: Sequence[Metadata]) -> Metadata:
-    """Return the facts of parts that lie end to end. Each keeps its own times, or follows on if it has none."""
+    """Return the metadata of parts that lie end to end. Each keeps its own times, or follows on if it has none."""
     first, stretches = parts[0], list[ClockSegment]()
     starts, expected = [0, *itertools.accumulate(part.samples for part in parts)], 0.0
     for start, part in zip(starts, parts, strict=False):
@@ -293,7 +293,7 @@ def numbered(channels: int) -> tuple[str, ...]:
 
 
 def probe_document(probe: Any) -> dict[str, Any]:
-    """A probeinterface `Probe` as plain JSON types, wired to the channels in order."""
+    """Return a probeinterface `Probe` as plain JSON types, wired to the channels in order."""
     probe.set_device_channel_indices(np.arange(probe.get_contact_count()))
     document: dict[str, Any] = json.loads(json.dumps(probe.to_dict(array_as_list=True), default=lambda x: x.tolist()))
     return document

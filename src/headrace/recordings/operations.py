@@ -110,7 +110,7 @@ class KernelOperation(RoundingOperation):
         return -(-self.metadata.channels // multiple) * multiple
 
     def most_rows(self, rows: int) -> int:
-        # With no margin it may run ahead of a slice, and so on more rows than its facts have.
+        # With no margin it may run ahead of a slice, and so on more rows than its metadata has.
         return min(rows + 2 * self.margin, self.metadata.samples) if self.margin else rows
 
     def room(self, rows: int) -> int:

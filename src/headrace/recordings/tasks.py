@@ -71,7 +71,7 @@ def tables_of(source: SignalNode) -> list[SourceChunks]:
 def build(
     orders: Sequence[ChainWindows], last: str, options: Options, trace: Trace, held: contextlib.ExitStack | None = None
 ) -> Work:
-    """Compiles and fits what the orders need. `last` names the stage in which they finish.
+    """Compile and fit what the chains need, and return their work. `last` names the stage in which they finish.
 
     Closing `held` gives back the tasks' memory.
     """
@@ -113,7 +113,7 @@ def build(
 
 
 def _allowance(options: Options) -> tuple[int, int]:
-    """The CPUs, and the memory that is the run's to use. The run itself warns of either."""
+    """Return the CPUs, and the memory that is the run's to use. The run itself warns of either."""
     allowance = Allowance.of(dataclasses.replace(options, cpus=None), Trace())
     return options.cpus or allowance.cpus, allowance.memory - held_already(options, allowance)
 
@@ -151,7 +151,7 @@ def _native_stages(chains: Sequence["Chain"], workspaces: Workspaces, caches: Ca
 
 
 def _foreign_stage(chains: Sequence["Chain"], workspaces: Workspaces, caches: Caches, share: int) -> Stage:
-    """Another library's steps may lie between ours, and may hold the GIL. So all run as one stage, free to move."""
+    """Return one stage for all the steps, free to move to a process, since another library's may hold the GIL."""
     names = dict.fromkeys(name for chain in chains for source in chain.walk() for name in source.foreign)
     recycle_freed_memory(31 << 20)  # Its steps make a new array each, and would fault every page of them in.
     read = _Reading([chain if chain.steps else chain.source for chain in chains], workspaces, caches)
@@ -188,7 +188,7 @@ class _Reading:
 
 
 def _arrive(sources: Sequence[SignalNode], room: int, caches: Caches, checksum: str) -> _Reading:
-    """In a worker process. Not every object survives pickling unchanged, and the stage then stays at home."""
+    """Rebuild the reading in a worker process. It raises where pickling has changed the samples."""
     for source in sources:
         source.prepare()
     reading = _Reading(sources, Workspaces(room), caches)
@@ -198,7 +198,7 @@ def _arrive(sources: Sequence[SignalNode], room: int, caches: Caches, checksum: 
 
 
 def _interleaved(orders: Sequence[ChainWindows]) -> list[tuple[int, int]] | None:
-    """Orders with the same input advance through it together, so that a small cache serves them all."""
+    """Return an order of tasks in which chains with one input advance together, so a small cache serves them all."""
     if len(orders) == 1:
         return None
     groups: dict[frozenset[SourceChunks], int] = {}
@@ -218,7 +218,7 @@ def _tables_to_cache(chains: Sequence["Chain"]) -> list[SourceChunks]:
 def _caches(
     orders: Sequence[ChainWindows], tables: Sequence[SourceChunks], cpus: int, memory: int, trace: Trace
 ) -> Caches:
-    """`memory` is what two tasks leave."""
+    """Return the caches for the chains' inputs. `memory` is what two tasks leave of the budget."""
     if not tables:
         return Caches(())
     slot = max(1, Caches(tables, 1).memory)

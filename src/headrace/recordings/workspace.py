@@ -22,7 +22,7 @@ def room(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
 
 
 def _alignment(size: int) -> int:
-    """Large arrays start on a page, from which they can go to a disk with no copy. Others start on a cache line."""
+    """Return a page for a large array, which can then go to a disk with no copy, and otherwise a cache line."""
     return PAGE if size >= 16 * PAGE else 64
 
 
@@ -46,7 +46,7 @@ class Workspaces:
 
 
 class Workspace:
-    """Its arrays are valid for as long as it lives."""
+    """One task's buffer, and what the task has noticed. Its arrays are valid for as long as it lives."""
 
     def __init__(self, buffer: NDArray[np.uint8], spare: list[NDArray[np.uint8]]) -> None:
         self.clipped, self.marks = 0, Marks()
@@ -64,12 +64,12 @@ class Workspace:
         return np.ndarray(shape, dtype, self._buffer, start)
 
     def counted_within(self, span: tuple[int, int]) -> tuple[int, int]:
-        """The times at which a clipped sample is this task's to count. The rest are margins, and other tasks'."""
+        """Return the times in a span that are this task's to count. The rest are margins, and other tasks'."""
         return max(span[0], self._counted[0]), min(span[1], self._counted[1])
 
     @contextlib.contextmanager
     def counting(self, span: tuple[int, int], *, shift: int, scale: int = 1) -> Iterator[None]:
-        """While reading `span` from a source whose times are ours plus `shift`, times `scale`."""
+        """Count in our times while `span` is read from a source whose times are ours plus `shift`, times `scale`."""
         outer, (start, stop) = (self._counted, self._origin, self._scale), self.counted_within(span)
         self._origin, self._scale = (self._origin + shift) * scale, self._scale * scale
         self._counted = ((start + shift) * scale, (stop + shift) * scale)
@@ -90,7 +90,7 @@ class Workspace:
 
     @contextlib.contextmanager
     def briefly(self) -> Iterator[None]:
-        """What is cut inside is handed back at the end."""
+        """Hand back at the end whatever is cut within the block."""
         used = self._used
         yield
         self._used = used

@@ -80,7 +80,7 @@ def check_rounding(metadata: Metadata, before: Sequence[SignalStep], dtype: DTyp
 
 
 def _cast(metadata: Metadata, dtype: np.dtype[Any], gain: float | None = None) -> tuple[Metadata, Conversion | None]:
-    """Return the facts after a change of type, and what the samples need first so that the new type can hold them."""
+    """Return the metadata after a change of type, and what the samples need first for the new type to hold them."""
     ones, zero = np.ones(metadata.channels), float(np.median(silence(metadata)))
     scale, shift = ones, 0 * ones
     if gain is not None:

@@ -107,7 +107,7 @@ class _SubtractReference(RoundingOperation):
 
 @by_type
 def _key(value: Any) -> Any:
-    """A signed integer of the same size that sorts as `value` does."""
+    """Return a signed integer of the same size that sorts as `value` does."""
 
     def of_float(value: Any) -> Any:
         bits = np.float32(value).view(np.int32)
@@ -118,7 +118,7 @@ def _key(value: Any) -> Any:
 
 @by_type
 def _middle(keys: Any, source: Any) -> Any:
-    """The mean of the values of the two middle keys, or NaN if the smallest or the largest key is one."""
+    """Return the mean of the values of the two middle keys, or NaN if the smallest or the largest key is one."""
 
     def of_floats(keys: Any, source: Any) -> Any:
         least, lower, upper, most = keys
@@ -132,7 +132,7 @@ def _middle(keys: Any, source: Any) -> Any:
 
 @inline
 def _copy_keys(source: Any, row: int, runs: Any, keys: Any, slot: int) -> int:
-    """Returns how many there are."""
+    """Copy the keys of a group's channels in one row, and return how many there are."""
     values, into, size = simd.row_of(source, row), simd.row_of(keys, slot), 0
     for run in range(runs.shape[0]):
         first, count = runs[run, 0], runs[run, 1]
@@ -144,7 +144,7 @@ def _copy_keys(source: Any, row: int, runs: Any, keys: Any, slot: int) -> int:
 
 @inline
 def _summary(keys: Any, slot: int, size: int) -> tuple[int, int, int]:
-    """The least, the greatest, and a sum that is only a hint: the keys of floats may wrap it."""
+    """Return the least key, the greatest, and a sum that is only a hint, since the keys of floats may wrap it."""
     into = simd.row_of(keys, slot)
     like = simd.zeros(keys, 1)
     low = high = splat(into[0], like)
@@ -173,7 +173,7 @@ def _bisect(keys: Any, rows: range, size: int, search: Any, step: int) -> None:
 
 @inline
 def _next_above(keys: Any, row: int, size: int, search: Any) -> tuple[int, int]:
-    """How many keys lie above `lower`, and the least of them."""
+    """Return how many keys lie above `lower`, and the least of them."""
     like = simd.zeros(keys, 1)
     found, ceiling = splat(min(search[_LOWER, row], search[_MOST, row]), like), splat(search[_MOST, row], like)
     following, above = ceiling, 0
@@ -239,7 +239,7 @@ def _means(source: Any, first: int, rows: int, runs: Any, centres: Any) -> None:
 
 @by_type
 def _zero_sum(source: Any) -> Any:
-    """Integers are summed exactly, and floats in float64, in channel order."""
+    """Return the zero that a sum starts from. Integers are summed exactly, and floats in float64."""
     zero = 0.0 if source.dtype.name == "float32" else 0
     return lambda source: zero
 
@@ -267,7 +267,7 @@ def _subtract(source: Any, target: Any, row: int, start: int, stop: int, centre:
 
 @by_type
 def _subtract_in_int16(source: Any, target: Any, row: int, median: float) -> Any:
-    """Does the row and returns True if it is int16 in and out. The differences must be known to fit."""
+    """Subtract from a row and return True, if it is int16 in and out. The differences must be known to fit."""
 
     def exactly(source: Any, target: Any, row: int, median: float) -> bool:
         like, floor = simd.zeros(source, 1), int(np.floor(median))
@@ -297,7 +297,7 @@ def subtract_reference(
     centres: NDArray[Any],
     centre: NDArray[Any],
 ) -> int:
-    """Returns how many samples in the rows `counted` were clipped. `target` may be `source`.
+    """Subtract the reference, and return how many samples in the rows `counted` were clipped. It works in place.
 
     The rest is scratch. `keys` has a row for each of `ROWS_AT_ONCE`, with room for a group and one more vector.
     `centres` has a row for each group. `centre` has one row of all channels, in the type to subtract in.
