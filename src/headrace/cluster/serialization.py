@@ -21,12 +21,13 @@ import cloudpickle
 
 from headrace.checkpoint.fingerprints.digests import CodeIdentity
 from headrace.engine.cluster_protocol import OnWorker
-from headrace.engine.code import instructions, is_library
+from headrace.engine.code import is_library
 from headrace.engine.state.snapshot import Binding, snapshot_of
 from headrace.engine.state.values import CODE
 from headrace.engine.workers.base import describe
 from headrace.engine.workers.thread_context import ThreadContext
 from headrace.errors import HeadraceError, UsageError
+from headrace.system.bytecode import operations_of
 from headrace.system.compat import reduce_code
 
 _lent: Counter[str] = Counter()  # Entries of `sys.path`, and how many writes in this process need each.
@@ -111,7 +112,7 @@ def _name_of(slot: Binding) -> str:
 def _described(value: Any) -> str:
     """Return a text that is the same for equal values in any process."""
     if isinstance(value, types.CodeType):
-        steps = [(step.opname, _described(step.argval)) for step in instructions(value)]
+        steps = [(name, _described(operand)) for name, operand in operations_of(value)]
         return hashlib.sha256(repr(steps).encode()).hexdigest()
     if isinstance(value, CODE):  # What is in it has places of its own.
         return str(getattr(value, "__qualname__", value.__name__))

@@ -3,7 +3,8 @@
 Each function says why it is needed, and has a test of its own name in tests/system/test_compat.py, which fails when an
 upgrade moves what it touches. No library is imported until its function is called.
 
-The exception is `recordings/bridge/`, whose whole job is to recognise SpikeInterface's objects by their attributes.
+Two subjects are too large for this file. `bytecode.py` beside it reads Python's instructions, and `recordings/bridge/`
+recognises SpikeInterface's objects by their attributes.
 """
 
 import contextlib

@@ -27,23 +27,27 @@ import numpy as np
 from headrace.checkpoint.fingerprints import classes, packages, unpicklable
 from headrace.checkpoint.fingerprints.named_files import Mentions, open_for_reading
 from headrace.checkpoint.fingerprints.read_log import UNSTABLE, file_digest
-from headrace.checkpoint.fingerprints.source_text import bytecode_of, source_of
+from headrace.checkpoint.fingerprints.source_text import source_of
 from headrace.engine import reads
 from headrace.engine.checksums import array_identity
 from headrace.engine.code import (
     closure_of,
     globals_used,
-    instructions,
     is_library,
     is_library_module,
     is_standard,
-    keys_looked_up,
     modules_passed_on,
-    names_given_to,
-    packages_imported,
 )
 from headrace.storage.local import File
 from headrace.storage.objects.urls import is_object
+from headrace.system.bytecode import (
+    bytecode_of,
+    globals_loaded,
+    keys_looked_up,
+    names_given_to,
+    packages_imported,
+    texts_in,
+)
 
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 _SCALARS = (bool, int, float, complex, str, PurePath, range, slice, np.dtype)
@@ -382,14 +386,13 @@ class _DigestWalk:
         code = function.__code__
         self.codes.append(code)
         self.modules |= packages_imported(code)
-        steps = list(instructions(code))
-        self.mentions.add_code(steps)
+        self.mentions.add_code(code)
         names = list(names_given_to(code, "environ", "getenv"))
         if None in names:  # It may copy them all, or go through them, and then pick some.
             names += [f"{each}*" for each in names_given_to(code, "startswith") if _VARIABLE.fullmatch(str(each))]
             names += [each for each in keys_looked_up(code) if _VARIABLE.fullmatch(each)]
         self.variables.update(name for name in names if isinstance(name, str) and not reads.is_placement(name))
-        if any(step.opname == "LOAD_GLOBAL" and step.argval == "globals" for step in steps):
+        if "globals" in globals_loaded(code):
             self.unidentified.append(f"what {function.__name__} looks up in globals()")
         more: dict[str, Any] = {
             module.__name__: module for module in modules_passed_on(function) if not _is_foreign(module.__name__)
@@ -401,7 +404,7 @@ class _DigestWalk:
             elif not _is_foreign(name):
                 with contextlib.suppress(Exception):  # The function will meet the same error, or has a way round it.
                     more[name] = importlib.import_module(name)
-        for index in names_given_to(code, "argv") if any(step.argval == "sys" for step in steps) else ():
+        for index in names_given_to(code, "argv") if any(text == "sys" for text, _ in texts_in(code)) else ():
             more[f"sys.argv[{index}]"] = sys.argv[index:][:1] if isinstance(index, int) else sys.argv[1:]
         return more
 

@@ -5,22 +5,19 @@ name that it puts together as text, as in `f"{root}/{number}.png"`, there is a p
 """
 
 import contextlib
-import dis
 import glob
 import itertools
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
+from types import CodeType
 from typing import Any
 
 from headrace.engine.code import is_library, is_standard
 from headrace.engine.reads import WRITTEN, Reads, is_data_folder, may_be_data, may_name_file, status_of
+from headrace.system import bytecode
 
-_FIELD = re.compile(r"\{[^{}]*\}|%(\(\w*\))?[-+0-9.]*[sdif]")
-_SUFFIX = re.compile(r".*\.[A-Za-z]\w{0,11}")
-_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
 _MOST_FOLDERS = 32  # In which the names that the code spells out are looked for.
 
 
@@ -31,7 +28,7 @@ class Mentions:
         self._held: dict[Any, list[str | PurePath]] = {}  # By the attribute or key that holds them, if there is one.
         self._in_data_sets: list[str | PurePath] = []
         self._constants: set[str] = set()
-        self._templates: set[tuple[str | None, str]] = set()  # See `_templates_in`.
+        self._templates: set[tuple[str | None, str]] = set()  # See `path_templates_in`.
         self._tables: set[tuple[Any, ...]] = set()
         self._named: dict[str, list[str | PurePath]] = {}  # By the last variable, attribute or key on the way.
         self.count = 0  # Of the names that were added.
@@ -56,14 +53,13 @@ class Mentions:
         """Note a dict that holds names. If the code spells out none of its keys, it may use any."""
         self._tables.add(tuple(keys))
 
-    def add_code(self, steps: Sequence[dis.Instruction]) -> None:
-        """Note the names that a function's instructions spell out."""
-        for step in steps:
-            values = step.argval if isinstance(step.argval, tuple) else [step.argval]
-            texts = [value for value in values if isinstance(value, str)]
-            self._words.update(texts)
-            self._constants.update(texts if step.opname == "LOAD_CONST" else ())
-        self._templates.update(_templates_in(steps))
+    def add_code(self, code: CodeType) -> None:
+        """Note the names that a function's code spells out."""
+        for text, is_string in bytecode.texts_in(code):
+            self._words.add(text)
+            if is_string:
+                self._constants.add(text)
+        self._templates.update(bytecode.path_templates_in(code))
 
     @contextlib.contextmanager
     def within(self, holder: Any) -> Iterator[None]:
@@ -107,37 +103,13 @@ class Mentions:
         folders = list(itertools.islice(filter(os.path.isdir, held), _MOST_FOLDERS)) if self._templates else []
         patterns = set()
         for holder, template in self._templates:
-            has_suffix = bool(_SUFFIX.fullmatch(template))
+            has_suffix = bool(bytecode.WITH_SUFFIX.fullmatch(template))
             if not template.startswith("/") or _is_folder(os.path.dirname(template.partition("*")[0])):
                 patterns.update([template] * (has_suffix and "*" in template))
             # Where no variable says which folder it starts from, only a suffix shows that it is a file's name.
             starts = filter(os.path.isdir, self._named[holder]) if holder in self._named else folders * has_suffix
             patterns.update(glob.escape(os.fspath(start)) + template for start in starts if template.startswith("/"))
         return sorted(patterns)
-
-
-def _templates_in(steps: Sequence[dis.Instruction]) -> Iterator[tuple[str | None, str]]:
-    """Yield the texts that instructions put together by an f-string, `+`, `%` or `format`, with "*" for each field.
-
-    One that starts with a field is given from its first "/", with the variable or the attribute in that field.
-    """
-    holder, pieces = None, list[str]()
-    for at, (step, following) in enumerate(itertools.pairwise(steps)):
-        is_key_or_format = following.opname.startswith(("FORMAT", "BINARY_SUBSCR")) or following.argrepr == "[]"
-        is_piece = step.opname == "LOAD_CONST" and isinstance(step.argval, str) and not is_key_or_format
-        if (
-            is_piece
-            and (pieces or "/" in step.argval)
-            and not re.search(r"[\s:]", text := _FIELD.sub("\0", step.argval))
-        ):
-            if not pieces:
-                before = (each for each in reversed(steps[max(0, at - 2) : at]) if each.opname in _LOADS)
-                holder, text = next((each.argval for each in before), None), text.removeprefix("\0")
-            pieces.append(glob.escape(text).replace("\0", "*"))
-        if pieces and (_SUFFIX.fullmatch(pieces[-1]) or step.opname == "BUILD_STRING" or following.starts_line):
-            is_open = not _SUFFIX.fullmatch(pieces[-1]) and not is_piece
-            yield holder, re.sub(r"\*+", "*", "*".join(pieces) + "*" * is_open)
-            pieces = []
 
 
 def _is_folder(name: str | PurePath) -> bool:

@@ -1,22 +1,18 @@
 """Finds the source of a function as it was loaded, in a form that comments, layout and Python's version leave alone."""
 
 import ast
-import bisect
 import copy
-import dis
 import functools
 import linecache
 import types
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
-from headrace.engine.code import instructions, is_standard
+from headrace.engine.code import is_standard
+from headrace.system.bytecode import shape_of
 from headrace.system.syntax import parse_safely
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-# A notebook compiles each statement alone, and then calls a module's function with other instructions.
-_CALL_PLUMBING = ("PUSH_NULL", "EXTENDED_ARG", "NOP")
 
 
 def source_of(code: types.CodeType, *, portable: bool = True) -> str | None:
@@ -30,11 +26,6 @@ def source_of(code: types.CodeType, *, portable: bool = True) -> str | None:
     if not isinstance(node, ast.Lambda):
         node.name, node.body = "_", node.body[ast.get_docstring(node) is not None :] or [ast.Pass()]
     return ast.unparse(_PortableStrings().visit(node) if portable else node)
-
-
-def bytecode_of(code: types.CodeType) -> str:
-    """Return a text that stands for `code` under this version of Python."""
-    return repr([(step.opname, _constant(step.argval)) for step in instructions(code)])
 
 
 @functools.lru_cache(maxsize=4096)  # What was found before an edit of the file still holds after it.
@@ -51,7 +42,7 @@ def _find(code: types.CodeType, text: str) -> _Definition | None:
         # An import hook, such as pytest's, leaves names that no source could hold, and code that none compiles to.
         if is_standard(code.co_filename) or any(name.startswith("@") for name in code.co_names):
             return _node_of(code, tree)
-        alike = [each for each in _compiled(text) if each.co_name == code.co_name and _shape(each) == _shape(code)]
+        alike = [each for each in _compiled(text) if each.co_name == code.co_name and shape_of(each) == shape_of(code)]
     except (SyntaxError, ValueError):
         return None
     place = list(code.co_positions())
@@ -76,22 +67,6 @@ def _compiled(text: str) -> list[types.CodeType]:
         return list(within(compile(text, "<source>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)))
 
 
-def _shape(code: types.CodeType) -> list[Any]:
-    """Return what the code does, without where in its file it stands."""
-    steps = [step for step in dis.get_instructions(code) if step.opname not in _CALL_PLUMBING]
-    offsets = [step.offset for step in steps]
-    shape: list[Any] = [code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]]
-    for step, following in zip(steps, [*steps[1:], steps[-1]], strict=True):
-        if step.opcode in dis.hasjrel:
-            operand: Any = bisect.bisect_left(offsets, step.argval)
-        elif isinstance(step.argval, types.CodeType):
-            operand = _shape(step.argval)
-        else:
-            operand = following.argval != "__firstlineno__" and repr(_constant(step.argval))
-        shape.append((step.opname.replace("METHOD", "ATTR"), operand))
-    return shape
-
-
 def _node_of(code: types.CodeType, tree: ast.Module) -> _Definition | None:
     places = [(line, column) for line, _, column, end in code.co_positions() if line and column is not None and end]
     candidates = []
@@ -104,12 +79,6 @@ def _node_of(code: types.CodeType, tree: ast.Module) -> _Definition | None:
             if min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)]) == code.co_firstlineno:
                 return node
     return max(candidates, key=lambda found: found[:2])[2] if candidates else None
-
-
-def _constant(value: Any) -> Any:
-    if isinstance(value, frozenset):
-        return sorted(map(repr, value))
-    return value.co_name if isinstance(value, types.CodeType) else value
 
 
 class _PortableStrings(ast.NodeTransformer):

@@ -21,7 +21,6 @@ from isal.isal_zlib import crc32
 
 from headrace.engine.code import closure_of, is_library, is_library_module
 from headrace.engine.state import draws
-from headrace.engine.state.bytecode import Names, names_in
 from headrace.engine.state.values import (
     ATOMS,
     CODE,
@@ -32,6 +31,7 @@ from headrace.engine.state.values import (
     tensor_type,
 )
 from headrace.system import compat
+from headrace.system.bytecode import Names, names_in
 
 Digests = Mapping[str, int | None]  # By variable. None stands for one that is gone.
 
