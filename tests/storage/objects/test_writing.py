@@ -283,3 +283,12 @@ def test_another_scheme_is_written_through_the_same_code(inputs, tmp_path, name)
     found = {key.removeprefix(f"/{tmp_path.name}/"): memory.cat_file(key) for key in memory.find(url)}
     memory.rm(url, recursive=True)
     assert found == local(inputs, tmp_path, name)
+
+
+def test_a_pass_over_every_block_is_kept_in_the_store_until_the_output_is_finished(s3):
+    job = hr.recording(samples(), rate=30_000).winsorize(1)
+    job.write(url := f"{s3.url}/x.zarr")
+    rows = samples().astype(float)
+    mean, deviation = rows.mean(axis=0), rows.std(axis=0)
+    assert np.abs(hr.recording(url).read() - np.clip(rows, mean - deviation, mean + deviation)).max() < 0.51
+    assert all(name.startswith("x.zarr/") for name in s3.contents())

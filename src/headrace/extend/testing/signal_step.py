@@ -38,8 +38,7 @@ def check_signal_step(kind: type[SignalStep], /, *arguments: object, **named: ob
     chain, again = (_chain(kind, arguments, named) for _ in range(2))
     step, recipe = chain.steps[0], chain.recipe()
     assert recipe == again.recipe(), f"{step.text} has another fingerprint each time that it is made"
-    copy = pickle.loads(cloudpickle.dumps(again))
-    chain.block_rows = copy.block_rows = _BLOCK_ROWS
+    chain.block_rows = _BLOCK_ROWS
     blocks = reading.read(chain, 0, chain.metadata.samples, Options(cpus=1, progress=False))
     whole = np.asarray(step.apply(_signal().copy(), 0))
     assert whole.shape == blocks.shape, f"{step.text} gives the shape {whole.shape}, not {blocks.shape}"
@@ -48,9 +47,11 @@ def check_signal_step(kind: type[SignalStep], /, *arguments: object, **named: ob
         f"In blocks, {step.text} is off by {errors.max():.3g} at sample {errors.argmax():,}. Its margin of "
         f"{step.margin} may be too short, or it may not allow for `start`"
     )
+    assert recipe == chain.recipe(), f"{step.text} changes its own fingerprint as it runs"
+    copy = pickle.loads(cloudpickle.dumps(again))  # This replaces the methods of a script's class, so it comes late.
+    copy.block_rows = _BLOCK_ROWS
     repeated = reading.read(copy, 0, chain.metadata.samples, Options(progress=False))
     assert np.array_equal(blocks, repeated), f"A pickled copy of {step.text} gives other samples"
-    assert recipe == chain.recipe(), f"{step.text} changes its own fingerprint as it runs"
     if type(step).lower is SignalStep.lower:
         before, block = cloudpickle.dumps(step), _signal()[::-1].copy()
         used = _peak_bytes(lambda: step.apply(block, 0)) - whole.size * FLOAT32.itemsize
