@@ -2,7 +2,7 @@
 
 import contextlib
 
-from headrace.engine.gpus.borrowing import present_loan
+from headrace.engine.workers.gpu_loans import present_loan
 
 
 def gpu() -> contextlib.AbstractContextManager[int]:

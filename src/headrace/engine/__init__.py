@@ -6,6 +6,6 @@ Start with `plan.py`, which says what work is, and then `runner.py`, which runs 
     tuner.py          chooses inline, threads or processes for each stage, and the size of tasks.
     budget.py         estimates memory, and pool_manager.py turns both into pools of workers.
     resource_pool.py  shares CPUs and GPUs among the runs of one pipeline.
-    workers/, gpus/   run the jobs, and state/ checks that they give what a plain loop gives.
+    workers/, gpus/   run the jobs, and guard.py checks, with state/, that they give what a plain loop gives.
     trace.py          carries the events, from which reports/ and causes/ say what limited the run.
 """

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import psutil
 
 from headrace.engine.budget import Budget
+from headrace.engine.guards import JobTerms
 from headrace.engine.plan import Chunk, Task, Work
 from headrace.engine.pool_manager import PoolManager
 from headrace.engine.scheduler import Piece, Scheduler
-from headrace.engine.state.guards import JobTerms
 from headrace.engine.workers.base import Outcome, Worker
 from headrace.engine.workers.local import LocalWorker
 from headrace.engine.workers.stack_dump import describe

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.engine.budget import Budget
 from headrace.engine.gpus.slots import GpuSlots
+from headrace.engine.guards import Guards
 from headrace.engine.plan import Work
 from headrace.engine.scheduler import GPU, INLINE, ROUNDING, Demand, Job, Scheduler
-from headrace.engine.state.guards import Guards
 from headrace.engine.trace import Placed, Throttled, Trace
 from headrace.engine.tuner import Placement, Tuner, gpu_demand
 from headrace.engine.workers.base import Unplaceable, Worker

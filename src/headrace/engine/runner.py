@@ -22,7 +22,6 @@ from collections.abc import Callable, Generator
 from headrace.engine.affinity import Cores
 from headrace.engine.budget import Budget
 from headrace.engine.cluster_protocol import Collect
-from headrace.engine.gpus.borrowing import Loan, offering
 from headrace.engine.gpus.slots import GpuSlots
 from headrace.engine.monitor import InFlight, Monitor
 from headrace.engine.options import Allowance, Options
@@ -37,6 +36,7 @@ from headrace.engine.trace import Began, Consumed, GpuHeld, JobEnded, TaskEnded,
 from headrace.engine.tuner import Tuner
 from headrace.engine.workers import native_threads
 from headrace.engine.workers.base import Interrupted, Limits, Outcome, Recalled, Unplaceable, Worker, describe
+from headrace.engine.workers.gpu_loans import Loan, offering
 from headrace.engine.workers.per_value import one_by_one
 from headrace.engine.workers.pools import Pool, WorkerSlot
 from headrace.engine.workers.thread_context import draw_seeds

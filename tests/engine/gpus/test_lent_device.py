@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from headrace.engine.gpus import cuda
+from headrace.engine.workers import cuda
 
 
 class TwoDevices:

@@ -121,7 +121,7 @@ def test_cupy_that_is_first_imported_within_a_block_is_freed_too(cupy, tmp_path)
 
 
 def test_a_block_frees_a_device_that_is_not_the_first(cupy):
-    from headrace.engine.gpus import cuda
+    from headrace.engine.workers import cuda
 
     if cupy.cuda.runtime.getDeviceCount() < 2:
         pytest.skip("there is only one GPU")
@@ -133,7 +133,7 @@ def test_a_block_frees_a_device_that_is_not_the_first(cupy):
 
 
 def test_a_block_on_a_slot_that_stands_for_no_device_still_runs(cupy):
-    from headrace.engine.gpus import cuda
+    from headrace.engine.workers import cuda
 
     with cuda.using(cupy.cuda.runtime.getDeviceCount()):
         assert cupy.arange(4).sum().item() == 6

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from headrace.engine.gpus.cuda import Packed
+from headrace.engine.workers.cuda import Packed
 from headrace.system import gpus
 from tests.filesets.stages import first_time, log, logged, most_at_once, save, span, wait_for
 

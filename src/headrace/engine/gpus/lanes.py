@@ -9,10 +9,10 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
-from headrace.engine.gpus.cuda import is_out_of_memory
 from headrace.engine.plan import Chunk
 from headrace.engine.workers.base import Interrupted, Limits, Outcome
 from headrace.engine.workers.child import ProcessSettings
+from headrace.engine.workers.cuda import is_out_of_memory
 from headrace.engine.workers.per_value import item_by_item
 from headrace.engine.workers.processes import ProcessSlot, ProcessWorker, WorkerDied
 from headrace.engine.workers.serialized_stages import SerializedStages

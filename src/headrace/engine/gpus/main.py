@@ -16,13 +16,13 @@ from concurrent.futures import Future
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from headrace.engine.gpus import cuda
 from headrace.engine.plan import Chunk, Failure, Stage
 from headrace.engine.scheduler import ROUNDING
 from headrace.engine.state.copies import FunctionTemplate
 from headrace.engine.state.snapshot import snapshot_of
 from headrace.engine.trace import Timing
 from headrace.engine.tuner import gpu_demand
+from headrace.engine.workers import cuda
 from headrace.engine.workers.base import Outcome
 from headrace.engine.workers.local import LocalWorker
 from headrace.engine.workers.serialized_stages import Parcel

@@ -32,7 +32,7 @@ signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
 settings = json.loads(sys.argv.pop())
 sys.path[:], sys.argv[:] = settings["path"], settings["argv"]
-from headrace.engine.workers.main import main
+from headrace.engine.worker_main import main
 main(settings)"""
 
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from headrace.engine.gpus.borrowing import Borrow, GiveBack, present_loan
 from headrace.engine.plan import Chunk, Failure
 from headrace.engine.trace import Timing
 from headrace.engine.workers.base import Interrupted, Limits, Outcome, Recalled, Unplaceable, describe
 from headrace.engine.workers.child import Child, ProcessSettings
+from headrace.engine.workers.gpu_loans import Borrow, GiveBack, present_loan
 from headrace.engine.workers.per_value import item_by_item
 from headrace.engine.workers.serialized_stages import Parcel, SerializedStages
 from headrace.engine.workers.server import Fatal, JobRequest

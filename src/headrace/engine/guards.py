@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from headrace.engine.guard import Guard
 from headrace.engine.plan import Work
-from headrace.engine.state.guard import Guard
 from headrace.engine.state.snapshot import Watch
 from headrace.engine.trace import CarriesState, Trace
 from headrace.engine.tuner import Tuner

@@ -5,10 +5,9 @@ import os
 import socket
 from typing import Any
 
-from headrace.engine.gpus import cuda
-from headrace.engine.gpus.borrowing import Borrow, GiveBack, Loan, offering
 from headrace.engine.plan import Stage
-from headrace.engine.workers import logs, stack_dump
+from headrace.engine.workers import cuda, logs, stack_dump
+from headrace.engine.workers.gpu_loans import Borrow, GiveBack, Loan, offering
 from headrace.engine.workers.local import LocalWorker
 from headrace.engine.workers.offload import Offloader
 from headrace.engine.workers.serialized_stages import Parcel

@@ -29,7 +29,7 @@ class Loan:
 
     @contextlib.contextmanager
     def block(self) -> Iterator[int]:
-        from headrace.engine.gpus import cuda
+        from headrace.engine.workers import cuda
 
         with self._lock:
             if outermost := not self._blocks:
