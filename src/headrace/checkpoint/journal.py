@@ -24,6 +24,7 @@ from headrace.engine.parts import MOST_PARTS
 from headrace.storage import revalidation
 from headrace.storage.documents import COUNT, INTEGER, NUMBER, Format, encoded, whole
 from headrace.storage.local import File, modified_at, replace_file, sync_path
+from headrace.storage.objects.paths import ObjectPath
 from headrace.storage.objects.urls import is_object
 from headrace.system.process import boot_id
 
@@ -155,7 +156,9 @@ class Journal:
         with self._appending:
             if not self._log:
                 stem = self.folder / f"{self._kind.prefix}{self.attempt}"
-                self._log = ObjectLog(stem) if is_object(stem) else _FileLog(stem, self._kind.reserved_bytes)
+                self._log = (
+                    ObjectLog(stem) if isinstance(stem, ObjectPath) else _FileLog(stem, self._kind.reserved_bytes)
+                )
                 for folder in self._folders if self._durable else ():
                     sync_path(folder)
             self._log.append(self._header + text)

@@ -1,1 +1,5 @@
-"""Reads and writes bytes: local and network files, starting at `local.py`, and object stores, in `objects/`."""
+"""Reads and writes bytes, in local files, on network file systems and in object stores.
+
+Readers start at `byte_source.py`, which is the same for all three. Writers start at `local.py`, and `objects/` has the
+requests to object stores.
+"""

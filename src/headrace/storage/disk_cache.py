@@ -15,7 +15,7 @@ _SEAL = hashlib.sha256().digest_size
 
 @functools.cache
 def cache_folder() -> Path | None:
-    """The first usable of `HEADRACE_CACHE_DIR`, the user's cache folder and a private temporary folder."""
+    """Return the first usable of `HEADRACE_CACHE_DIR`, the user's cache folder and a private temporary folder."""
     chosen = os.environ.get("HEADRACE_CACHE_DIR")
     preferred = Path(chosen) if chosen else _user_cache() / "headrace"
     if preferred.is_absolute() or chosen:
@@ -28,7 +28,7 @@ def cache_folder() -> Path | None:
 
 
 def read_entry(path: Path, made_from: bytes = b"") -> bytes | None:
-    """None where it is absent or damaged, or was written with another `made_from`."""
+    """Return an entry, or None if it is absent or damaged, or was written with another `made_from`."""
     try:
         content = path.read_bytes()
     except OSError:
@@ -38,7 +38,7 @@ def read_entry(path: Path, made_from: bytes = b"") -> bytes | None:
 
 
 def write_entry(path: Path, entry: bytes, what: str, made_from: bytes = b"") -> None:
-    """`what` names it in the warning, as "A kernel" does. It is never synced, since `read_entry` notices damage."""
+    """Write an entry, unsynced, since `read_entry` notices damage. `what` names it in a warning, as "A kernel"."""
     try:
         replace_file(path, hashlib.sha256(made_from + entry).digest() + entry, durable=False)
     except OSError as error:

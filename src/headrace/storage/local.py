@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from headrace.storage.objects.urls import is_object
+from headrace.storage.objects.urls import is_object, split
 from headrace.system import libc
 
 _NETWORK = (
@@ -27,9 +27,9 @@ PAGE = 4096
 
 
 def file_system(path: Path) -> str:
-    """Its type, such as "ext4" or "nfs4". `path` need not exist."""
+    """Return the type of a path's file system, such as "ext4" or "nfs4". The path need not exist."""
     if is_object(path):
-        return f"{path.store.scheme}://"
+        return f"{split(str(path))[0]}://"
     path = path.resolve()
     mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
     if not mounts:
@@ -39,7 +39,7 @@ def file_system(path: Path) -> str:
 
 
 def is_remote(kind: str) -> bool:
-    """Whether each call to this type of file system may wait for a server."""
+    """Return whether each call to this type of file system may wait for a server."""
     return kind.lower().startswith(_NETWORK) or kind.endswith("://")
 
 
@@ -56,7 +56,7 @@ class File:
 
     @classmethod
     def of(cls, descriptor: int) -> "File":
-        """It takes the descriptor over."""
+        """Return a file that takes the descriptor over."""
         file = cls.__new__(cls)
         file._descriptor, file._cursor = descriptor, threading.Lock()
         return file
@@ -73,7 +73,7 @@ class File:
             os.close(descriptor)
 
     def read_into(self, buffer: Any, offset: int) -> int:
-        """Fills `buffer`, unless the file ends first. Returns the bytes read."""
+        """Fill `buffer`, unless the file ends first. Return the bytes read."""
         view, filled = bytes_of(buffer), 0
         while filled < len(view) and (got := self._read_some(view[filled:], offset + filled)):
             filled += got
@@ -83,7 +83,10 @@ class File:
         self._write_all(bytes_of(buffer), offset, self._write_some)
 
     def is_cached(self, offset: int) -> bool:
-        """Whether a read here would return without waiting for storage. False where the system cannot say."""
+        """Return whether a read here would return without waiting for storage.
+
+        Return False where the system cannot say.
+        """
         try:
             os.preadv(self._descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
         except (OSError, AttributeError, NotImplementedError):
@@ -94,7 +97,10 @@ class File:
         return self._descriptor
 
     def drop_cached(self, size: int, *, read_ahead: bool) -> bool:
-        """Makes the next reads of its first bytes go to the storage, once synced. False where the system cannot."""
+        """Make the next reads of its first bytes go to the storage, once synced.
+
+        Return False where the system cannot.
+        """
         if not hasattr(os, "posix_fadvise"):
             return False
         os.posix_fadvise(self._descriptor, 0, size, os.POSIX_FADV_DONTNEED)
@@ -102,7 +108,7 @@ class File:
         return True
 
     def reserve(self, size: int) -> None:
-        """Sets the size, and claims the space where that is quick: writes are then faster, and cannot run out."""
+        """Set the size, and claim the space where that is quick: writes are then faster, and cannot run out."""
         if self.size() == size:  # Doing it again would make a server recall every other client's writes.
             return
         # Not posix_fallocate, which writes to every block where the file system has no such call.
@@ -142,7 +148,7 @@ class File:
 
 
 class DirectFile(File):
-    """For bytes that must reach the disk anyway. Each write waits for it, so a later `sync` has little left to do.
+    """A file for bytes that must reach the disk anyway. Each write waits for it, so `sync` has little left to do.
 
     Whole pages bypass the page cache on ext4 and XFS, or with `bypass`: that takes no CPU, and no lock on the file.
     """
@@ -171,7 +177,10 @@ class DirectFile(File):
                 os.close(descriptor)
 
     def write_at(self, buffer: Any, offset: int) -> None:
-        """A device may take no writes while it empties its own cache. Doing that often keeps each pause short."""
+        """Write and sometimes flush.
+
+        A device may take no writes while it empties its cache, so pauses are kept short.
+        """
         super().write_at(buffer, offset)
         self._unflushed += memoryview(buffer).nbytes
         if self._is_direct and self._unflushed >= _FLUSH_BYTES:
@@ -212,7 +221,7 @@ def bytes_of(buffer: Any) -> memoryview:
 
 
 def write_whole(path: Path, pieces: Iterable[Any], *, durable: bool) -> None:
-    """A file that another run may be writing too, with the same bytes. So it is never emptied first."""
+    """Write a file that another run may be writing too, with the same bytes. So it is never emptied first."""
     if is_object(path):
         path.write_bytes(b"".join(pieces))
         return
@@ -249,7 +258,7 @@ def modified_at(path: Path) -> float:
 
 
 def sync_path(path: Path) -> None:
-    """A file's bytes, or a folder's names."""
+    """Make a file's bytes, or a folder's names, durable."""
     if is_object(path):  # A store answers a write only once it is durable.
         return
     if not path.is_dir():
@@ -267,7 +276,7 @@ def sync_path(path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path, *, durable: bool) -> Iterator[Path]:
-    """Gives a hidden name to write under. The file gets its own once it is whole, and after a failure is removed."""
+    """Give a hidden name to write under. The file gets its own once it is whole, and after a failure is removed."""
     if is_object(path):  # It appears whole by itself.
         yield path
         return
@@ -284,7 +293,7 @@ def replacing(path: Path, *, durable: bool) -> Iterator[Path]:
 
 
 def replace_file(path: Path, content: bytes, *, durable: bool) -> None:
-    """Readers see the old content or the new, never a part."""
+    """Replace a file so that readers see the old content or the new, never a part."""
     if is_object(path):
         path.write_bytes(content)
         return

@@ -13,12 +13,12 @@ Region = tuple[int, int]  # An address and a size.
 
 
 def expect_reads(regions: Iterable[Region], *, scattered: bool) -> None:
-    """Scattered reads fetch one page each. Otherwise the system reads far ahead of every fault."""
+    """Say whether reads are scattered, and so fetch one page each. Otherwise the system reads far ahead."""
     _advise(regions, "MADV_RANDOM" if scattered else "MADV_NORMAL")
 
 
 def fetch(regions: Iterable[Region]) -> None:
-    """Starts reading all of them at once, and does not wait."""
+    """Start reading all the regions at once, and do not wait."""
     _advise(regions, "MADV_WILLNEED")
 
 
@@ -36,7 +36,7 @@ def _advise(regions: Iterable[Region], advice: str) -> None:
 
 
 def pages_fetched() -> int:
-    """From storage, for this thread so far."""
+    """Return how many pages this thread has fetched from storage so far."""
     if sys.platform != "linux":
         return 0
     import resource
@@ -46,13 +46,13 @@ def pages_fetched() -> int:
 
 
 def regions_of(paths: Collection[Path]) -> list[Region]:
-    """Where another library has mapped these files."""
+    """Return where another library has mapped these files."""
     mapped = mapped_files() if paths else {}
     return [region for name in {os.fsencode(path.resolve()) for path in paths} for region in mapped.get(name, ())]
 
 
 def mapped_files() -> dict[bytes, list[Region]]:
-    """By their real paths. One that has been removed is no longer listed under its own."""
+    """Return this process's mappings by their files' real paths. A removed file is not listed under its own."""
     found: dict[bytes, list[Region]] = {}
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/maps").read_bytes().splitlines():

@@ -22,12 +22,12 @@ class Way:
 
     @property
     def rate(self) -> float | None:
-        """In bytes a second. None until its trial has ended."""
+        """The bytes written in a second, or None until its trial has ended."""
         return self.written / self.seconds if self.written >= TRIAL_BYTES and self.seconds else None
 
 
 class Ways:
-    """Gives each way a trial on the job's own writes. It goes on timing the faster, and so notices if that changes."""
+    """A choice among ways of writing, by a trial on the job's own writes. It goes on timing the faster one."""
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self.direct, self.cached = Way(), Way()
@@ -62,7 +62,7 @@ class Ways:
 
 
 class NetworkFile(DirectFile):
-    """Direct writes won on GlusterFS, but some servers commit each one to disk, and some clients do not allow them."""
+    """A file on a server. Direct writes won on GlusterFS, but some servers commit each, and some clients refuse."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, bypass=True)

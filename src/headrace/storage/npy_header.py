@@ -23,12 +23,12 @@ class Header(NamedTuple):
     offset: int
 
     def array(self, content: Any) -> np.ndarray[Any, Any]:
-        """Within the bytes of the whole file."""
+        """Return the array that lies within the bytes of the whole file."""
         return np.ndarray(self.shape, self.dtype, content, self.offset, order="F" if self.fortran else "C")
 
 
 def read_header(start: bytes, size: int, name: object) -> Header:
-    """From the first `HEADER_BYTES` of a file of that size."""
+    """Return the header, from the first `HEADER_BYTES` of a file of that size."""
     try:
         header = parse_safely(lambda: _parsed(start))
     except Exception as error:  # The header is a Python literal, and each step in reading it fails in its own way.

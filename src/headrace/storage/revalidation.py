@@ -12,22 +12,24 @@ import os
 import stat as modes
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from headrace.storage.local import file_system, is_remote
 from headrace.storage.objects.urls import is_object
 
+if TYPE_CHECKING:
+    from headrace.storage.objects.paths import ObjectPath
 T = TypeVar("T")
 _ATTEMPTS = 5  # Another machine may replace or remove a name between the listing and the look.
 
 
 def is_gone(error: BaseException | None) -> bool:
-    """Whether it means that there is no such file, or that another machine has removed one that was in use here."""
+    """Return whether an error means that there is no such file, or that another machine has removed it."""
     return isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
 
 def names(folder: Path) -> list[str]:
-    """Empty where there is no such folder. Until the next change, plain calls on these names are up to date too."""
+    """Return a folder's names, or none if it is absent. Until the next change, plain calls are up to date too."""
     if is_object(folder):
         return [path.name for path in folder.iterdir()]
     for attempt in range(2):
@@ -42,17 +44,20 @@ def names(folder: Path) -> list[str]:
 
 
 def inside(folder: Path) -> list[Path]:
-    """As `names`. In object storage, looking at these paths takes no further request."""
+    """Return the paths in a folder. In object storage, looking at them takes no further request."""
     return list(folder.iterdir()) if is_object(folder) else [folder / name for name in names(folder)]
 
 
 def beside(path: Path, names: Sequence[str]) -> list[Path]:
-    """The paths with these names in its folder. In object storage, looking at them takes no further request."""
-    return [*path.beside(names)] if is_object(path) else [path.with_name(name) for name in names]
+    """Return the paths with these names in its folder. In object storage, looking at them takes no further request."""
+    return [*cast("ObjectPath", path).beside(names)] if is_object(path) else [path.with_name(name) for name in names]
 
 
 def present_beside(path: Path, wanted: Sequence[str]) -> list[Path]:
-    """Those of `beside` that exist, from one listing. A plain look may still find one that has been moved away."""
+    """Return those of `beside` that exist, from one listing.
+
+    A plain look may still find one that has been moved away.
+    """
     folder, paths = path.parent, beside(path, wanted)
     if is_object(folder):
         return [each for each in paths if each.exists()]
@@ -61,29 +66,29 @@ def present_beside(path: Path, wanted: Sequence[str]) -> list[Path]:
 
 
 def exists(path: Path) -> bool:
-    """As `os.path.lexists`."""
+    """Return what an up-to-date `os.path.lexists` would."""
     return path.exists() if is_object(path) else _look(path, os.lstat) is not None
 
 
 def renew(path: Path) -> None:
-    """Brings plain calls up to date: on it, on what is beside it, and on what is in it."""
+    """Bring plain calls up to date: on it, on what is beside it, and on what is in it."""
     if not is_object(path) and _is_shared(path.parent) and exists(path):
         with contextlib.suppress(PermissionError):
             names(path)
 
 
 def stat(path: Path) -> os.stat_result | None:
-    """As `os.lstat`. None where it does not exist."""
+    """Return what an up-to-date `os.lstat` would, or None if the path does not exist."""
     return _look(path, _stat_by_opening if _is_shared(path.parent) else os.lstat)
 
 
 def read(path: Path) -> bytes | None:
-    """None where it does not exist."""
+    """Return a file's up-to-date content, or None if it does not exist."""
     return _look(path, type(path).read_bytes)
 
 
 def make_folder(path: Path) -> None:
-    """With its parents. Other machines may be making it at the same time."""
+    """Make a folder with its parents. Other machines may be making it at the same time."""
     for left in reversed(range(_ATTEMPTS)):
         try:
             path.mkdir()
@@ -118,7 +123,7 @@ def _is_listed(path: Path) -> bool:
 
 
 def _listed(folder: Path, wanted: Sequence[str]) -> set[str]:
-    """With those of which only the plain call can tell: the folder may not be listed, or the server may ignore case."""
+    """Return which names may exist. If the folder cannot be listed or may ignore case, only a plain call can tell."""
     try:
         present = set(map(str.casefold, names(folder)))
     except PermissionError:

@@ -39,7 +39,7 @@ class Calls(NamedTuple):
 
 
 def calls() -> Calls | None:
-    """None where they are missing, or where their arguments are not all passed as 64-bit integers."""
+    """Return the calls, or None if they are missing or their arguments are not all passed as 64-bit integers."""
     if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64") or sys.maxsize < 1 << 32:
         return None
     import resource
@@ -52,7 +52,7 @@ def calls() -> Calls | None:
     return Calls._make([*functions, *flags, resource.RUSAGE_THREAD])
 
 
-class MappedFiles:
+class FileBeginnings:
     """The beginnings of files, mapped without read-ahead and without descriptors. Only for systems that have `calls`.
 
     Copy from them with `process_vm_writev`, which fails where touching the memory would raise SIGBUS.
@@ -76,7 +76,7 @@ class MappedFiles:
             weakref.finalize(self, _reserved.pop, id(self))
 
     def addresses(self) -> NDArray[np.int64]:
-        """The first call maps the files. One that cannot be mapped has the address 0."""
+        """Return the addresses, and map the files at the first call. One that cannot be mapped has the address 0."""
         with self._lock:
             if self._addresses is None:
                 found = [_map(path, size) for path, size in zip(self._paths, self._sizes, strict=True)]
@@ -86,7 +86,7 @@ class MappedFiles:
 
 
 def readable(places: NDArray[np.int64]) -> tuple[NDArray[np.int64], bytes]:
-    """Those of up to 1,024 rows of (address, size) that can be read, and what lies there."""
+    """Return those of up to 1,024 rows of (address, size) that can be read, and what lies there."""
     if sys.platform != "linux" or not _can_copy_safely():
         return places[:0], b""
     while len(seen := peek(places)) < places[:, 1].sum():
@@ -95,7 +95,7 @@ def readable(places: NDArray[np.int64]) -> tuple[NDArray[np.int64], bytes]:
 
 
 def peek(places: NDArray[np.int64]) -> bytes:
-    """What lies at places from `readable`, as far as the first that would now raise SIGBUS."""
+    """Return what lies at places from `readable`, as far as the first that would now raise SIGBUS."""
     if not len(places):
         return b""
     target = ctypes.create_string_buffer(int(places[:, 1].sum()))

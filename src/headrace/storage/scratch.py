@@ -9,7 +9,7 @@ from headrace.storage.local import file_system
 
 
 def scratch_folder() -> Path:
-    """The temporary folder, unless that is memory and another is not."""
+    """Return the temporary folder, unless that is memory and another is not."""
     folders = [Path(tempfile.gettempdir()), *filter(lambda path: os.access(path, os.W_OK), [Path("/var/tmp")])]
     return next((each for each in folders if file_system(each) not in ("tmpfs", "ramfs")), folders[0])
 

@@ -15,7 +15,7 @@ _AT_ONCE = 32
 
 
 def sync_files(paths: Sequence[str]) -> None:
-    """A folder stands for itself and all that is in it."""
+    """Make files durable. A folder stands for itself and all that is in it."""
     files = [file for path in paths for file in _files_in(path)]
     for start in range(0, len(files), _AT_ONCE):
         with contextlib.ExitStack() as stack:

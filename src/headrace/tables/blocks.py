@@ -18,11 +18,11 @@ def batch_overhead(schema: pa.Schema) -> int:
 
 
 class Blocks(Protocol):
-    """Of all the files of a source, in order. It depends on their content alone, since shuffles are built on it."""
+    """The blocks of a source's files, in order. They depend on content alone, since shuffles are built on them."""
 
     @property
     def schema(self) -> pa.Schema:
-        """Of every batch that `read` gives: the chosen columns, in the chosen order."""
+        """The schema of every batch that `read` gives: the chosen columns, in the chosen order."""
 
     @property
     def counts(self) -> Sequence[int]:
@@ -44,7 +44,7 @@ class Blocks(Protocol):
         """Return the ranges that `read` will ask for, where that is known and the sources have a prefetcher."""
 
     def read(self, block: int) -> Generator[pa.RecordBatch, None, None]:
-        """The block's rows, a few megabytes at a time at most, where the format allows.
+        """Yield the block's rows, a few megabytes at a time at most, where the format allows.
 
         Up to 128 are open at once, and any thread may advance one. A fault is an `InputError` that names the place.
         """

@@ -16,7 +16,7 @@ _NANOSECOND_TIMES = pa.time64("ns")
 
 
 def python_values(name: str, array: pa.Array) -> list[Any]:
-    """As pyarrow's `to_pylist` gives them."""
+    """Return the values as pyarrow's `to_pylist` gives them, but with the nanoseconds of times of day."""
     values: list[Any]
     if not array.null_count and _is_exact(array.type):
         values = array.to_numpy().tolist()
@@ -39,7 +39,7 @@ def python_values(name: str, array: pa.Array) -> list[Any]:
 
 
 def batch_column(name: str, array: pa.Array, pad: float | None, shape: Shape) -> Any:
-    """An array where all of it is numbers. Where any is null it is a list, with None for those."""
+    """Return an array if all values are numbers, and otherwise a list, with None for nulls."""
     rows = number_rows(array)
     if rows is None:
         return python_values(name, array)
@@ -49,7 +49,7 @@ def batch_column(name: str, array: pa.Array, pad: float | None, shape: Shape) ->
 
 
 def number_rows(array: pa.Array) -> Any:
-    """One array whose first axis is the rows, or else a list with an array for each. None unless all are numbers."""
+    """Return one array whose first axis is the rows, or a list of arrays, or None unless all values are numbers."""
     kind = array.type
     if array.null_count:
         return None

@@ -21,7 +21,7 @@ def has_dictionary(kind: pa.DataType) -> bool:
 
 
 def with_wide_dictionaries(schema: pa.Schema) -> pa.Schema:
-    """pandas gives each file the narrowest indices that its own categories need."""
+    """Return the schema with 32-bit indices or wider. pandas gives each file the narrowest that will do."""
 
     def widened(kind: pa.DataType) -> pa.DataType:
         return pa.dictionary(pa.int32(), kind.value_type, kind.ordered) if kind.index_type.bit_width < 32 else kind
@@ -34,7 +34,7 @@ def without_dictionaries(schema: pa.Schema) -> pa.Schema:
 
 
 def batch_of(arrays: Sequence[pa.Array], schema: pa.Schema) -> pa.RecordBatch:
-    """With that schema, except where padding or wider indices have changed a type."""
+    """Return a batch with that schema, except where padding or wider indices have changed a type."""
     for index, array in enumerate(arrays):
         if array.type != schema.field(index).type:
             schema = schema.set(index, schema.field(index).with_type(array.type))

@@ -25,7 +25,7 @@ class Form:
     shape: tuple[int, ...] = ()  # Of a row of fixed size.
 
     def entry(self, array: pa.Array) -> tuple[int, ...] | None:
-        """Its row of the kernels' table. None where nulls lie within its lists. The array must have been validated."""
+        """Return a validated array's row of the kernels' table, or None if nulls lie within its lists."""
         array = array.storage if isinstance(array, pa.ExtensionArray) else array
         buffers, offset = [buffer.address if buffer else 0 for buffer in array.buffers()], array.offset
         values, count = buffers[-1], len(array) * self.fixed
@@ -42,7 +42,7 @@ class Form:
         return offsets, self.offset_bytes, values, count, buffers[0] if array.null_count else 0, offset
 
     def array(self, data: NDArray[Any], lengths: NDArray[np.int64], valid: NDArray[np.bool_]) -> pa.Array:
-        """From the rows' bytes, end to end."""
+        """Return an array made from the rows' bytes, end to end."""
         buffers = [None if valid.all() else pa.py_buffer(np.packbits(valid, bitorder="little"))]
         if self.offset_bytes:
             offsets = np.concatenate([[0], np.cumsum(lengths)])

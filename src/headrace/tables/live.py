@@ -45,7 +45,7 @@ def _shown(dataset: Any) -> list[str]:
 
 
 def runs_code(dataset: Any, columns: Sequence[str] | None) -> bool:
-    """Whether its rows come from a transform, or from decoding images or sound."""
+    """Return whether its rows come from a transform, or from decoding images or sound."""
     if dataset.format["type"] == "custom":
         return True
     return not compat.decoded_columns(dataset).isdisjoint(columns or _shown(dataset))

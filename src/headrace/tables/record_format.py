@@ -106,7 +106,7 @@ class _StoredRecords(_OneFile):
 
 
 class _BlockRecords(_OneFile):
-    """Each block is a split, and a state is the number of its rows that have been read."""
+    """A file's blocks as a stream. Each is a split, and a state is the number of its rows that have been read."""
 
     def splits(self) -> range:
         assert self._data.blocks

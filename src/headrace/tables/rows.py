@@ -30,7 +30,7 @@ def _join_rows() -> Callable[..., None]:
 
 
 class ArrowRows:
-    """`origin` names where each batch is from. With `order`, row i is row `order[i]` of the batches."""
+    """The rows of some batches. `origin` names where each is from. With `order`, row i is their row `order[i]`."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class ArrowRows:
         return Selection(self, rows, chunks, addresses, lengths, valid)
 
     def checked(self, column: int, chunk: int) -> pa.Array:
-        """For pyarrow's own functions, which trust offsets as the kernels do."""
+        """Return a batch's column, fully validated, since pyarrow's own functions trust offsets as the kernels do."""
         array = self.batches[chunk].column(column)
         if (column, chunk) not in self._checked:
             try:
@@ -125,7 +125,7 @@ class Selection(NamedTuple):
         return array
 
     def taken(self, column: int, part: slice) -> pa.Array:
-        """The slower way, for any type."""
+        """Return some of a column's selected rows in the slower way, which works for any type."""
         source, chunks = self.source, self.chunks[part]
         within = self.rows[part] - source.starts[chunks]
         by_chunk = np.argsort(chunks, kind="stable")

@@ -32,7 +32,7 @@ def table_of(values: list[Any], *, batched: bool, schema: pa.Schema | None, type
 
 
 def rough_size(value: Any, depth: int = 8) -> int:
-    """Of its content. Unlike the memory that it holds, that is the same whichever worker made it."""
+    """Return about the size of a value's content. Unlike its memory, that is the same whichever worker made it."""
     if isinstance(value, (str, bytes, bytearray)):
         return len(value)
     if depth and isinstance(value, (list, tuple)):
@@ -46,7 +46,7 @@ def rough_size(value: Any, depth: int = 8) -> int:
 
 
 def joined(tables: Sequence[pa.Table], schema: pa.Schema | None = None) -> pa.Table:
-    """In buffers of its own: a slice would take some of its neighbours' bytes into the file, and those vary."""
+    """Join tables in new buffers. A slice would take some of its neighbours' bytes into the file, and those vary."""
     last = None
     for table in tables:
         if table.schema != last:
@@ -109,14 +109,14 @@ def _of_rows(rows: Any, types: RowTypes) -> pa.Table:
 
 
 def _is_table(value: Any) -> bool:
-    """Arrow's, or a data frame."""
+    """Return whether it is Arrow's table or batch, or a data frame."""
     return isinstance(value, (pa.RecordBatch, pa.Table)) or (
         hasattr(value, "__arrow_c_stream__") and hasattr(value, "columns")
     )
 
 
 def _without_index(frame: Any) -> Any:
-    """Labels become columns, and bare row numbers go. Arrow would keep either only if they are unevenly spaced."""
+    """Return a frame with its labels as columns and no bare row numbers, which Arrow keeps only if uneven."""
     names = frame.index.names
     bare = list(names) == [None] and frame.index.dtype.kind in "iu"
     return frame.reset_index(drop=bare or all(name in frame.columns for name in names))

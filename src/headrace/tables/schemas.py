@@ -11,7 +11,7 @@ from headrace.storage.byte_source import ByteSource
 
 
 def chosen(names: Sequence[str], columns: Sequence[str] | None, origin: object) -> list[int]:
-    """The places of `columns` among `names`."""
+    """Return the places of `columns` among `names`."""
     for column in columns or ():
         if column not in names:
             guess = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(column, names, 1))
@@ -22,7 +22,7 @@ def chosen(names: Sequence[str], columns: Sequence[str] | None, origin: object) 
 
 
 class CommonSchema:
-    """Files may differ in the order of their columns, and in columns that are not read."""
+    """The schema that files share. They may differ in the order of their columns, and in those not read."""
 
     def __init__(self, columns: Sequence[str] | None) -> None:
         self.schema = pa.schema([])
@@ -30,7 +30,7 @@ class CommonSchema:
         self._first: ByteSource | None = None
 
     def places(self, source: ByteSource, schema: pa.Schema, *, has_rows: bool) -> list[int]:
-        """Of the common columns in this file."""
+        """Check a file's schema, and return the places of the common columns in it."""
         if not has_rows:  # Its types may never have been settled, and it may have no columns at all.
             if not self._first and len(schema):
                 self.schema = pa.schema([schema.field(at) for at in chosen(schema.names, self._columns, source)])
@@ -59,7 +59,7 @@ class CommonSchema:
 
 @contextlib.contextmanager
 def reading(source: ByteSource, place: str) -> Iterator[None]:
-    """Words whatever pyarrow raises."""
+    """Turn whatever pyarrow raises within the block into an error that names the file and the place."""
     try:
         yield
     except (pa.ArrowException, OSError, ValueError, OverflowError, MemoryError) as error:

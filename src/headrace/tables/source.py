@@ -181,7 +181,7 @@ class Records:
 
 
 class TransformedRecords(SequenceSource):
-    """It is read through the data set's own indexing, and recognised by the table beneath."""
+    """A data set that is read through its own indexing, and recognised by the table beneath."""
 
     def __init__(self, dataset: Any, columns: Sequence[str] | None) -> None:
         super().__init__(Transformed(dataset, columns))
@@ -214,7 +214,7 @@ class _Rows:
 
 
 def _text(batch: pa.RecordBatch) -> bytes:
-    """The same under any version of pyarrow, with or without pandas, which shows times in its own way."""
+    """Return text that is the same under any version of pyarrow, and with pandas, which shows times its own way."""
     timeless = [column for column in batch.columns if not any(map(pa.types.is_temporal, types_within(column.type)))]
     storages = [column.storage if isinstance(column, pa.ExtensionArray) else column for column in timeless]
     return ascii([column.to_pylist() for column in storages]).encode()

@@ -44,7 +44,7 @@ def in_groups(values: Any, size: int) -> list[Any]:
 
 
 def store_of(rows: ArrowRows, *, bare: bool) -> RowStore:
-    """With `bare`, a record is its one column's value."""
+    """Return a store of the rows. With `bare`, a record is its one column's value."""
     return BytesStore(lambda indices: rows.select(indices).array(0).to_pylist()) if bare else TableStore(rows)
 
 
@@ -64,13 +64,13 @@ class TableStore:
         return list(map(dict, map(zip, itertools.repeat(names), zip(*columns, strict=True))))
 
     def arrays(self, rows: Indices, name: Any) -> list[Any]:
-        """Rows with that column alone, as NumPy arrays where it holds numbers."""
+        """Return rows with that column alone, as NumPy arrays where it holds numbers."""
         array = self._rows.select(rows).array(self._column(name, "pack"))
         values = number_rows(array)
         return [{name: value} for value in (python_values(name, array) if values is None else values)]
 
     def lengths(self, rows: Indices, name: Any) -> Any:
-        """What `bucket_by` sorts on: the length of a row's value, or the value where it is a number."""
+        """Return what `bucket_by` sorts on: the length of a row's value, or the value where it is a number."""
         column, selection = self._column(name, "bucket_by"), self._rows.select(rows)
         place, form = self._rows.forms.get(column, (0, None))
         if form and form.listed and form.offset_bytes:
@@ -94,7 +94,7 @@ class TableStore:
         return list(map(dict, map(zip, itertools.repeat(names), zip(*columns, strict=True))))
 
     def _padded(self, selection: Selection, batch: Batch, shape: Shape) -> dict[int, list[Any]]:
-        """The columns of numbers with no null among these rows: each one's array for each batch."""
+        """Return the columns of numbers with no null among these rows: each one's array for each batch."""
         starts = np.arange(0, len(selection.rows), batch.size)
         counts = np.diff(starts, append=len(selection.rows)).tolist()
         widest = np.maximum.reduceat(selection.lengths, starts, axis=1)

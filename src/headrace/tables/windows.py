@@ -62,7 +62,7 @@ class _Load:
 
 
 class WindowReader:
-    """Reads one pass. At most `decoders` blocks are decoded at once. With `spill_folder`, their rows are kept there."""
+    """The reader of one pass. It decodes up to `decoders` blocks at once, and may keep rows in `spill_folder`."""
 
     def __init__(
         self, blocks: Blocks, order: Order, name: str, sources: ByteSources, decoders: int, spill_folder: str | None
@@ -77,7 +77,7 @@ class WindowReader:
         self._complete = 0  # Windows before this one have been decoded.
 
     def read(self, start: int, stop: int, use: Callable[[ArrowRows, Indices], list[Any]]) -> list[Any]:
-        """`use` gets the records between two positions of the order."""
+        """Return what `use` makes of the records between two positions of the order."""
         parts, pieces = list(self._order.parts(start, stop)), []
         for number, (window, positions) in parts:
             assert isinstance(window, Window)
@@ -126,7 +126,7 @@ class WindowReader:
         return slices
 
     def _whole(self, number: int) -> _Load:
-        """Earlier windows come first, so that each block is decoded from its start to its end."""
+        """Return a decoded window. Earlier ones come first, so that each block is decoded from its start to its end."""
         while True:
             with self._lock:
                 turn = min(self._complete, number)
@@ -141,7 +141,7 @@ class WindowReader:
                 return load
 
     def _decode(self, load: _Load, share: float) -> None:
-        """A fault is kept for the task that needs this window, so that the records before it still arrive."""
+        """Decode a share of a window. A fault is kept for the task that needs it, so earlier records still arrive."""
         try:
             while True:
                 with self._lock:

@@ -20,7 +20,7 @@ import sys
 import types
 from collections.abc import Iterable
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -40,6 +40,9 @@ from headrace.engine.code import (
 )
 from headrace.storage.local import File
 from headrace.storage.objects.urls import is_object
+
+if TYPE_CHECKING:
+    from headrace.storage.objects.paths import ObjectPath
 from headrace.system.bytecode import (
     bytecode_of,
     globals_loaded,
@@ -74,7 +77,7 @@ def digest(value: Any) -> str:
 def file_identity(path: Path) -> list[Any]:
     """Return a file's size, its time of change and samples of its content. Its path is left out: it may be moved."""
     if is_object(path):  # The store's own tag covers all of its content.
-        return [path.stat().st_size, (entry := path.entry()) and entry.version]
+        return [path.stat().st_size, (entry := cast("ObjectPath", path).entry()) and entry.version]
     status, content, sample = path.stat(), hashlib.sha256(), bytearray(_SAMPLE_BYTES)
     with File(path) as file:
         for index in range(_SAMPLES):

@@ -50,13 +50,13 @@ def _strip(state: Integers, raw: Bytes, at: int, span: int, position: int) -> in
 
 @kernel
 def strip(state: Integers, raw: Bytes, position: int) -> int:
-    """Removes the block headers from bytes read at `position`. Gives the bytes left, or -1 for a damaged header."""
+    """Remove the block headers from bytes read at `position`. Return the bytes left, or -1 for a damaged header."""
     return _strip(state, raw, 0, len(raw), position)
 
 
 @inline
 def examine(state: Integers, raw: Bytes, chunk: Any) -> int:
-    """Checks each checksum and length, and finds the sizes and the values."""
+    """Check each checksum and length, and find the sizes and the values."""
     at = chunk.at
     length = _strip(state, raw, at, chunk.span, chunk.position)
     if length < CHUNK_HEADER:
@@ -102,7 +102,7 @@ def examine(state: Integers, raw: Bytes, chunk: Any) -> int:
 
 @kernel
 def verify(state: Integers, raw: Bytes, chunks: Table) -> tuple[int, int, bool]:
-    """Examines each chunk. Also says whether the codecs differ."""
+    """Examine each chunk, and say also whether the codecs differ."""
     mixed = False
     for i in range(len(chunks)):
         fault = examine(state, raw, chunks[i])
@@ -114,7 +114,7 @@ def verify(state: Integers, raw: Bytes, chunks: Table) -> tuple[int, int, bool]:
 
 @kernel
 def join(raw: Bytes, chunks: Table, mark: Bytes) -> tuple[int, int]:
-    """Closes up the compressed streams, with the stream `mark` after each. Gives their end and their decoded size.
+    """Close up the compressed streams, with the stream `mark` after each. Return their end and their decoded size.
 
     Two marks fit in the place of a chunk's header. The chunks then point into the output that is to come.
     """
@@ -140,7 +140,7 @@ def join(raw: Bytes, chunks: Table, mark: Bytes) -> tuple[int, int]:
 def locate(
     data: Bytes, chunks: Table, mark: int, rows: Integers, starts: Integers, offsets: Integers
 ) -> tuple[int, int]:
-    """Fills in where each wanted row `starts`, and the `offsets` that they would have end to end, as in Arrow.
+    """Fill in where each wanted row `starts`, and the `offsets` that they would have end to end, as in Arrow.
 
     Each chunk's rows ascend.
     """
@@ -178,7 +178,7 @@ def gather(data: Bytes, starts: Integers, offsets: Integers, target: Bytes) -> N
 
 @kernel
 def add_up(sizes: Bytes, offsets: Integers, total: int) -> bool:
-    """Turns a chunk's sizes into offsets. False unless they are as many as the records, and add up to `total`."""
+    """Turn a chunk's sizes into offsets. Return False unless they are as many as the records, and add up to `total`."""
     at = offsets[0] = 0
     for row in range(len(offsets) - 1):
         size, at = varint(sizes, at, len(sizes))

@@ -24,7 +24,10 @@ _STEP = 1 << 18
 
 
 def decoded(raw: Bytes, chunks: Table) -> Iterator[tuple[Bytes, Table]]:
-    """Each run of chunks that share a codec, verified, and the bytes that they now point into. It uses up `raw`."""
+    """Yield each verified run of chunks that share a codec, and the bytes that they now point into.
+
+    It uses up `raw`.
+    """
     fault, where, mixed = verify(new_state(), raw, chunks)
     if fault:
         raise Fault(fault, chunks[where])
@@ -46,13 +49,13 @@ class Located(NamedTuple):
     offsets: Integers
 
     def array(self) -> pa.Array:
-        """It holds no more memory than its records."""
+        """Return the records as an array that holds no more memory than they need."""
         gather(*self, target := np.empty(self.offsets[-1], np.uint8))
         return binary_array(self.offsets, target)
 
 
 def records(data: Bytes, chunks: Table, rows: Integers) -> Located:
-    """The rows that the chunks ask for."""
+    """Return the rows that the chunks ask for."""
     count = int(chunks[-1]["rows_stop"] - chunks[0]["rows_start"])
     starts, offsets = np.empty(count, np.int64), np.empty(count + 1, np.int64)
     fault, where = locate(data, chunks, _MARK_WORD, rows, starts, offsets)
@@ -83,7 +86,7 @@ class DecompressedStream:
             self._errors = (OSError, pa.ArrowInvalid)
 
     def fill(self, buffer: Bytes) -> bool:
-        """Whether there were enough bytes."""
+        """Fill the buffer, and return whether there were enough bytes."""
         filled = 0
         try:
             while filled < len(buffer) and (got := self._reader.readinto(buffer[filled:])):
@@ -93,7 +96,10 @@ class DecompressedStream:
         return filled == len(buffer)
 
     def take(self, size: int) -> Bytes | None:
-        """The next bytes, if there are enough. Memory grows with what the stream really holds, whatever `size` is."""
+        """Return the next bytes, if there are enough.
+
+        Memory grows with what the stream really holds, whatever `size` is.
+        """
         buffer, filled = np.empty(min(size, _BELIEVED_BYTES), np.uint8), 0
         while self.fill(buffer[filled:]):
             if (filled := len(buffer)) == size:
@@ -134,7 +140,7 @@ def _mark(codec: int) -> Bytes:
 
 
 def _decompressed(stored: Bytes, size: int, codec: int) -> Bytes | None:
-    """None unless that gives exactly `size` bytes."""
+    """Return the decompressed bytes, or None unless there are exactly `size` of them."""
     if codec == ZSTD and size <= max(_BELIEVED_BYTES, _BELIEVED_RATIO * len(stored)):
         try:
             return np.frombuffer(pa.decompress(stored, size, "zstd"), np.uint8)

@@ -34,21 +34,21 @@ _PREFETCHED = 1024  # Bytes of each.
 
 
 class Fetcher:
-    """Reads chunks from local files, in the three ways."""
+    """A reader of chunks from local files, in the three ways."""
 
     def __init__(self, paths: Sequence[Path], files: Table) -> None:
         self._paths, self._files = paths, files
         names = [os.fsencode(path) + b"\0" for path in paths]
         self._names = np.frombuffer(b"".join(names), np.uint8).copy()
         files["name"] = [*accumulate(map(len, names), initial=0)][:-1]
-        self._mappings = scattered_reads.MappedFiles(paths, (files["stamp_at"] + STAMP).tolist()) if _CALLS else None
+        self._mappings = scattered_reads.FileBeginnings(paths, (files["stamp_at"] + STAMP).tolist()) if _CALLS else None
         self.handicap = self._mappings.refusal if self._mappings else "the faster ways need 64-bit Linux"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fetcher, (self._paths, self._files)
 
     def fetch(self, chunks: Table, runs: int = 1, room: Bytes | None = None) -> Bytes:
-        """The chunks' bytes, each at its `at`, in `room` if they fit there.
+        """Return the chunks' bytes, each at its `at`, in `room` if they fit there.
 
         The chunks are in the files' order, and lie in `runs` unbroken stretches.
         """
@@ -68,11 +68,11 @@ class Fetcher:
         return raw
 
     def mapped(self) -> Integers | None:
-        """The files' addresses, where the system can copy from them."""
+        """Return the files' addresses, where the system can copy from them."""
         return self._mappings.addresses() if self._mappings and not self.handicap else None
 
     def check(self, number: int) -> None:
-        """Raises unless the file is still the one that was indexed."""
+        """Raise unless the file is still the one that was indexed."""
         self._read_plainly(number, [], np.empty(0, np.uint8))
 
     def _read_plainly(self, number: int, pieces: list[tuple[int, int, int]], raw: Bytes) -> None:
@@ -99,7 +99,7 @@ class Fetcher:
 
 
 class RangeFetcher:
-    """Reads chunks from sources that the system cannot open by name. Neighbours share a request."""
+    """A reader of chunks from sources that the system cannot open by name. Neighbours share a request."""
 
     handicap = None
 
@@ -127,7 +127,7 @@ class RangeFetcher:
 
 @kernel
 def _read(libc: Integers, names: Bytes, files: Table, chunks: Table, raw: Bytes, scratch: Integers) -> int:
-    """Marks the chunks that it has read, and gives the number left.
+    """Read chunks and mark them, and return the number left.
 
     The first pass takes what is in the page cache, and asks for exactly the rest, which storage can then fetch all at
     once. The second waits for it.
@@ -187,14 +187,16 @@ def major_faults(libc: Integers, usage: Integers) -> Any:
 
 @inline
 def expect(start: int, size: int) -> None:
-    """The memory at this address will soon be copied."""
+    """Tell the processor that the memory at this address will soon be copied."""
     for line in range(start & -64, start + min(size, _PREFETCHED), 64):
         prefetch(line)
 
 
 @inline
 def copied(libc: Integers, process: int, vectors: Integers, used: int, target: int, size: int) -> Any:
-    """Whether all of `vectors[2:used]`, which are pairs of an address and a length, came to the address `target`."""
+    """Return whether all of `vectors[2:used]`, which are pairs of an address and a length, came to the address
+    `target`.
+    """
     vectors[0], vectors[1] = target, size
     return call(libc[_COPY], process, address(vectors, 16), used // 2 - 1, address(vectors, 0), 1, 0) == size
 
@@ -210,7 +212,7 @@ def _copy(
     vectors: Integers,
     usage: Integers,
 ) -> int:
-    """Gives the number of chunks copied. It stops once it has had to wait for storage, so it begins with few.
+    """Give the number of chunks copied. It stops once it has had to wait for storage, so it begins with few.
 
     In `raw` they must follow one another, with room for its stamp before each file's first.
     """

@@ -25,7 +25,7 @@ _LANES, _HALVES = ir.VectorType(_I64, 4), ir.VectorType(_I32, 8)
 
 
 class _State:
-    """Emits the hash's steps as portable vector code, on the state in an array."""
+    """The hash's state in an array. Its methods emit the steps as portable vector code."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, array: Any) -> None:
         self._builder = builder
@@ -45,7 +45,7 @@ class _State:
             self._builder.store(value, vector)
 
     def mix_in_size(self, size: Any) -> None:
-        """Of a last packet that is not whole: each 32-bit half of v0 grows by it, and each of v1 rotates by it."""
+        """Mix in the size of a last packet that is not whole: each half of v0 grows by it, and each of v1 rotates."""
         b = self._builder
         first = b.insert_element(ir.Constant(_HALVES, None), b.trunc(size, _I32), _I32(0))
         sizes = b.shuffle_vector(first, first, ir.Constant(_HALVES, None))
@@ -121,12 +121,12 @@ def _conclude(state: Integers, data: Bytes, at: int, size: int) -> Any:
 
 @inline
 def checksum(state: Integers, data: Bytes, at: int, size: int) -> Any:
-    """Of `data[at:at + size]`, as a signed number. `state` is only scratch space."""
+    """Return the checksum of `data[at:at + size]`, as a signed number. `state` is only scratch space."""
     move(state, 0, _FRESH, 0, _LAST + PACKET)
     return _conclude(state, data, at, size)
 
 
 @kernel
 def extend(state: Integers, data: Bytes) -> Any:
-    """Adds `data`, and gives the checksum of all so far. Only the last piece may hold a part of a packet."""
+    """Add `data`, and return the checksum of all so far. Only the last piece may hold a part of a packet."""
     return _conclude(state, data, 0, len(data))

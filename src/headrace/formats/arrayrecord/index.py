@@ -141,14 +141,17 @@ class _Opening:
         )
 
     def _chunk(self, raw: Bytes, position: int, largest: int) -> tuple[Bytes, Table, bytes]:
-        """Decoded and checked, with its first record."""
+        """Return a chunk, decoded and checked, with its first record."""
         chunks = one_chunk(position=position, span=len(raw), count=ANY, largest=min(largest, LARGEST), rows_stop=1)
         ((data, _),) = decoding.decoded(raw, chunks)
         first = decoding.records(data, chunks, np.zeros(1, np.int64)).array()
         return data, chunks, first[0].as_py()
 
     def _peek(self, position: int) -> tuple[int, int, int, int]:
-        """A chunk's stored size, kind, records and codec. They are not yet verified, so they only choose the way."""
+        """Return a chunk's stored size, kind, records and codec.
+
+        They are not yet verified, so they only choose the way.
+        """
         raw = self._read(position, HEAD.size + BLOCK_HEADER).tobytes()
         boundary = -position % BLOCK
         raw = raw[:boundary] + raw[boundary + BLOCK_HEADER :]
@@ -168,7 +171,7 @@ class _Opening:
 
 
 def _fields(message: bytes) -> dict[int, int | bytes]:
-    """Of a protocol buffer that holds numbers and strings. Empty where it is malformed."""
+    """Return the fields of a protocol buffer of numbers and strings, or none if it is malformed."""
     fields: dict[int, int | bytes] = {}
     at = 0
     try:
@@ -187,7 +190,7 @@ def _fields(message: bytes) -> dict[int, int | bytes]:
 
 
 def read_varint(data: bytes, at: int) -> tuple[int, int]:
-    """The number at `data[at]`, and where it ends."""
+    """Return the number at `data[at]`, and where it ends."""
     value = 0
     for place, byte in enumerate(data[at : at + LONGEST_VARINT]):
         value |= (byte & 127) << (7 * place)
@@ -200,7 +203,7 @@ def read_varint(data: bytes, at: int) -> tuple[int, int]:
 def _read_entries(
     data: Bytes, chunks: Table, positions: NDArray[Any], counts: Integers, sizes: Integers
 ) -> tuple[int, int, int, int, int]:
-    """Gives the records (-1 for a bad index), the group, all decoded bytes, the most in a chunk, and the blocks."""
+    """Give the records (-1 for a bad index), the group, all decoded bytes, the most in a chunk, and the blocks."""
     index: Any = chunks[0]
     entries, sizes_stop = index.count - 1, index.sizes_at + index.sizes_decoded
     size, sizes_at = varint(data, index.sizes_at, sizes_stop)

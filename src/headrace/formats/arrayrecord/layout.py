@@ -87,7 +87,7 @@ _FAULTS = {
 
 
 class Fault(Exception):
-    """Raised where the chunk is known. Whoever knows the file turns it into an error for the user."""
+    """Damage in a known chunk. Whoever knows the file turns it into an error for the user."""
 
     def __init__(self, kind: int, chunk: np.void) -> None:
         self.kind, self.chunk = kind, chunk

@@ -10,7 +10,7 @@ from headrace.formats.arrayrecord.primitives import kernel
 
 @kernel
 def distinct(indices: Integers, order: Integers, wanted: Integers, ranks: Integers) -> int:
-    """Fills `wanted` with each index once, ascending, and `ranks` with each index's place there.
+    """Fill `wanted` with each index once, ascending, and `ranks` with each index's place there.
 
     Gives how many there are.
     """
@@ -28,7 +28,7 @@ def distinct(indices: Integers, order: Integers, wanted: Integers, ranks: Intege
 def plan(
     files: Table, number: int, positions: NDArray[Any], wanted: Integers, room: int, chunks: Table, rows: Integers
 ) -> tuple[int, int]:
-    """Lists the chunks of the first of `wanted`, which is in file `number`, and of as many more as fit in `room` bytes.
+    """List the chunks of the first of `wanted`, which is in file `number`, and of as many more as fit in `room` bytes.
 
     `rows` gets each record's place in its chunk. It stops at a transposed file. Gives the number of chunks, and
     of the unbroken stretches that they lie in.

@@ -17,7 +17,7 @@ _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiled at its first call. Numbers must be ints, and arrays contiguous and of one dimension."""
+    """Return a kernel that is compiled at its first call. Numbers must be ints, and arrays flat and contiguous."""
     source = Kernel(function)
     prepared: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
@@ -37,14 +37,14 @@ def primitive(define: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def pointer(context: Any, builder: Any, kind: Any, array: Any, at: Any, points_to: Any = _I8) -> Any:
-    """To the place that lies `at` bytes into `array`."""
+    """Return a pointer to the place that lies `at` bytes into `array`."""
     start = builder.bitcast(context.make_array(kind)(context, builder, array).data, _I8.as_pointer())
     return builder.bitcast(builder.gep(start, [at]), points_to.as_pointer())
 
 
 @primitive
 def word(_: Any, data: Any, at: Any) -> Any:
-    """The eight bytes at `data[at]`, as a signed little-endian number."""
+    """Return the eight bytes at `data[at]`, as a signed little-endian number."""
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         return builder.load(pointer(context, builder, data, arguments[0], arguments[1], _I64), align=1)
@@ -62,7 +62,7 @@ def address(_: Any, data: Any, at: Any) -> Any:
 
 @primitive
 def move(_: Any, target: Any, to: Any, source: Any, at: Any, size: Any) -> Any:
-    """Copies `size` bytes. The two places may overlap."""
+    """Copy `size` bytes. The two places may overlap."""
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         places = pointer(context, builder, target, *arguments[:2]), pointer(context, builder, source, *arguments[2:4])
@@ -74,7 +74,7 @@ def move(_: Any, target: Any, to: Any, source: Any, at: Any, size: Any) -> Any:
 
 @primitive
 def call(_: Any, function: Any, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any) -> Any:
-    """Calls the C function at an address. Arguments beyond those that it takes are ignored."""
+    """Call the C function at an address. Arguments beyond those that it takes are ignored."""
 
     def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
         kind = ir.FunctionType(_I64, [_I64] * 6)
@@ -85,7 +85,7 @@ def call(_: Any, function: Any, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any) 
 
 @primitive
 def prefetch(_: Any, place: Any) -> Any:
-    """Asks the processor for the memory at an address. It cannot fault."""
+    """Ask the processor for the memory at an address. It cannot fault."""
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         kind = ir.FunctionType(ir.VoidType(), [_I8.as_pointer(), _I32, _I32, _I32])
@@ -99,7 +99,10 @@ def prefetch(_: Any, place: Any) -> Any:
 
 @inline
 def varint(data: Any, at: int, stop: int) -> tuple[int, int]:
-    """The number at `data[at:stop]` and where it ends. The number is -1 where it is unfinished or over 49 bits."""
+    """Return the number at `data[at:stop]` and where it ends.
+
+    The number is -1 where it is unfinished or over 49 bits.
+    """
     value: Any = 0
     for place in range(min(stop - at, LONGEST_VARINT)):
         byte = np.int64(data[at + place])

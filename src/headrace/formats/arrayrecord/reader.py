@@ -26,7 +26,7 @@ _MOST_CHUNKS = 4096
 
 
 class _Scratch(threading.local):
-    """Fresh memory would cost more in page faults than the reading does."""
+    """A thread's buffer, kept because fresh memory would cost more in page faults than the reading does."""
 
     def __init__(self) -> None:
         self.raw = np.empty(_PIECE + _PIECE // 4, np.uint8)
@@ -84,7 +84,7 @@ class ArrayRecordFiles:
         return found
 
     def _take(self, indices: Integers) -> list[bytes]:
-        """No chunk is decoded twice."""
+        """Return the records with these numbers, and decode no chunk twice."""
         wanted, ranks = np.empty_like(indices), np.empty_like(indices)
         size = distinct(indices, order := indices.argsort(), wanted, ranks)
         if size and not 0 <= wanted[0] <= wanted[size - 1] < self.length:
@@ -101,7 +101,7 @@ class ArrayRecordFiles:
         return found if size == len(indices) else [found[rank] for rank in ranks.tolist()]
 
     def read(self, block: int) -> Generator[pa.RecordBatch, None, None]:
-        """A block is one large chunk, or a run of small ones."""
+        """Yield a block's records. A block is one large chunk, or a run of small ones."""
         for array in self._arrays(block):
             yield pa.RecordBatch.from_arrays([array], schema=self.schema)
 
@@ -130,7 +130,7 @@ class ArrayRecordFiles:
                 yield array.slice(first, step)
 
     def _parts(self, wanted: Integers) -> Iterator[decoding.Located | list[bytes]]:
-        """The records with these ascending numbers. Each part must be copied before the next is asked for."""
+        """Yield the records with these ascending numbers. Each part must be copied before the next is asked for."""
         while len(wanted):
             number = self._file_of(int(wanted[0]))
             file = self._files[number]

@@ -38,7 +38,7 @@ _SOURCE = np.dtype([(name, np.int64) for name in ("file", "entry", "position", "
 
 
 def suits(index: ChunkIndex) -> bool:
-    """Whether most of a file's records can be taken this way."""
+    """Return whether most of a file's records can be taken this way."""
     plain = index.group == 1 and index.codec == UNCOMPRESSED and not index.transposed
     stored = int(index.positions[-1]) - int(index.positions[0])
     unpadded = stored < index.decoded + 2 * _FRAME * index.length + BLOCK
@@ -48,7 +48,7 @@ def suits(index: ChunkIndex) -> bool:
 def take(
     mapped: Integers, files: Table, positions: NDArray[Any], indices: Integers, room: Bytes
 ) -> tuple[list[bytes], Integers]:
-    """The records with these numbers, and the places among them that must still be replaced."""
+    """Return the records with these numbers, and the places among them that must still be replaced."""
     assert len(room) >= _AT_ONCE * (STAMP + SMALL)
     count = len(indices)
     found, places = [b""] * count, np.arange(count)
@@ -63,7 +63,7 @@ def take(
 
 @inline
 def _find(files: Table, positions: NDArray[Any], indices: Integers, sources: Table, offsets: Integers) -> None:
-    """Fills in where each chunk is, and the `offsets` that the records should have. One that is left has no span."""
+    """Fill in where each chunk is, and the `offsets` that the records should have. One that is left has no span."""
     for k in range(len(indices)):
         low, high = 0, len(files) - 1
         while low < high:
@@ -107,7 +107,7 @@ def _take(
     vectors: Integers,
     usage: Integers,
 ) -> int:
-    """Gives the number left, whose places then begin `places`, or -1 if there is no memory.
+    """Give the number left, whose places then begin `places`, or -1 if there is no memory.
 
     It stops once it has had to wait for storage, so it begins with few.
     """

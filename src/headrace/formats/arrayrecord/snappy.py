@@ -57,7 +57,7 @@ def _decode(raw: Bytes, at: int, stop: int, out: Bytes, start: int, end: int) ->
 
 @kernel
 def decode(raw: Bytes, chunks: Table, out: Bytes) -> int:
-    """Fills `out` with the chunks' sizes and values, and points the chunks there. Gives a damaged chunk, or -1."""
+    """Fill `out` with the chunks' sizes and values, and point the chunks there. Return a damaged chunk, or -1."""
     to = 0
     for i in range(len(chunks)):
         chunk: Any = chunks[i]

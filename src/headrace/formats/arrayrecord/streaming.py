@@ -104,14 +104,14 @@ class LargeChunk:
             raise Fault(BAD_LENGTH, self._chunk) from None
 
     def _again(self, checksums: list[int]) -> Iterator[Bytes]:
-        """The data, as long as it is what was verified."""
+        """Yield the data again, as long as it is what was verified."""
         for (piece, checksum), verified in zip(self._data(), checksums, strict=True):
             if checksum != verified:
                 raise Fault(BAD_DATA, self._chunk)
             yield piece
 
     def _data(self) -> Iterator[tuple[Bytes, int]]:
-        """In pieces, each with the checksum of the data up to its end."""
+        """Yield the data in pieces, each with the checksum of the data up to its end."""
         state, left, skip = highway.new_state(), self._size, CHUNK_HEADER
         rest = np.empty(0, np.uint8)
         for stripped in self._stripped(_READ):
@@ -135,7 +135,7 @@ class LargeChunk:
 
 
 class _Source(io.RawIOBase):
-    """Pieces, as the file that a decompressor reads."""
+    """A file for a decompressor to read, made of pieces."""
 
     def __init__(self, pieces: Iterator[Bytes]) -> None:
         self._pieces, self._piece = pieces, memoryview(b"")

@@ -21,7 +21,7 @@ def require(path: Path) -> Any:
 
 
 class OfficialReaders:
-    """Keeps the readers that were used last, since opening one reads its file's whole index."""
+    """The readers that were used last, which are kept since opening one reads its file's whole index."""
 
     def __init__(self) -> None:
         self._readers: dict[Path, Any] = {}
@@ -31,7 +31,7 @@ class OfficialReaders:
         return OfficialReaders, ()
 
     def read(self, path: Path, length: int, records: list[int]) -> list[bytes]:
-        """`records` ascend, in a file that holds `length`."""
+        """Return the records with these ascending numbers, from a file that holds `length`."""
         try:
             reader = self._reader(path)
             if not reader.ok() or reader.num_records() != length:

@@ -28,7 +28,7 @@ def unpack(data: Bytes, starts: Integers, offsets: Integers, target: list[bytes]
 
 @inline
 def allot(api: Integers, offsets: Integers, target: int, places: Integers, contents: Integers) -> bool:
-    """Puts unfilled records in the list at `target`, and where their bytes belong in `contents`."""
+    """Put unfilled records in the list at `target`, and where their bytes belong in `contents`."""
     held = call(api[_TAKE_GIL], 0, 0, 0, 0, 0, 0)
     for k in range(len(places)):
         record = call(api[_NEW], 0, offsets[k + 1] - offsets[k], 0, 0, 0, 0)

@@ -13,7 +13,7 @@ from headrace.storage.byte_source import byte_source
 
 
 def write_array_record(path: Path, batches: Iterable[list[bytes]], *, options: str = "group_size:1") -> None:
-    """`options` are the official writer's. After any failure there is no file, since a part would look finished."""
+    """Write the records with the official writer's `options`. A failure leaves no file, which would look finished."""
     library = official("Writing ArrayRecord")
     path = path.absolute()
     path.open("wb").close()  # The library's errors have no number.

@@ -15,7 +15,7 @@ _FIELDS = -1  # In place of the number of values that are left, which a struct d
 
 
 def end_of(content: NDArray[np.uint8], at: int, kind: int) -> int:
-    """Raises ValueError where the value is unfinished, or holds a kind that Parquet does not use."""
+    """Return where a value ends. Raise ValueError if it is unfinished, or holds a kind that Parquet does not use."""
     end = _skipping()(content, at, kind, np.empty(2 * _DEEPEST, np.int64))
     if not at <= end <= len(content):
         raise ValueError(f"no value ends after byte {at:,}")
@@ -23,7 +23,7 @@ def end_of(content: NDArray[np.uint8], at: int, kind: int) -> int:
 
 
 def integer(number: int) -> bytes:
-    """It is not negative."""
+    """Return the encoding of a number that is not negative."""
     parts = [2 * number >> shift & 127 for shift in range(0, number.bit_length() + 1, 7)]
     return bytes([*(part | 128 for part in parts[:-1]), parts[-1]])
 
@@ -35,7 +35,7 @@ def _skipping() -> Callable[..., int]:
 
 @inline
 def _number(content: Any, at: int) -> tuple[int, int]:
-    """Its low 49 bits, and where it ends, which is past the content if it is unfinished."""
+    """Return a number's low 49 bits, and where it ends, which is past the content if it is unfinished."""
     value: Any = 0
     for place in range(min(len(content) - at, 10)):
         byte = np.int64(content[at + place])
@@ -46,7 +46,7 @@ def _number(content: Any, at: int) -> tuple[int, int]:
 
 
 def _skip(content: Any, at: int, kind: int, stack: Any) -> int:
-    """For each open list or struct, `stack` has the number of values left, and their kind."""
+    """Return where a value ends, or -1. For each open list or struct, `stack` has the values left and their kind."""
     top = 0
     while kind <= _FALSE or at < len(content):
         if kind == _BYTE or kind == _DOUBLE:  # noqa: SIM109

@@ -191,7 +191,7 @@ class TextBlocks:
 
 
 def _width(type_: pa.DataType) -> int:
-    """The bytes that a row takes even where it has no value."""
+    """Return the bytes that a row takes even where it has no value."""
     if pa.types.is_struct(type_):
         return sum(_width(field.type) for field in type_)
     return 4 if pa.types.is_string(type_) or pa.types.is_list(type_) else 16 if pa.types.is_decimal(type_) else 8
@@ -202,7 +202,7 @@ def _no_columns(rows: int) -> pa.RecordBatch:
 
 
 def _shortened(notes: list[str]) -> list[str]:
-    """With what is said of many files said once."""
+    """Return the notes, with what is said of many files said once."""
     alike: dict[str, list[str]] = {}
     for note in notes:
         alike.setdefault(note.partition(": ")[2], []).append(note)

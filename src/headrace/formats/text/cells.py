@@ -52,7 +52,7 @@ def kind_of(cell: str) -> str:
 
 
 def classify(columns: Sequence[pa.Array]) -> NDArray[np.uint32]:
-    """For each cell of these equally long columns, a bit for each of the `KINDS` that it is.
+    """Return, for each cell of these equally long columns, a bit for each of the `KINDS` that it is.
 
     Numbers have few shapes once their digits are made alike, so Python looks at each shape and not at each cell.
     """
@@ -99,7 +99,7 @@ def _by_value(cells: pa.Array, kind: str) -> list[int]:
 
 
 def obstacles(kinds: Set[str], decimal_commas: bool) -> Set[str]:
-    """The kinds, among those of one file's column, that keep it from being numbers."""
+    """Return the kinds, among those of one file's column, that keep it from being numbers."""
     found = kinds - NUMBERS - NEUTRAL
     if decimal_commas and "point" not in kinds:
         return found | (kinds & POINTS)
@@ -107,7 +107,7 @@ def obstacles(kinds: Set[str], decimal_commas: bool) -> Set[str]:
 
 
 def type_of(kinds: Set[str]) -> pa.DataType:
-    """For a column with no obstacle but truth values."""
+    """Return the type of a column that has no obstacle but truth values."""
     kinds = kinds - NEUTRAL
     if kinds == {"bool"}:
         return pa.bool_()
@@ -121,7 +121,7 @@ def needs_cleaning(kinds: Set[str]) -> bool:
 
 
 def clean(cells: pa.Array, to: pa.DataType) -> pa.Array:
-    """Converts cells that Arrow's CSV reader would refuse."""
+    """Convert cells that Arrow's CSV reader would refuse."""
     cells = pc.ascii_trim(cells, " \t")
     cells = pc.if_else(pc.is_in(cells, pa.array(MISSING)), None, cells)
     return pc.replace_substring(pc.ascii_ltrim(cells, "+"), ",", ".").cast(to)

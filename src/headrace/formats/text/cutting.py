@@ -57,10 +57,10 @@ class Cut(NamedTuple):
 
 
 class Cutter:
-    """`text` is what has been read and not yet taken. In it, ASCII's characters are single bytes in any encoding."""
+    """A cursor whose `text` has been read and not yet taken. ASCII's characters are single bytes there."""
 
     def __init__(self, stream: ByteStream, allow: Callable[["Cutter", int], None] = lambda cutter, size: None) -> None:
-        """`allow` is told how large the text is about to grow, and may raise."""
+        """Read the start of the stream. `allow` is told how large the text is about to grow, and may raise."""
         self._allow = allow
         head = stream.read(256)
         for magic, what in _NOT_TEXT.items():
@@ -79,7 +79,7 @@ class Cutter:
         self._fill()
 
     def grow(self) -> None:
-        """Reads on, for a record that has not ended yet."""
+        """Read on, for a record that has not ended yet."""
         if len(self.text) > LONGEST_RECORD:
             raise LineError(
                 self.line,
@@ -106,7 +106,7 @@ class Cutter:
         return cut
 
     def pieces(self, boundary: Callable[[bytes, int, bool], int]) -> Iterator[Cut]:
-        """`boundary(text, line, ended)` says where the last whole record ends."""
+        """Yield the pieces. `boundary(text, line, ended)` says where the last whole record ends."""
         while True:
             self._fill()
             if not self.text:
@@ -146,7 +146,7 @@ def to_utf8(raw: bytes, encoding: str | None) -> bytes:
 
 
 def encoding_of(cut: Cut, declared: str | None) -> str | None:
-    """None for ASCII, which says nothing of the rest of the file."""
+    """Return a piece's encoding, or None for ASCII, which says nothing of the rest of the file."""
     raw = cut.raw
     if declared not in (None, "utf-8"):
         return declared
@@ -176,12 +176,12 @@ def line_ends(text: bytes) -> int:
 
 
 def last_line_end(text: bytes, stop: int) -> int:
-    """Just after the last line end before `stop`, or 0. A CR at the very end may be half of a CRLF."""
+    """Return the place after the last line end before `stop`, or 0. A CR at the very end may be half of a CRLF."""
     return text.rfind(b"\n", 0, stop) + 1 or text.rfind(b"\r", 0, min(stop, len(text) - 1)) + 1
 
 
 def arrow_input(text: bytes) -> pa.BufferReader:
-    """A copy between two line ends.
+    """Return a copy of the text between two line ends, for Arrow to read.
 
     Arrow drops a BOM at the very start. And its own threads free the input, which for Python's memory needs the GIL
     and can abort an interpreter that is exiting.
@@ -194,6 +194,6 @@ def arrow_input(text: bytes) -> pa.BufferReader:
 
 
 def excerpt(text: bytes | str) -> str:
-    """For a message."""
+    """Return the start of the text, in quotes, for a message."""
     shown = text[:240].decode(errors="replace") if isinstance(text, bytes) else text
     return repr(shown if len(shown) <= 60 else shown[:57] + "...")

@@ -50,7 +50,7 @@ def _group_size(columns: int) -> int:
 
 
 def name_columns(header: Sequence[str]) -> list[str]:
-    """A name of its own for each column. The first of several that share a name keeps it."""
+    """Return a name of its own for each column. The first of several that share a name keeps it."""
     taken = set(header)
     names: dict[str, None] = {}
     numbers: defaultdict[str, Iterator[int]] = defaultdict(lambda: itertools.count(2))
@@ -140,7 +140,7 @@ class CsvLayout:
         return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
 
     def _may_have_filler(self, columns: list[pa.Array]) -> bool:
-        """Whether some row is blank, or repeats the header."""
+        """Return whether some row is blank, or repeats the header."""
         if len(columns) == 1:
             return False
         for filler in (itertools.repeat(b""), self._header):
@@ -156,7 +156,7 @@ class CsvLayout:
         return False
 
     def _rows(self, text: bytes, line: int, remarks: dict[str, int]) -> Iterator[tuple[int, bytes]]:
-        """Each row's offset, and the row as Arrow wants it. This is the slow way, for pieces that are untidy."""
+        """Yield each row's offset, and the row as Arrow wants it. This is the slow way, for pieces that are untidy."""
         dialect, width, mark = self._dialect, len(self._header), self._dialect.delimiter.encode()
 
         def remark(what: str, offset: int) -> None:
@@ -220,7 +220,7 @@ class CsvLayout:
 
 
 def _block_size(text: bytes, columns: int) -> int:
-    """Small blocks stay in the processor's cache. None may end in a CR, or Arrow drops the LF of a quoted CRLF."""
+    """Return a size that fits the processor's cache. No block may end in a CR, or Arrow drops a quoted CRLF's LF."""
     least = max(1 << 17, 4096 * columns)
     return next((n for n in range(least, least + 64) if b"\r" not in text[n - 2 :: n]), len(text) + 3)
 
@@ -237,7 +237,7 @@ def _scalar(value: bytes) -> pa.Scalar:
 
 
 def settle(files: Files, names: Sequence[str], notes: list[str]) -> pa.Schema:
-    """The chosen columns' types, over all the files."""
+    """Return the chosen columns' types, over all the files."""
     files = [(path, index) for path, index in files if index.pieces]
     for path, index in files:
         own = set(index.names)

@@ -57,22 +57,22 @@ class Dialect:
         return _Patterns(*(re.compile(source.encode()) for source in sources))
 
     def records(self, text: bytes, start: int = 0) -> Iterator[re.Match[bytes]]:
-        """Group 1 is the record without its line end."""
+        """Yield a match for each record. Group 1 is the record without its line end."""
         return self._patterns.record.finditer(text, start)
 
     def fields(self, record: bytes) -> list[bytes]:
-        """With their quotes."""
+        """Return a record's fields, with their quotes."""
         mark = self.delimiter.encode()
         return self._patterns.field.findall(mark + record)[1:] if b'"' in record else record.split(mark)
 
     def bare(self, field: bytes) -> bytes:
-        """Without quotes or padding."""
+        """Return a field without quotes or padding."""
         field = field.strip()
         quoted = self.quoted and len(field) > 1 and field[:1] == field[-1:] == b'"'
         return field[1:-1].replace(b'""', b'"').strip() if quoted else field
 
     def boundary(self, text: bytes, line: int, ended: bool) -> int:
-        """Where the last whole record ends. It also makes sure that no stray quote swallows rows."""
+        """Return where the last whole record ends. It also makes sure that no stray quote swallows rows."""
         closed = text + b"\n" if ended else text
         if not self.quoted or b'"' not in text:
             end = last_line_end(closed, len(closed))
@@ -93,7 +93,7 @@ class Dialect:
         return min(end, len(text))
 
     def _boundary_by_pairs(self, text: bytes) -> int | None:
-        """The quick way, for text in which every quote is at the edge of a value or is doubled."""
+        """Find the boundary quickly, or return None unless every quote is at the edge of a value or is doubled."""
         codes = np.frombuffer(text, np.uint8)
         quotes = np.flatnonzero(codes == ord('"'))
         edges = np.zeros(256, bool)
@@ -127,7 +127,7 @@ class Heading(NamedTuple):
 
 
 def find_heading(text: bytes, ended: bool, usual: Dialect) -> Heading | None:
-    """The header in the first part of a file. None where the text holds too little to tell, or nothing."""
+    """Return the header in the first part of a file, or None if the text holds too little to tell."""
     declared = _DECLARATION.match(text)
     start = declared.end() if declared else 0
     if declared:
@@ -185,7 +185,10 @@ def _sample(text: bytes, start: int, ended: bool, dialect: Dialect) -> list[_Row
 
 
 def _title_rows(rows: list[_Row], usual: bool) -> int:
-    """How many rows stand above the header. In doubt none, so that a row that does not fit is an error, not a loss."""
+    """Return how many rows stand above the header.
+
+    In doubt none, so that a row that does not fit is an error, not a loss.
+    """
     late = rows[len(rows) // 2 :]
     width = Counter(len(row.cells) for row in reversed(late)).most_common(1)[0][0]
     used = max(row.used for row in rows if len(row.cells) == width)
@@ -213,13 +216,13 @@ def _title_rows(rows: list[_Row], usual: bool) -> int:
 
 
 def _over_numbers(header: _Row, body: list[_Row]) -> list[bytes]:
-    """The row's cells below which there are only numbers."""
+    """Return the row's cells below which there are only numbers."""
     below = zip(header.cells, *(row.cells for row in body[:10]), strict=False)
     return [name for name, *cells in below if any(cells) and all(_NUMBER.fullmatch(cell) for cell in cells if cell)]
 
 
 def _is_data(header: _Row, body: list[_Row]) -> bool:
-    """Whether the row has a number wherever those below it do, and is no run of years, positions or the like."""
+    """Return whether the row has a number wherever those below it do, and is no run of years, positions or the like."""
     written = [cell for cell in header.cells if _NUMBER.fullmatch(cell)]
     suspects = written and (_over_numbers(header, body) if body else header.cells)
     if not suspects or not all(map(_NUMBER.fullmatch, suspects)):

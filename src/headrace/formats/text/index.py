@@ -28,7 +28,7 @@ Place = tuple[str | None, ...]
 
 
 class Sighting(NamedTuple):
-    """Where a kind of value first shows. Without an example, the line is only that of its piece."""
+    """The place where a kind of value first shows. Without an example, the line is only that of its piece."""
 
     line: int
     example: str = ""
@@ -51,7 +51,7 @@ class TextPiece(NamedTuple):
 
 @dataclass
 class PieceSurvey:
-    """Of one piece."""
+    """What the scan has learnt of one piece."""
 
     rows: int = 0
     kinds: Kinds = field(default_factory=dict)
@@ -100,7 +100,7 @@ def identify(source: ByteSource) -> FileIdentity:
 
 
 def load(identity: FileIdentity, budget: OpenBudget | None = None) -> TextIndex | None:
-    """None where the entry is absent, damaged, or of another version of the file or of the format."""
+    """Return a kept index, or None if it is absent, damaged, or of another version of the file or of the format."""
     if not (entry := _entry(identity)) or (body := read_entry(entry, _origin(identity))) is None:
         return None
     if budget:

@@ -46,7 +46,7 @@ def boundary(text: bytes, line: int, ended: bool) -> int:
 
 
 def check_start(text: bytes) -> None:
-    """Tells a JSON document from JSON Lines, before its one line is read to the end."""
+    """Tell a JSON document from JSON Lines, before its one line is read to the end."""
     start = text[:4096].lstrip()
     line = len(text[: text.find(start[:1]) + 1].splitlines())
     if start.startswith(b"[") and start[1:].lstrip()[:1] in (b"{", b"]"):
@@ -134,7 +134,7 @@ def _survey_by_arrow(text: bytes, line: int) -> PieceSurvey | None:
 
 
 def _nests_deeply(text: bytes, rows: int) -> bool:
-    """Some versions of Arrow recurse until the stack overflows."""
+    """Return whether values nest so deeply that some versions of Arrow would overflow the stack."""
     codes = np.frombuffer(text, np.uint8)
     opens = codes | 0x20 == ord("{")  # Square brackets become curly ones.
     if np.count_nonzero(opens) - rows < _SAFE_DEPTH:
@@ -149,7 +149,7 @@ def _nests_deeply(text: bytes, rows: int) -> bool:
 
 
 def _keys_sprawl(text: bytes) -> bool:
-    """Arrow makes a column of every key, so objects that serve as maps would take objects times keys of memory."""
+    """Return whether objects serve as maps. Arrow makes a column of every key, which would take too much memory."""
     codes = np.frombuffer(text, np.uint8)
     objects, colons = int(np.count_nonzero(codes == ord("{"))), np.flatnonzero(codes == ord(":"))
     most = _most_keys(objects)
@@ -168,7 +168,7 @@ def _keys_sprawl(text: bytes) -> bool:
 
 
 def _count_objects(text: bytes) -> int | None:
-    """None unless each line is in braces. Arrow pays no heed to lines, and some versions crash on a `null`."""
+    """Return the number of lines, or None unless each is in braces. Arrow ignores lines, and may crash on `null`."""
     codes = np.frombuffer(text, np.uint8)
     ends = np.flatnonzero(codes[:-1] == ord("\n"))
     if text.startswith(b"{") and len(ends) and (codes.take(ends + 1) == ord("{")).all():
@@ -179,7 +179,7 @@ def _count_objects(text: bytes) -> int | None:
 
 
 def _kinds_of_array(place: Place, array: pa.Array) -> Iterator[tuple[Place, str | None]]:
-    """A kind is None where Arrow may have rounded an integer, or the values are too deep to follow."""
+    """Yield each place and kind. That is None where Arrow may have rounded an integer, or values are too deep."""
     type_ = array.type
     if len(place) > _DEEPEST:
         yield place, None
@@ -212,7 +212,7 @@ def _kinds_of_integer(value: int) -> list[str]:
 
 
 def survey_by_python(text: bytes, line: int) -> PieceSurvey:
-    """Slow, and exact about the line where each kind of value first shows."""
+    """Survey a piece slowly, and exactly as to the line where each kind of value first shows."""
     found = PieceSurvey()
     number = line - 1  # Of the last line that was visited.
 
@@ -266,7 +266,7 @@ def _is_text(value: str) -> bool:
 
 
 def _objects(text: bytes, line: int, decoder: json.JSONDecoder) -> Iterator[dict[str, Any] | None]:
-    """One for each line, and None for a blank one."""
+    """Yield each line's object, and None for a blank line."""
     for number, written in enumerate(text.splitlines(), line):
         # Files that were joined with `cat` keep their byte-order marks.
         if not (source := written.decode().lstrip("\ufeff")).strip():
@@ -286,7 +286,7 @@ def _objects(text: bytes, line: int, decoder: json.JSONDecoder) -> Iterator[dict
 
 
 def prune(index: TextIndex, line: int) -> None:
-    """Forgets the keys of objects that serve as maps, which would make the index grow with the file."""
+    """Forget the keys of objects that serve as maps, which would make the index grow with the file."""
     if len(index.kinds) <= MOST_KEYS:
         return
     keys: dict[Place, list[Place]] = {}
@@ -303,10 +303,10 @@ def prune(index: TextIndex, line: int) -> None:
 
 
 class Settler:
-    """Finds the chosen columns' types, over all the files."""
+    """What finds the chosen columns' types, over all the files."""
 
     def __init__(self, files: Files, text_at: Callable[[int, int], bytes]) -> None:
-        """`text_at(file, line)` gives the piece that starts at that line."""
+        """Gather the files' kinds. `text_at(file, line)` gives the piece that starts at that line."""
         self._files = files
         self._text_at = text_at
         self._first: dict[Place, dict[str, int]] = {}

@@ -38,7 +38,7 @@ _HEADING_COLUMN_BYTES = 1500  # Finding the header splits up to nine rows.
 
 
 def in_order(function: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
-    """Like `map`, and it too raises the first fault in the items' order."""
+    """Yield what `map` would, on threads. The first fault in the items' order is the one raised."""
     if threads <= 1:
         yield from map(function, items)
         return
@@ -118,7 +118,7 @@ class _Scan:
         return index
 
     def _without_quoting(self, error: QuoteError) -> TextIndex:
-        """Many programs write TSV with no quoting at all."""
+        """Scan again with quotes as ordinary characters, since many programs write TSV with no quoting at all."""
         again = _Scan(self._source, TextIndex(self._index.size, self._index.compressed), self._threads, self._budget)
         try:
             index = again.run(Dialect("\t", quoted=False))

@@ -15,7 +15,7 @@ class ByteStream(Protocol):
     position: int
 
     def read(self, size: int) -> bytes:
-        """Fewer bytes only at the end."""
+        """Return the next `size` bytes, or fewer only at the end."""
 
 
 def unreadable(source: ByteSource, error: OSError) -> InputError:
@@ -37,7 +37,7 @@ class Plain:
 
 
 class Gzip:
-    """Unlike the standard library's reader, it can be forked, to come back to a place without starting again."""
+    """A gzip stream that, unlike the standard library's, can be forked, to come back to a place cheaply."""
 
     def __init__(self, source: ByteSource) -> None:
         self._source = source
@@ -61,7 +61,7 @@ class Gzip:
             size -= len(data)
 
     def fork(self) -> "Gzip":
-        """An independent stream at the same place. It holds about 40 kB."""
+        """Return an independent stream at the same place. It holds about 40 kB."""
         other = copy.copy(self)
         other._input = b""
         if self._member:
@@ -128,7 +128,7 @@ class RestartPoints:
         return self._found[number].fork()
 
     def offer(self, number: int, stream: Gzip) -> None:
-        """Takes the end of one block as the start of the next, so that reading in order inflates nothing twice."""
+        """Take the end of one block as the start of the next, so that reading in order inflates nothing twice."""
         if number == len(self._found) < len(self._places) and stream.position == self._places[number]:
             with self._lock:
                 if number == len(self._found):

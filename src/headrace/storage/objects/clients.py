@@ -29,7 +29,7 @@ class Address(NamedTuple):
         return f"Address({self.scheme}://{self.origin})"
 
     def place(self) -> tuple[str, str]:
-        """The same for each way of naming one store."""
+        """Return what is the same for each way of naming one store."""
         endpoint = self.options.get("endpoint_url")
         if self.scheme not in _S3:
             return self.scheme.replace("gcs", "gs"), str(endpoint or self.origin)
@@ -39,7 +39,7 @@ class Address(NamedTuple):
 
 
 def parse(url: str, options: Mapping[str, Any]) -> tuple[Address, str]:
-    """With the key."""
+    """Return the address of a URL's store, and the key."""
     scheme, rest = split(url)
     if "::" in url.partition(":/")[0]:
         raise UsageError(f"{shown(url)} chains file systems. Give the plain URL. For a local copy, pass cache=.")

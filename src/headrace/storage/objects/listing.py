@@ -10,7 +10,7 @@ from headrace.storage.objects.store import concurrently
 
 
 def named(path: ObjectPath) -> ObjectPath | None:
-    """The object or the prefix with just this name. None where the name is a pattern."""
+    """Return the object or the prefix with just this name, or None if the name is a pattern."""
     if not _wildcards(path)[0] and (pinned := path.pinned()).exists():
         return pinned
     if not any(_wildcards(path)):
@@ -27,7 +27,10 @@ def matching(pattern: ObjectPath) -> list[ObjectPath]:
 
 
 def telling(paths: Sequence[Path], kind_by_name: Callable[[Path], object]) -> list[Path]:
-    """Those whose first bytes are worth a request: one for each kind of name. Any other shows when it is opened."""
+    """Return those whose first bytes are worth a request: one for each kind of name.
+
+    Any other shows when it is opened.
+    """
     if gone := [path for path in paths if not path.is_file()]:
         raise InputError(f"{gone[0]} does not exist.")
     return list({kind_by_name(path): path for path in reversed(paths)}.values())[::-1]
@@ -42,5 +45,5 @@ def walk(folder: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
 
 
 def _wildcards(path: ObjectPath) -> list[bool]:
-    """In a web address, "?" starts the query."""
+    """Return whether each part has a wildcard. In a web address, "?" starts the query."""
     return [glob.has_magic(part.partition("?")[0] if "://" in path.key else part) for part in path.parts]

@@ -8,29 +8,25 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from headrace.errors import OutputError
 from headrace.storage.local import File
-from headrace.storage.objects.spans import ByteRange, RangeRead, merged, request
+from headrace.storage.objects.spans import ByteRange, PinnedObject, RangeRead, merged, request
 from headrace.storage.objects.store import concurrently
 from headrace.storage.scratch import scratch_folder
-
-if TYPE_CHECKING:
-    from headrace.storage.objects.paths import ObjectPath
 
 _BLOCK = 32 << 10
 
 
 class Mirror:
-    """One sparse file without a name, so that nothing is left of it however the process ends.
+    """A copy of some objects in one sparse file without a name, so nothing is left however the process ends.
 
     Whatever is missing is fetched in aligned runs of `least` bytes.
     """
 
-    def __init__(self, paths: Sequence["ObjectPath"], least: int = _BLOCK) -> None:
+    def __init__(self, paths: Sequence[PinnedObject], least: int = _BLOCK) -> None:
         self.folder, self._step = scratch_folder(), least // _BLOCK
         self._sizes = {path: path.stat().st_size for path in paths}
         blocks = [0, *itertools.accumulate(-(-size // _BLOCK) for size in self._sizes.values())]
@@ -45,8 +41,8 @@ class Mirror:
         except OSError as error:
             raise self._failure(error) from error
 
-    def view(self, path: "ObjectPath") -> memoryview:
-        """All of it. What has not been filled reads as zeros."""
+    def view(self, path: PinnedObject) -> memoryview:
+        """Return all of an object. What has not been filled reads as zeros."""
         start = self._firsts[path] * _BLOCK
         return self._map[start : start + self._sizes[path]]
 
@@ -67,18 +63,18 @@ class Mirror:
             for run in runs:
                 self._marks(*run)[:] = True
 
-    def _marks(self, path: "ObjectPath", first: int, last: int) -> "np.ndarray[tuple[int], np.dtype[np.bool_]]":
+    def _marks(self, path: PinnedObject, first: int, last: int) -> "np.ndarray[tuple[int], np.dtype[np.bool_]]":
         base = self._firsts[path]
         return self._present[base + first : base + min(last, -(-self._sizes[path] // _BLOCK))]
 
-    def _gaps(self, path: "ObjectPath", first: int, last: int) -> list[ByteRange]:
+    def _gaps(self, path: PinnedObject, first: int, last: int) -> list[ByteRange]:
         edges = first + np.flatnonzero(np.diff(self._marks(path, first, last), prepend=True, append=True))
         return [
             ByteRange(path, a * _BLOCK, min(b * _BLOCK, self._sizes[path])) for a, b in edges.reshape(-1, 2).tolist()
         ]
 
-    def _store(self, path: "ObjectPath", at: int, content: bytes) -> None:
-        """Not through the mapping, where a full disk would kill the process."""
+    def _store(self, path: PinnedObject, at: int, content: bytes) -> None:
+        """Write to the file, and not through the mapping, where a full disk would kill the process."""
         try:
             self._file.write_at(content, self._firsts[path] * _BLOCK + at)
         except OSError as error:

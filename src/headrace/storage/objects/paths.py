@@ -30,7 +30,7 @@ _LikePath = Path if TYPE_CHECKING else object  # Its insides differ in each vers
 
 
 def locate(name: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Path:
-    """A URL as an `ObjectPath`, and anything else as an absolute path."""
+    """Return a URL as an `ObjectPath`, and anything else as an absolute path."""
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise UsageError('storage_options must be a dict of options for fsspec, such as {"anon": True}.')
     if isinstance(name, ObjectPath):
@@ -44,17 +44,17 @@ def locate(name: str | os.PathLike[str], storage_options: Mapping[str, Any] | No
 
 
 def resolved(path: Path) -> Path:
-    """Where its links point, even if that is nowhere yet."""
+    """Return where a path's links point, even if that is nowhere yet."""
     return path if isinstance(path, ObjectPath) else Path(os.path.realpath(path))
 
 
 def pinned(path: Path) -> Path:
-    """In object storage, as one look finds it now."""
+    """Return a path in object storage as one look finds it now, and any other as it is."""
     return path.pinned() if isinstance(path, ObjectPath) else path
 
 
 class _Client:
-    """Connects on first use, and again in another process."""
+    """A store's client, which connects on first use, and again in another process."""
 
     def __init__(self, address: Address) -> None:
         self.address, self.place = address, address.place()
@@ -93,8 +93,11 @@ class _Snapshot:
 
 
 class ObjectPath(_LikePath):  # type: ignore[valid-type,misc]
-    """One that came from a listing, or from `pinned`, keeps what was seen: it answers without a request, and its
-    ranges are of that version of the object, or an error."""
+    """The path of an object, or of a prefix.
+
+    One that came from a listing, or from `pinned`, keeps what was seen: it answers without a request, and its ranges
+    are of that version of the object, or an error.
+    """
 
     def __init__(self, client: _Client, key: str, seen: _Snapshot | None = None, ranges: Ranges | None = None) -> None:
         self._client, self.key, self._ranges = client, key, ranges
@@ -119,7 +122,7 @@ class ObjectPath(_LikePath):  # type: ignore[valid-type,misc]
         return hash(self.key)
 
     def __lt__(self, other: Any) -> bool:
-        """As paths sort, which is not as their texts do."""
+        """Compare as paths sort, which is not as their texts do."""
         return self.parts < tuple(other.parts)
 
     def __truediv__(self, name: Any) -> "ObjectPath":
@@ -177,7 +180,7 @@ class ObjectPath(_LikePath):  # type: ignore[valid-type,misc]
         return self
 
     def resolve(self) -> "ObjectPath":
-        """Without "//", "." and "..", which some stores take as a file system does, and others as part of a name."""
+        """Return it without "//", "." and "..", which some stores take as a file system does, and others as a name."""
         return self if "://" in self.key else self._at(posixpath.normpath(self.key))
 
     def samefile(self, other: Any) -> bool:
@@ -202,7 +205,7 @@ class ObjectPath(_LikePath):  # type: ignore[valid-type,misc]
         return self.is_file() or self.is_dir()
 
     def stat(self) -> os.stat_result:
-        """Of an object. Its version stands for the inode, and for the parts of a second that stores do not keep."""
+        """Return an object's status. Its version stands for the inode, and for the parts of a second."""
         if not (entry := self.entry()):
             raise failure(str(self), ABSENT)
         mark, seconds = zlib.crc32(entry.version.encode()), entry.modified
@@ -210,7 +213,10 @@ class ObjectPath(_LikePath):  # type: ignore[valid-type,misc]
         return os.stat_result((stat.S_IFREG, mark, 0, 1, 0, 0, entry.size, seconds, seconds, seconds), times)
 
     def pinned(self) -> "ObjectPath":
-        """This object, or all that lies under this prefix, as it is now. Paths that are made from it know that too."""
+        """Return this object, or all that lies under this prefix, as it is now.
+
+        Paths that are made from it know that too.
+        """
         if self._seen:
             return self
         try:
@@ -223,7 +229,7 @@ class ObjectPath(_LikePath):  # type: ignore[valid-type,misc]
         return self._with(self.key, {f"{self.key}/{name}": entry for name, entry in found.items() if entry})
 
     def beside(self, names: Sequence[str]) -> list["ObjectPath"]:
-        """What has these names in its folder, pinned. Many are found in one listing."""
+        """Return what has these names in its folder, pinned. Many are found in one listing."""
         paths = [self.with_name(name) for name in names]
         if len(paths) > AT_ONCE and not self.parent._seen:
             listed = {path.key: path for path in self.parent.iterdir()}
@@ -231,7 +237,7 @@ class ObjectPath(_LikePath):  # type: ignore[valid-type,misc]
         return concurrently(ObjectPath.pinned, paths)
 
     def objects(self) -> list["ObjectPath"]:
-        """Itself if it is one, or else all that lie under it, however deep."""
+        """Return the object itself if it is one, or else all that lie under it, however deep."""
         seen = self.pinned()._seen
         assert seen
         if self.key in seen.entries:
@@ -246,14 +252,14 @@ class ObjectPath(_LikePath):  # type: ignore[valid-type,misc]
         return (self._known(f"{self.key}/{name}", entry) if entry else self / name for name, entry in found if name)
 
     def glob(self, pattern: str, *, hidden: bool = True) -> Iterator["ObjectPath"]:
-        """Without `hidden`, a wildcard passes over names that start with a dot, as in a shell."""
+        """Yield the matches. Without `hidden`, a wildcard passes over names that start with a dot, as in a shell."""
         return iter(self._matching(pattern.split("/"), hidden))
 
     def rglob(self, pattern: str) -> Iterator["ObjectPath"]:
         return self.glob(f"**/{pattern}")
 
     def through(self, ranges: Ranges) -> "ObjectPath":
-        """The same object, with its ranges read by these."""
+        """Return the same object, with its ranges read by these."""
         return ObjectPath(self._client, self.key, self._seen, ranges)
 
     def read_bytes(self) -> bytes:
@@ -262,7 +268,7 @@ class ObjectPath(_LikePath):  # type: ignore[valid-type,misc]
         return self.store.read(self.key)
 
     def open(self, mode: str = "rb") -> Any:
-        """With "wb", it is a context manager, and the object appears whole when its block ends without an error."""
+        """Open it. With "wb" this is a context manager, and the object appears whole if its block ends well."""
         return self.store.writing(self.key) if mode == "wb" else ObjectFile(self.pinned(), self._ranges or Ranges())
 
     def write_bytes(self, content: Any) -> int:
@@ -273,7 +279,7 @@ class ObjectPath(_LikePath):  # type: ignore[valid-type,misc]
         self.store.delete([self.key])
 
     def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:
-        """A folder needs no making."""
+        """Do nothing, since a folder needs no making."""
 
     def rmdir(self) -> None:
         self.store.remove_folder(self.key)
@@ -309,7 +315,7 @@ class ObjectPath(_LikePath):  # type: ignore[valid-type,misc]
 
 
 class ObjectFile(io.RawIOBase):
-    """Each read is a request, unless its bytes were foreseen. `failure` outlasts a library that rewords errors."""
+    """An open object. A read is a request unless it was foreseen. `failure` outlasts a library's rewording."""
 
     def __init__(self, path: ObjectPath, ranges: Ranges) -> None:
         self._path, self._ranges, self._size, self._position = path, ranges, path.stat().st_size, 0
@@ -333,7 +339,7 @@ class ObjectFile(io.RawIOBase):
         return size
 
     def read_into(self, buffer: Any, offset: int) -> int:
-        """As a `File` does."""
+        """Fill `buffer` from `offset` on, unless the object ends first, and return the number of bytes read."""
         if not (size := max(0, min(memoryview(buffer).nbytes, self._size - offset))):
             return 0
         try:

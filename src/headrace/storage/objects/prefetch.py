@@ -10,15 +10,11 @@ import math
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from headrace.storage.objects.spans import GAP, ByteRange, RangeRead, filling, request
+from headrace.storage.objects.spans import GAP, ByteRange, PinnedObject, RangeRead, filling, request
 from headrace.storage.objects.store import AT_ONCE
-
-if TYPE_CHECKING:
-    from headrace.storage.objects.paths import ObjectPath
 
 HORIZON = 12  # Turns ahead, for which anything is fetched.
 _OVERDUE = 8  # Turns.
@@ -27,7 +23,7 @@ _LONGEST = 4 << 20  # Of a request for several pieces.
 
 @dataclass(eq=False, slots=True)
 class _PrefetchedRange:
-    """It is fetched whole, and held until all of it has been read."""
+    """A range that is fetched whole, and held until all of it has been read."""
 
     span: ByteRange
     due: float
@@ -42,19 +38,19 @@ class _PrefetchedRange:
 
 
 class ReadAhead:
-    """Time is counted in turns, whose length is the caller's choice. Threads last only while there is work for them."""
+    """A queue of ranges to fetch. Time is counted in the caller's turns. Threads last only while there is work."""
 
     def __init__(self, room: int) -> None:
         self.room = room
         self._changed = threading.Condition()
-        self._pieces: dict[ObjectPath, list[_PrefetchedRange]] = {}  # In the object's order, and apart.
+        self._pieces: dict[PinnedObject, list[_PrefetchedRange]] = {}  # In the object's order, and apart.
         self._queue: list[tuple[float, int, _PrefetchedRange]] = []
         self._started: set[_PrefetchedRange] = set()
         self._numbers = itertools.count()
         self._now = self._held = self._threads = 0
 
     def expect(self, spans: Iterable[tuple[ByteRange, float]], most: int) -> None:
-        """Each span comes with the turn in which it is due. Neighbours share a request, of up to `most` bytes."""
+        """Queue spans, each with the turn in which it is due. Neighbours share a request, of up to `most` bytes."""
         pieces: list[_PrefetchedRange] = []
         for span, due in sorted(spans, key=lambda each: (each[0].path.key, each[0].start)):
             last = (
@@ -91,7 +87,7 @@ class ReadAhead:
             self._staff()
 
     def read(self, wanted: RangeRead) -> list[RangeRead]:
-        """Fills in what was expected, and returns the rest."""
+        """Fill in what was expected, and return the rest."""
         (path, start, into), at, rest = wanted, wanted.start, []
         if not self._pieces.get(path):
             return [wanted]
@@ -131,7 +127,7 @@ class ReadAhead:
             self._held -= piece.size
 
     def _next(self) -> list[_PrefetchedRange]:
-        """Those of one request."""
+        """Return the pieces of the next request."""
         while self._queue:
             due, _, piece = self._queue[0]
             awaited = due == -math.inf
@@ -153,7 +149,10 @@ class ReadAhead:
         return []
 
     def _run_from(self, first: _PrefetchedRange) -> list[_PrefetchedRange]:
-        """While there is work for every thread, neighbours that are due together share a request, which saves CPU."""
+        """Return a piece with neighbours that are due together.
+
+        While every thread has work, sharing a request saves CPU.
+        """
         run, (path, start, _) = [first], first.span
         if len(self._queue) > 2 * AT_ONCE and not first.forgotten:
             limit = start + min(_LONGEST, self.room // AT_ONCE)
@@ -188,7 +187,7 @@ def _stop(piece: _PrefetchedRange) -> int:
 
 
 def _fetched(spans: list[ByteRange]) -> list[memoryview]:
-    """They follow one another. Each gets memory of its own, so that it can be freed alone."""
+    """Fetch spans that follow one another. Each gets memory of its own, so that it can be freed alone."""
     reads = [RangeRead(path, start, np.empty(stop - start, np.uint8).data) for path, start, stop in spans]
     request(spans[0]._replace(stop=spans[-1].stop), filling(reads))
     return [read.into for read in reads]

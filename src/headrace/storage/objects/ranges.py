@@ -1,17 +1,14 @@
 """How one source's ranges are read: from a local copy, from what was fetched ahead, or by requests."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from headrace.storage.objects.mirror import Mirror
+from headrace.storage.objects.prefetch import ReadAhead
 from headrace.storage.objects.spans import RangeRead, fetch
-
-if TYPE_CHECKING:
-    from headrace.storage.objects.mirror import Mirror
-    from headrace.storage.objects.prefetch import ReadAhead
 
 
 class Ranges:
-    def __init__(self, ahead: "ReadAhead | None" = None) -> None:
+    def __init__(self, ahead: ReadAhead | None = None) -> None:
         self.ahead = ahead
         self.mirror: Mirror | None = None
 

@@ -35,7 +35,7 @@ class Absent(StorageError, FileNotFoundError):
 
 
 class FailureCause(NamedTuple):
-    """`text` holds nothing that a server or a library has worded, unless secrets were taken out of it."""
+    """Why a request failed. `text` holds a server's or a library's words only with secrets taken out."""
 
     text: str
     way_out: str = ""
@@ -64,14 +64,14 @@ def failure(url: str, cause: FailureCause) -> StorageError:
 
 
 def setbacks_since(earlier: Counter[str]) -> list[str]:
-    """A note for a report, if there have been any."""
+    """Return a note for a report, if there have been any."""
     if not (new := setbacks.copy() - earlier):
         return []
     return [f"Object storage was asked again {count(new.total(), 'time')}, mostly because {new.most_common(1)[0][0]}."]
 
 
 def retried(request: Callable[[], T], url: str, diagnose: Callable[[Exception], FailureCause]) -> T:
-    """Pauses double, and are partly random so that many machines do not all come back at once."""
+    """Make a request until it works. Pauses double, and are partly random so that machines do not return at once."""
     chosen = os.environ.get("AWS_MAX_ATTEMPTS", "")
     attempts, made = int(chosen) if chosen.isdecimal() else _ATTEMPTS, 0
     while True:

@@ -35,7 +35,7 @@ _NO_UPLOAD = FailureCause("its upload was given up meanwhile", "Run the job agai
 
 
 def settings(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Attempts are counted in one place, so the libraries make one each."""
+    """Return options under which the libraries make one attempt each, so that attempts are counted in one place."""
     config = {"max_pool_connections": 64, **(options.get("config_kwargs") or {}), "retries": {"total_max_attempts": 1}}
     return {**options, "config_kwargs": config}
 
@@ -158,14 +158,14 @@ class S3Store(ObjectStore):
             concurrently(delete_many, [keys[start : start + 1000] for start in range(0, len(keys), 1000)])
 
     def tidy(self, key: str) -> None:
-        """The parts of an upload that was killed are in no listing, and are charged for."""
+        """Remove the parts of uploads that were killed, which are in no listing, and are charged for."""
         with contextlib.suppress(StorageError):  # Not every key may list them.
             found = self.call("list_multipart_uploads", key, keyed=False, Prefix=f"{key.partition('/')[2]}/")
             for each in found.get("Uploads", ()):
                 self.call("abort_multipart_upload", f"{key.partition('/')[0]}/{each['Key']}", UploadId=each["UploadId"])
 
     def remove_folder(self, key: str) -> None:
-        """There are none."""
+        """Do nothing, since S3 has no folders."""
 
     def call(self, method: str, key: str, *, size: int = 0, **arguments: Any) -> Any:
         return self._run(key, lambda: self._send(method, key, **arguments), size)
@@ -200,7 +200,7 @@ class S3Store(ObjectStore):
         return super()._diagnose(error)
 
     def _answered(self, status: int, error: Mapping[str, Any]) -> FailureCause:
-        """The server's own message is left out, since it may quote a key."""
+        """Return the cause of a server's refusal. Its own message is left out, since it may quote a key."""
         code = str(error.get("Code") or "")
         text = f"the server answered {status}" + (f" ({code})" if code.isalpha() else "")
         if code in _PASSING or status in (200, 408, 409, 429, 500, 502, 503, 504):  # A copy may fail after its 200.
@@ -257,7 +257,7 @@ class _MultipartUpload:
 
 
 class _Upload(io.RawIOBase):
-    """One part is sent while the next is filled."""
+    """A file that is uploaded in parts. One part is sent while the next is filled."""
 
     def __init__(self, parts: _MultipartUpload, pool: ThreadPoolExecutor) -> None:
         self._parts, self._pool = parts, pool

@@ -40,7 +40,7 @@ class Entry(NamedTuple):
 
 
 def concurrently(function: Callable[[T], R], items: Sequence[T], at_once: int = AT_ONCE) -> list[R]:
-    """For calls that wait for a server. The first failure, in the items' order, ends it."""
+    """Map a function that waits for a server, on threads. The first failure, in the items' order, ends it."""
     if min(len(items), at_once) <= 1:
         return [function(item) for item in items]
     pool, results, interrupted = ThreadPoolExecutor(at_once, "headrace-request"), list[R](), False
@@ -56,7 +56,7 @@ def concurrently(function: Callable[[T], R], items: Sequence[T], at_once: int = 
 
 
 class ObjectStore:
-    """A key is a path as its file system spells it. `origin` is what a URL has before a key that starts with "/"."""
+    """A store whose keys are paths as its file system spells them. `origin` precedes a key that starts with "/"."""
 
     def __init__(self, scheme: str, origin: str, options: Mapping[str, Any], system: Any) -> None:
         self.scheme, self.origin, self.options, self.system = scheme, origin, options, system
@@ -65,7 +65,7 @@ class ObjectStore:
         return shown(key if "://" in key else f"{self.scheme}://{self.origin}{key if self.origin else key.lstrip('/')}")
 
     def entry(self, key: str) -> Entry | None:
-        """None where no object has this key."""
+        """Return an object's size and version, or None if no object has this key."""
         try:
             found = self._ask(key, lambda: self.system.info(key))
         except Absent:
@@ -77,7 +77,10 @@ class ObjectStore:
         return None if found["type"] == "directory" else _entry(found)
 
     def listing(self, key: str, *, deep: bool, enough: int | None = None) -> dict[str, Entry | None]:
-        """What lies under `key`, by relative name. None is a folder, which only a listing that is not deep has."""
+        """Return what lies under `key`, by relative name.
+
+        None is a folder, which only a listing that is not deep has.
+        """
 
         def request() -> list[Any]:
             self.system.invalidate_cache()
@@ -99,7 +102,7 @@ class ObjectStore:
         return bytes(self._ask(key, lambda: self.system.cat_file(key)))
 
     def read_range(self, key: str, entry: Entry, start: int, stop: int, deliver: Deliver) -> None:
-        """Of the object as `entry` describes it."""
+        """Deliver a range of the object, in the version that `entry` describes."""
 
         def request() -> None:
             try:
@@ -123,7 +126,7 @@ class ObjectStore:
 
     @contextlib.contextmanager
     def writing(self, key: str) -> Iterator[BinaryIO]:
-        """For an object of any size. It appears when the block ends without an error."""
+        """Give a file for an object of any size. The object appears when the block ends without an error."""
         with tempfile.TemporaryFile(dir=scratch_folder()) as spool:
             yield spool
 
@@ -145,7 +148,7 @@ class ObjectStore:
         self._making(target, request)
 
     def delete(self, keys: Sequence[str]) -> None:
-        """Those that are absent are no error."""
+        """Delete objects. Those that are absent are no error."""
 
         def delete_one(key: str) -> None:
             with contextlib.suppress(Absent):
@@ -154,13 +157,13 @@ class ObjectStore:
         concurrently(delete_one, keys)
 
     def tidy(self, key: str) -> None:
-        """Removes what is left of a folder besides its objects."""
+        """Remove what is left of a folder besides its objects."""
         if not self.listing(key, deep=True):
             with contextlib.suppress(OSError):
                 self._ask(key, lambda: self.system.rm(key, recursive=True))
 
     def remove_folder(self, key: str) -> None:
-        """If the store has real folders, and this one is empty."""
+        """Remove a folder, if the store has real folders and this one is empty."""
         if not self.listing(key, deep=False) and self._ask(key, lambda: self.system.isdir(key)):
             self._ask(key, lambda: self.system.rmdir(key))
 
@@ -195,7 +198,7 @@ class ObjectStore:
 
 
 def scrubbed(text: str, options: Mapping[str, Any]) -> str:
-    """A library's words, without anything that may be a credential."""
+    """Return a library's words, without anything that may be a credential."""
     hidden = ("key", "secret", "token", "pass", "credential", "auth", "string")
     ours = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "FSSPEC_"))}
     for name, value in {**ours, **options}.items():

@@ -65,7 +65,7 @@ def _prefetch_row(address: Any, size: Any) -> None:
 def locate(
     starts: Any, table: Any, forms: Any, rows: Any, chunks: Any, addresses: Any, lengths: Any, valid: Any
 ) -> Any:
-    """Finds each row's values in each column. Returns -1, or `column * len(rows) + index` where offsets are wrong.
+    """Find each row's values in each column. Return -1, or `column * len(rows) + index` where offsets are wrong.
 
     `forms` has each column's bytes for a value and, where that is fixed, its values in a row. For a column of bits,
     the bytes are zero and the "address" is the bit itself.
@@ -104,7 +104,7 @@ def locate(
 
 @Kernel
 def join_rows(addresses: Any, lengths: Any, value_bytes: Any, target: Any) -> None:
-    """One column's rows, end to end."""
+    """Copy one column's rows, end to end."""
     for index in range(len(addresses)):
         if index + _AHEAD < len(addresses):
             _prefetch_row(addresses[index + _AHEAD], lengths[index + _AHEAD] * value_bytes)
@@ -128,7 +128,7 @@ def _fill(target: Any, count: Any, bits: Any, dtype: Any) -> None:
 
 @Kernel
 def pad_rows(addresses: Any, lengths: Any, jobs: Any, size: Any, targets: Any, widths: Any) -> None:
-    """Into batches of `size` rows, each with a width and a target, the `id` of an array, for each job.
+    """Copy rows into batches of `size`, each with a width and a target, the `id` of an array, for each job.
 
     A job is a column, its bytes for a value, its conversion, and the bits of its padding.
     """
