@@ -248,3 +248,19 @@ def test_a_file_that_a_recordings_function_reads_is_part_of_the_job():
     Path("gain").write_text("3")
     with pytest.raises(hr.OutputError, match=r"file gain, .* has changed"):
         write()
+
+
+@pytest.mark.parametrize("method", ["write", "write_each"])
+def test_a_function_that_carries_state_is_refused_in_parts_by_its_variable(method):
+    def is_new(n):
+        return n % 5 not in seen and not seen.add(n % 5)
+
+    seen = set()
+    unique = hr.items(range(20)).filter(is_new)
+    arguments = ["out.parquet"] if method == "write" else ["out/{index}", lambda _, path: path.touch()]
+    for part in (1, 0):
+        with pytest.raises(hr.UsageError, match=r"cannot be shared among machines, because .* carries seen"):
+            getattr(unique, method)(*arguments, part=(part, 2), cpus=1)
+        seen.clear()
+    getattr(unique, method)(*arguments, cpus=1)
+    assert (values() if method == "write" else sorted(int(it.name) for it in Path("out").glob("[0-9]*"))) == [*range(5)]

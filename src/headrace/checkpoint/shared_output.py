@@ -113,7 +113,9 @@ class PartOutput(Output):
 class WorkerOutput(Output):
     """An output on a cluster's worker. The driver has checked it, holds its lease, and will finish it."""
 
-    def __init__(self, sink: Sink[Any], job: JobSpec, options: Options, trace: Trace, share: WorkerShare) -> None:
+    def __init__(
+        self, sink: Sink[Any], job: JobSpec, options: Options, trace: Trace, share: WorkerShare[Options]
+    ) -> None:
         super().__init__(sink, job, options, trace)
         self._share = share
 

@@ -131,7 +131,7 @@ class _Here(_Placement):
 
 
 class _OnCluster(_Placement):
-    def __init__(self, destination: Destination, options: Options, trace: Trace, cluster: Cluster) -> None:
+    def __init__(self, destination: Destination, options: Options, trace: Trace, cluster: Cluster[Options]) -> None:
         super().__init__(destination, options, trace)
         self._cluster = cluster
 
@@ -142,7 +142,7 @@ class _OnCluster(_Placement):
 
 
 class _OnWorker(_Placement):
-    def __init__(self, destination: Destination, options: Options, trace: Trace, share: WorkerShare) -> None:
+    def __init__(self, destination: Destination, options: Options, trace: Trace, share: WorkerShare[Options]) -> None:
         super().__init__(destination, options, trace)
         self._share = share
 

@@ -30,7 +30,7 @@ class PositionGroup:
     over: threading.Event = dataclasses.field(default_factory=threading.Event)  # Also when the run has stopped.
 
 
-class _Place(NamedTuple):
+class _FedPosition(NamedTuple):
     position: int  # In the job's plan.
     group: PositionGroup
 
@@ -48,7 +48,7 @@ class WorkerFeed:
         self._lock = threading.Lock()
         self._waiting: dict[int, tuple[Sequence[int], PositionGroup]] = {}  # For the run to begin, or for their turn.
         self._turn = 0
-        self._places: dict[int, _Place] = {}
+        self._places: dict[int, _FedPosition] = {}
         self._starts: dict[str, int] = {}  # By task.
         self.failures: list[Failure] = []
         self._run: Run | None = None
@@ -139,7 +139,7 @@ class WorkerFeed:
             while self._run and self._turn in self._waiting:
                 positions, group = self._waiting[self._turn]
                 self._expect(positions)
-                self._places.update({at: _Place(each, group) for at, each in enumerate(positions, self.length)})
+                self._places.update({at: _FedPosition(each, group) for at, each in enumerate(positions, self.length)})
                 self.length += len(positions)
                 del self._waiting[self._turn]
                 self._turn += 1

@@ -6,15 +6,13 @@ worker:                       write.on_worker -> a WriteJob -> WorkerShare.run(i
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from headrace.engine.plan import Task, Work
 from headrace.engine.trace import TaskEnded, Trace
 
-if TYPE_CHECKING:
-    from headrace.engine.options import Options
-
-OnWorker = Callable[["Options", Trace], object]  # Makes a write on a worker, with that worker's options.
+RunOptions = TypeVar("RunOptions", contravariant=True)  # `Options`, which hold these in their turn.
+OnWorker = Callable[..., object]  # Makes a write on a worker, given that worker's options and trace.
 Collect = Callable[[Task, TaskEnded | None], None]  # For each piece of a task. Only its last brings the end.
 
 
@@ -28,14 +26,14 @@ class RemoteWrite(NamedTuple):
     in_order: bool = False  # Each task needs the one before it.
 
 
-class Cluster(Protocol):
+class Cluster(Protocol[RunOptions]):
     """A set of machines that can run a write's tasks."""
 
-    def run(self, write: RemoteWrite, positions: Sequence[int], options: "Options", trace: Trace) -> None:
+    def run(self, write: RemoteWrite, positions: Sequence[int], options: RunOptions, trace: Trace) -> None:
         """Return when each of these positions of the plan is in a worker's journal, or has failed and been skipped."""
 
 
-class WorkerShare(Protocol):
+class WorkerShare(Protocol[RunOptions]):
     """One worker's side of a write on a cluster."""
 
     def check(self) -> None:
@@ -44,7 +42,7 @@ class WorkerShare(Protocol):
     def run(
         self,
         work: Work,
-        options: "Options",
+        options: RunOptions,
         trace: Trace,
         *,
         collect: Collect,

@@ -53,8 +53,8 @@ class Options:
     whole_process: bool = False  # On the command line, `memory` also covers what the process held before the run.
     code: int = 0  # Where `memory` is one run's share of such a budget: the most of it that libraries' code may take.
     part: Part | None = None
-    cluster: Cluster | None = None  # On a cluster's driver,
-    share: WorkerShare | None = None  # and on one of its workers.
+    cluster: Cluster["Options"] | None = None  # On a cluster's driver,
+    share: WorkerShare["Options"] | None = None  # and on one of its workers.
     pool: ResourcePool | None = None  # Where it is one of several runs of a pipeline.
     notes: tuple[str, ...] = ()  # On how these were understood.
 

@@ -83,9 +83,10 @@ class Publisher:
 
     def see_reads(self, event: ReadEvent) -> None:
         """Journal what a job has read, ahead of the lines that mark its items as done."""
-        reads, kinds = event.reads, ("file:", "protected:")
-        self._meet(it.partition(":")[2] for it in reads if it.startswith(kinds) and reads[it] not in (WRITTEN, MISSING))
         items = [self._pending[index].own for index in {as_path(key)[0] for key in event.keys}]
+        reads, kinds = event.reads, ("file:", "protected:")
+        files = {it.partition(":")[2] for it in reads if it.startswith(kinds) and reads[it] not in (WRITTEN, MISSING)}
+        self._meet(files.difference(*(item.paths for item in items if item)))  # The guard knows the items' own.
         # What the source reads to make an item shows in the item, which a rerun makes again to compare.
         if stamped := [item for item in items if item]:
             with explaining(self._places.template.text):
