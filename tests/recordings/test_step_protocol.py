@@ -137,7 +137,7 @@ def test_an_estimator_sees_the_excerpts_that_it_asks_for():
     ("check", "members", "words"),
     [
         (check_signal_step, {"margin": 0}, "margin of 0 may be too short"),
-        (check_signal_step, {"scratch_bytes": SignalStep.scratch_bytes}, "scratch_bytes says 0"),
+        (check_signal_step, {"scratch_bytes": lambda self, rows: 0}, "scratch_bytes says 0"),
         (check_estimator, {"estimator": Counting()}, "changes its estimator"),
     ],
 )

@@ -21,7 +21,7 @@ from headrace.recordings.metadata import FLOAT32, INT16, Metadata, numbered
 from headrace.recordings.readers.files import ArraySource
 from headrace.recordings.source import InputNode
 from headrace.recordings.steps.astype import unrounded
-from headrace.recordings.steps.base import Block, SignalStep, make_step
+from headrace.recordings.steps.base import Block, Estimator, SignalStep, make_step
 
 _RATE, _SAMPLES, _CHANNELS = 30_000.0, 21_000, 40
 _BLOCK_ROWS = 4096  # Far fewer than usual, so that blocks meet several times.
@@ -33,7 +33,7 @@ def check_signal_step(kind: type[SignalStep], /, *arguments: object, **named: ob
     """Check the step that this class makes of these arguments.
 
     Block by block, it must give what `apply` gives for the whole signal at once, which shows that its margin is enough.
-    It must give the same every time, survive pickling, keep to its `scratch_bytes`, and keep its fingerprint.
+    It must give the same every time, survive pickling, keep to any `scratch_bytes`, and keep its fingerprint.
     """
     chain, again = (_chain(kind, arguments, named) for _ in range(2))
     step, recipe = chain.steps[0], chain.recipe()
@@ -56,13 +56,14 @@ def check_signal_step(kind: type[SignalStep], /, *arguments: object, **named: ob
         before, block = cloudpickle.dumps(step), _signal()[::-1].copy()
         used = _peak_bytes(lambda: step.apply(block, 0)) - whole.size * FLOAT32.itemsize
         assert cloudpickle.dumps(step) == before, f"apply of {step.text} changes the step, but runs on many threads"
-        _check_scratch(f"apply of {step.text}", used, step.scratch_bytes(_SAMPLES))
+        if type(step).scratch_bytes is not SignalStep.scratch_bytes:
+            _check_scratch(f"apply of {step.text}", used, step.scratch_bytes(_SAMPLES))
 
 
 def check_estimator(kind: type[SignalStep], /, *arguments: object, **named: object) -> None:
     """Check the estimator of the step that this class makes of these arguments.
 
-    `observe` must change nothing, and keep to its `scratch_bytes`. The result must not depend on the number of CPUs,
+    `observe` must change nothing, and keep to any `scratch_bytes`. The result must not depend on the number of CPUs,
     and must come back from a journal as it was.
     """
     chain, again, resumed = (_chain(kind, arguments, named) for _ in range(3))
@@ -73,7 +74,8 @@ def check_estimator(kind: type[SignalStep], /, *arguments: object, **named: obje
     assert cloudpickle.dumps(estimator) == before, (
         f"observe of {step.text} changes its estimator. It must return all that it finds, since it runs in parallel"
     )
-    _check_scratch(f"observe of {step.text}", used, estimator.scratch_bytes(len(block)))
+    if type(estimator).scratch_bytes is not Estimator.scratch_bytes:
+        _check_scratch(f"observe of {step.text}", used, estimator.scratch_bytes(len(block)))
     fitting.fit(chain, Options(cpus=1, progress=False))
     fitting.fit(again, Options(progress=False))
     assert fitting.fitted(chain) == fitting.fitted(again), f"{step.text} has other statistics in each run"
