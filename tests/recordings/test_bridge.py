@@ -397,8 +397,9 @@ def test_a_labs_own_step_moves_to_worker_processes_and_gives_the_same_bytes(tmp_
         (lambda x: x * (os.getpid() == home), "gives other samples"),
         (lambda x: lock and x, "pickled"),
     ):
-        with pytest.warns(hr.HeadraceWarning, match=f"stays in this process.*{why}"):
-            ours = job(function).read(cpus=1)
+        report = job(function).write(tmp_path / "c.bin", cpus=1, overwrite=True)
+        assert (report.stages[0].executor, why in report.stages[0].reason) == ("thread", True)
+        ours = np.fromfile(tmp_path / "c.bin", np.int16).reshape(-1, CHANNELS)
         np.testing.assert_array_equal(ours, noise(SAMPLES, CHANNELS).clip(-500, 500))
 
 
@@ -407,6 +408,7 @@ def in_processes(make):
 
     def first_stage_moved(self, stages, *others, **options):
         make(self, [dataclasses.replace(stages[0], executor="process"), *stages[1:]], *others, **options)
+        self.stages[0].stage = stages[0]
 
     return first_stage_moved
 
