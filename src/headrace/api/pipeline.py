@@ -40,7 +40,7 @@ from headrace.engine.plan import Executor, Stage
 from headrace.engine.reports.report import Report
 from headrace.errors import UsageError, warn
 from headrace.storage.objects.paths import locate
-from headrace.storage.objects.urls import is_url
+from headrace.storage.urls import is_url
 from headrace.transport.pickling import pickled_by_value
 from headrace.units import parse_size
 

@@ -33,7 +33,7 @@ from headrace.recordings.steps.phase_shift import PhaseShift
 from headrace.recordings.steps.selection import BadChannels, Select, Slice, sample_range, unprocessed, with_probe
 from headrace.recordings.timing import Gap
 from headrace.storage.objects.paths import locate, pinned
-from headrace.storage.objects.urls import is_object, refuse_url, text_of
+from headrace.storage.urls import is_object, refuse_url, text_of
 from headrace.transport.pickling import pickled_by_value
 from headrace.units import count, format_seconds
 

@@ -14,7 +14,7 @@ from headrace.datasets.logical_plan import LogicalPlan
 from headrace.errors import UsageError
 from headrace.formats.concatenated import concatenated
 from headrace.formats.discovery import find
-from headrace.storage.objects.urls import refuse_url, text_of
+from headrace.storage.urls import refuse_url, text_of
 from headrace.tables.live import is_dataset, runs_code
 from headrace.tables.record_format import RecordFiles, TableFormat
 from headrace.tables.source import Records, TransformedRecords

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 
 from headrace.errors import warn
-from headrace.storage.objects.urls import is_url
+from headrace.storage.urls import is_url
 
 
 def warn_if_unused(storage_options: object, places: Iterable[object]) -> None:

@@ -18,7 +18,7 @@ from headrace.engine.plan import Stage
 from headrace.engine.reads import WRITTEN, ReadEvent, Reads
 from headrace.engine.trace import CarriesState, Trace
 from headrace.errors import OutputError, UsageError
-from headrace.storage.objects.urls import is_object
+from headrace.storage.urls import is_object
 
 Clock = Callable[[], float]  # Gives the time at which some work was stored, in seconds. It is seldom needed.
 

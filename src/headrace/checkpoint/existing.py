@@ -10,7 +10,7 @@ from headrace.checkpoint.sink import Fingerprint, Sink, Stored
 from headrace.checkpoint.staging import SUFFIX
 from headrace.errors import OutputError, UsageError
 from headrace.storage import revalidation
-from headrace.storage.objects.urls import is_object
+from headrace.storage.urls import is_object
 
 OVERWRITE = "overwrite=True (--overwrite)"
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from headrace.storage.objects.urls import is_object
+from headrace.storage.urls import is_object
 
 _SAMPLE_BYTES = 8192
 

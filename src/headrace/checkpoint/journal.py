@@ -25,7 +25,7 @@ from headrace.storage import revalidation
 from headrace.storage.documents import COUNT, INTEGER, NUMBER, Format, encoded, whole
 from headrace.storage.local import File, modified_at, replace_file, sync_path
 from headrace.storage.objects.paths import ObjectPath
-from headrace.storage.objects.urls import is_object
+from headrace.storage.urls import is_object
 from headrace.system.process import boot_id
 
 _PARTS = (whole(1, MOST_PARTS), None)

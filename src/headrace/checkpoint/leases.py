@@ -19,7 +19,7 @@ from headrace.errors import OutputError
 from headrace.storage import revalidation
 from headrace.storage.documents import COUNT, Format, Rule, whole
 from headrace.storage.local import replace_file
-from headrace.storage.objects.urls import is_object
+from headrace.storage.urls import is_object
 from headrace.system.batch_schedulers import INDICES
 from headrace.system.process import pid_space, start_mark
 from headrace.units import format_seconds

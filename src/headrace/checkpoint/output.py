@@ -32,7 +32,7 @@ from headrace.errors import InputError, OutputError
 from headrace.storage import revalidation
 from headrace.storage.local import modified_at, path_resolver, sync_path
 from headrace.storage.objects.retries import StorageError
-from headrace.storage.objects.urls import is_object
+from headrace.storage.urls import is_object
 from headrace.units import count, format_size
 
 

@@ -14,7 +14,7 @@ from headrace.engine.parts import Missing
 from headrace.storage import revalidation
 from headrace.storage.documents import COUNT, Misfit, decoded
 from headrace.storage.objects.store import concurrently
-from headrace.storage.objects.urls import is_object
+from headrace.storage.urls import is_object
 
 _LINE = {
     "tasks": {str: {str: COUNT}},

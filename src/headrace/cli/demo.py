@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from headrace.errors import OutputError, UsageError
-from headrace.storage.objects.urls import refuse_url
+from headrace.storage.urls import refuse_url
 from headrace.units import printable
 
 SUMMARY = "Generate a recording with spikes and common noise, clean it, and draw it before and after."

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from headrace.errors import UsageError
-from headrace.storage.objects.urls import refuse_url
+from headrace.storage.urls import refuse_url
 
 SUMMARY = "Say what CPUs, memory and GPUs this job really has, and how fast its transport and a folder's storage are."
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from headrace.errors import HeadraceError, UsageError
-from headrace.storage.objects.urls import refuse_url
+from headrace.storage.urls import refuse_url
 from headrace.units import parse_duration, printable
 
 SUMMARY = "Run a Python command unchanged, and say why it is slow and what the fix would gain."

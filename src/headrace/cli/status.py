@@ -5,7 +5,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from headrace.errors import InputError
-from headrace.storage.objects.urls import is_object
+from headrace.storage.urls import is_object
 from headrace.units import count, printable
 
 if TYPE_CHECKING:

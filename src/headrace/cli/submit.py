@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 from headrace.cli import convert, preprocess
 from headrace.cli.arguments import positive
 from headrace.errors import HeadraceError, OutputError, UsageError, warn
-from headrace.storage.objects.urls import refuse_url
+from headrace.storage.urls import refuse_url
 from headrace.system.batch_schedulers import INDICES
 from headrace.units import count, parse_duration, parse_size, printable
 

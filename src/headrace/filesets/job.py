@@ -41,7 +41,7 @@ from headrace.filesets.status import is_finished
 from headrace.filesets.template import ItemKeys, NameTemplate
 from headrace.storage import revalidation
 from headrace.storage.local import file_system
-from headrace.storage.objects.urls import is_object
+from headrace.storage.urls import is_object
 from headrace.units import count
 
 

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 from typing import Any, overload
 
 from headrace.errors import InputError, UsageError
-from headrace.storage.objects.urls import is_url, shown
+from headrace.storage.urls import is_url, shown
 
 
 class FileList(Sequence[Path]):

@@ -10,7 +10,7 @@ from typing import Any
 from headrace.errors import UsageError
 from headrace.filesets.listing import FileList, path_text
 from headrace.storage.documents import is_path
-from headrace.storage.objects.urls import is_url, shown
+from headrace.storage.urls import is_url, shown
 
 _OF_PATHS = ("stem", "name", "parent")
 _FIELDS = (*_OF_PATHS, "index", "piece")

@@ -12,7 +12,7 @@ from headrace.storage.documents import PATH, Damaged, Misfit, checked, read_json
 from headrace.storage.objects import listing as objects
 from headrace.storage.objects.paths import ObjectPath, locate
 from headrace.storage.objects.store import concurrently
-from headrace.storage.objects.urls import is_url
+from headrace.storage.urls import is_url
 from headrace.tables.caches import CACHE_PREFIX
 from headrace.tables.record_format import RecordFiles, format_by_name, format_named, format_of, format_titles
 from headrace.tables.sidecar import read_sidecar

@@ -35,7 +35,7 @@ from headrace.recordings.writers.base import OutputBlock
 from headrace.recordings.writers.formats import AnySink
 from headrace.storage import revalidation
 from headrace.storage.objects.store import concurrently
-from headrace.storage.objects.urls import is_object
+from headrace.storage.urls import is_object
 from headrace.units import count, format_seconds
 
 _KINDS = ("blanked", "clipped")

@@ -25,7 +25,7 @@ from headrace.recordings.readers.zarr_store import SpikeInterfaceZarrFormat
 from headrace.recordings.sidecar import flat_layout
 from headrace.recordings.source import InputNode, SignalNode
 from headrace.storage import revalidation
-from headrace.storage.objects.urls import is_object
+from headrace.storage.urls import is_object
 from headrace.system.plugins import registered
 
 _LEVELS_ALWAYS_SEARCHED = 5  # Enough for SESSION/Record Node/experiment/recording.

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from headrace.storage.objects.urls import is_object, split
+from headrace.storage.urls import is_object, split
 from headrace.system import libc
 
 _NETWORK = (

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from headrace.storage.local import file_system, is_remote
-from headrace.storage.objects.urls import is_object
+from headrace.storage.urls import is_object
 
 if TYPE_CHECKING:
     from headrace.storage.objects.paths import ObjectPath

@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from headrace.checkpoint.sink import Sink, Stored
 from headrace.errors import InputError, OutputError, UsageError
-from headrace.storage.objects.urls import is_object
 from headrace.storage.scratch import scratch_folder
+from headrace.storage.urls import is_object
 from headrace.system.plugins import registered
 from headrace.tables.blocks import ARRAY_BYTES
 from headrace.tables.dictionary_types import without_dictionaries

@@ -25,7 +25,7 @@ from headrace.engine.plan import Stage
 from headrace.engine.trace import Trace
 from headrace.errors import InputError
 from headrace.storage.local import path_resolver
-from headrace.storage.objects.urls import is_object
+from headrace.storage.urls import is_object
 from headrace.tables.encoders import SinkEncoder
 from headrace.tables.fragments import FORMAT
 from headrace.tables.sink import RecordSink

@@ -22,8 +22,8 @@ from headrace.errors import OutputError
 from headrace.storage.byte_source import ByteSource
 from headrace.storage.documents import COUNT, Format
 from headrace.storage.local import File
-from headrace.storage.objects.urls import is_object
 from headrace.storage.scratch import scratch_folder
+from headrace.storage.urls import is_object
 from headrace.tables.rows_to_arrow import joined, widened
 from headrace.tables.skipped_rows import SKIP_SHAPE, Skip
 

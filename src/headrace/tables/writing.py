@@ -31,7 +31,7 @@ from headrace.engine.workers.base import as_path
 from headrace.errors import StageError, UsageError
 from headrace.storage.local import file_system
 from headrace.storage.objects.paths import locate, resolved
-from headrace.storage.objects.urls import is_object, text_of
+from headrace.storage.urls import is_object, text_of
 from headrace.system.process import release_freed_memory
 from headrace.tables import encoders
 from headrace.tables.dictionary_types import types_within

@@ -39,7 +39,7 @@ from headrace.engine.code import (
     modules_passed_on,
 )
 from headrace.storage.local import File
-from headrace.storage.objects.urls import is_object
+from headrace.storage.urls import is_object
 
 if TYPE_CHECKING:
     from headrace.storage.objects.paths import ObjectPath

@@ -14,7 +14,7 @@ from headrace.engine.causes.ranking import RankedVerdict
 from headrace.engine.causes.verdict import Verdict
 from headrace.errors import OutputError
 from headrace.storage.local import replace_file
-from headrace.storage.objects.urls import refuse_url
+from headrace.storage.urls import refuse_url
 from headrace.units import printable
 
 # A few states have a colour of their own: busy, queued (for a CPU), storage, lock, gil, moving (data between

@@ -13,7 +13,7 @@ from headrace.recordings.writers.cbin import CbinSink
 from headrace.recordings.writers.nwb import NwbSink
 from headrace.recordings.writers.zarr_store import ZarrSink
 from headrace.storage.objects.paths import resolved
-from headrace.storage.objects.urls import is_object
+from headrace.storage.urls import is_object
 
 if TYPE_CHECKING:
     from headrace.recordings.chain import Chain

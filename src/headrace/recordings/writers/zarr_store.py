@@ -44,7 +44,7 @@ from headrace.storage import revalidation
 from headrace.storage.local import sync_path, write_whole
 from headrace.storage.objects.paths import pinned
 from headrace.storage.objects.store import AT_ONCE, concurrently
-from headrace.storage.objects.urls import is_object
+from headrace.storage.urls import is_object
 
 if TYPE_CHECKING:
     from headrace.recordings.chain import Chain

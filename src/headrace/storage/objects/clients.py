@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from headrace.errors import UsageError
 from headrace.storage.objects.store import ObjectStore, scrubbed
-from headrace.storage.objects.urls import shown, split
+from headrace.storage.urls import shown, split
 from headrace.system import compat
 from headrace.system.extras import need
 

@@ -24,7 +24,7 @@ from headrace.storage.objects.ranges import Ranges
 from headrace.storage.objects.retries import ABSENT, failure
 from headrace.storage.objects.spans import RangeRead
 from headrace.storage.objects.store import AT_ONCE, Entry, ObjectStore, concurrently
-from headrace.storage.objects.urls import is_url, split, text_of
+from headrace.storage.urls import is_url, split, text_of
 
 _LikePath = Path if TYPE_CHECKING else object  # Its insides differ in each version of Python, so none is inherited.
 

@@ -21,8 +21,8 @@ from headrace.storage.objects.retries import (
     failure,
     retried,
 )
-from headrace.storage.objects.urls import shown
 from headrace.storage.scratch import scratch_folder
+from headrace.storage.urls import shown
 
 T = TypeVar("T")
 R = TypeVar("R")
