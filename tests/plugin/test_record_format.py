@@ -116,6 +116,28 @@ def test_the_suite_finds_a_format_that_needs_a_local_file_or_fails_obscurely():
         check_record_format(Lines(), "x.lines", rows)
 
 
+@pytest.mark.parametrize(
+    "chunk", [{"a": 1, "b": 2}, [{"a": 1}] * 2, [{"a": 1}] * 3, ({"a": [1, 2]}, 1), ("a line", 1)], ids=str
+)
+def test_a_chunk_that_is_no_list_of_rows_with_a_state_is_refused(chunk, words, monkeypatch):
+    monkeypatch.setattr(LineStream, "read", lambda *_: iter([chunk]))
+    with pytest.raises(hr.HeadraceError, match=r"\(\[row, \.\.\.\], state\)"):
+        list(hr.records("*.lines"))
+
+
+def test_a_format_whose_rows_have_no_identity_is_refused_before_a_state_is_needed(words, monkeypatch):
+    monkeypatch.delattr(LineStream, "identity")
+    with pytest.raises(hr.UsageError, match="LineStream has no identity"):
+        hr.records("*.lines")
+
+
+@pytest.mark.parametrize(("suffixes", "said"), [(".lines", "tuple"), (("lines",), "Write 'lines' as in")])
+def test_the_suite_finds_suffixes_that_would_match_other_files(suffixes, said, words, monkeypatch):
+    monkeypatch.setattr(Lines, "suffixes", suffixes)
+    with pytest.raises(AssertionError, match=said):
+        check_record_format(Lines(), "0.lines", words[:20])
+
+
 def test_it_gets_folders_patterns_compression_and_columns():
     assert list(hr.records("genes")) == list(pickle.loads(pickle.dumps(hr.records("genes")))) == ROWS
     assert list(hr.records("genes/[ab].*", ["id"])) == [{"id": row["id"]} for row in ROWS[:40]]

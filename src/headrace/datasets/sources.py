@@ -5,7 +5,7 @@ on from a place, so it is shuffled through a window. Both are public, in `headra
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, cast
 
@@ -76,7 +76,30 @@ def adapted(source: IndexedSource | StreamSource) -> "IndexedAdapter | StreamAda
 
 def as_list(rows: Rows) -> list[Any]:
     """Return what a source has read as a list of rows."""
-    return cast(list[Any], rows.to_pylist()) if hasattr(rows, "to_pylist") else list(rows)
+    if hasattr(rows, "to_pylist"):
+        return cast(list[Any], rows.to_pylist())
+    if isinstance(rows, Mapping | str | bytes) or hasattr(rows, "columns"):  # A loop would give names or letters.
+        raise UsageError(
+            f"A source's read gave a {type(rows).__name__} in place of a list of rows. Give [row, ...], or "
+            "pyarrow.table(columns). A stream yields ([row, ...], state)."
+        )
+    return list(rows)
+
+
+def chunks_of(source: StreamSource, split: Any, state: Any) -> Iterator[tuple[list[Any], Any]]:
+    """Yield a split's chunks from a state on, each as a list of rows and the state after it."""
+    for chunk in source.read(split, state):
+        if not isinstance(chunk, tuple | list) or len(chunk) != 2:
+            raise UsageError(f"{type(source).__name__}.read gave {chunk!r:.60}. Yield pairs: ([row, ...], state).")
+        yield as_list(chunk[0]), chunk[1]
+
+
+def require_identity(source: object) -> None:
+    if not _has_methods(source, "identity"):
+        raise UsageError(
+            f"A {type(source).__name__} has no identity(), by which a resumed job recognises its rows. "
+            "Add one that returns JSON values, such as the data's name and version."
+        )
 
 
 class _Adapter:
@@ -86,11 +109,7 @@ class _Adapter:
     row_types = RowTypes()
 
     def __init__(self, source: IndexedSource | StreamSource) -> None:
-        if not _has_methods(source, "identity"):
-            raise UsageError(
-                f"A {type(source).__name__} has no identity(), by which a resumed job recognises its rows. "
-                "Add one that returns JSON values, such as the data's name and version."
-            )
+        require_identity(source)
         self._described = source
 
     @property
@@ -176,8 +195,7 @@ class StreamAdapter(_Adapter, SplitSource):
     def read(self, split: int, state: Any, epoch: int) -> Iterator[tuple[list[Any], Any]]:
         if hasattr(self._source, "set_epoch"):
             self._source.set_epoch(epoch)
-        for rows, after in self._source.read(self._splits[split], state):
-            yield as_list(rows), after
+        yield from chunks_of(self._source, self._splits[split], state)
 
     def likeness(self) -> object:
         return [self.length, super().likeness()]

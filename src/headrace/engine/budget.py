@@ -180,7 +180,8 @@ class Budget:
             stages,
             f"took {format_size(size)} for one item, so the run may have passed its budget of "
             f"{format_size(self._allowance.memory)}. Fewer items now run at once, down to one. "
-            "Raise the budget, or declare the peak of its largest item with map(memory=...).",
+            "Raise the budget, or declare the peak of its largest item with map(memory=...), "
+            "or for a recording with a SignalStep's scratch_bytes.",
         )
 
     def report_too_large(self, stages: Sequence[int], size: int) -> None:

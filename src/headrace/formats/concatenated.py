@@ -14,8 +14,10 @@ from headrace.datasets.sources import (
     StreamAdapter,
     StreamSource,
     as_list,
+    chunks_of,
     is_indexed_source,
     is_stream_source,
+    require_identity,
 )
 from headrace.errors import InputError, UsageError
 from headrace.storage.byte_source import byte_source, decompressed
@@ -71,6 +73,7 @@ class _OpenFiles:
             raise UsageError(
                 f"{self.opener} gave a {type(source).__name__}. Return an IndexedSource or a StreamSource."
             )
+        require_identity(source)
         return source
 
 
@@ -116,7 +119,7 @@ class _ChainedSplits:
 
     def read(self, split: tuple[int, Any], state: Any) -> Iterator[tuple[Rows, Any]]:
         file, within = split
-        for rows, after in cast(StreamSource, self.opened.sources[file]).read(within, state):
+        for rows, after in chunks_of(cast(StreamSource, self.opened.sources[file]), within, state):
             yield self.opened.chosen_columns(rows, file), after
 
     def identity(self) -> object:

@@ -21,9 +21,12 @@ from headrace.tables.record_format import RecordFormat
 def check_record_format(format: RecordFormat, path: Path | str, rows: Sequence[Any]) -> None:
     """Raise `AssertionError` unless `format` reads exactly `rows` from the file, wherever its bytes lie."""
     path = Path(path)
+    _require(not isinstance(format, type), "Pass an instance of the format, and not its class.")
     _require(bool(format.name and format.suffixes), "A format needs a name and at least one suffix.")
+    _require(isinstance(format.suffixes, tuple), 'Write the suffixes as a tuple, as in (".fasta",).')
     for suffix in format.suffixes:
-        _require(format.has_name(f"data{suffix}") and suffix == suffix.lower(), f'Write {suffix!r} as in ".fasta".')
+        is_sound = format.has_name(f"data{suffix}") and suffix == suffix.lower() and not suffix.isalnum()
+        _require(is_sound, f'Write {suffix!r} as in ".fasta".')
     _require(format.has_name(path.name), f"The name {path.name} does not end in one of the format's suffixes.")
     _require(not format.has_name("notes.unrelated"), "The format claims a name that is not its own.")
     content = path.read_bytes()
@@ -63,7 +66,7 @@ def _check_cut(format: RecordFormat, path: Path) -> None:
     except InputError as error:
         _require(path.name in str(error), f"The error for a file that is cut short does not name it: {error}")
     except Exception as error:
-        raise AssertionError(f"A file that is cut short gives {error!r}. Raise headrace.InputError.") from error
+        raise AssertionError(f"A file that is cut short gives {error!r}. Raise InputError, naming the file.") from error
 
 
 class _MemoryReader(io.BytesIO):

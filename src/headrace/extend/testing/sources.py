@@ -11,7 +11,7 @@ import cloudpickle
 import numpy as np
 
 from headrace.api.pipeline import Pipeline, items, stream
-from headrace.datasets.sources import IndexedSource, Rows, StreamSource, as_list
+from headrace.datasets.sources import IndexedSource, StreamSource, as_list, chunks_of, require_identity
 
 _RESUMES = 8  # How many of a split's states are resumed from.
 
@@ -31,13 +31,13 @@ def check_indexed_source(source: IndexedSource, rows: Sequence[Any]) -> None:
 def check_stream_source(source: StreamSource, rows: Sequence[Any]) -> None:
     """Raise `AssertionError` unless `source` keeps the promises of a `StreamSource`, and its splits hold `rows`."""
     splits = list(source.splits())
-    chunks = [list(_snapshots(source.read(split, None))) for split in splits]
+    chunks = [list(_snapshots(source, split, None)) for split in splits]
     _require_rows(_rows_of(itertools.chain(*chunks)), rows, "Reading each split in turn")
     for number, (split, whole) in enumerate(zip(splits, chunks, strict=True)):
         for at in {*range(0, len(whole), len(whole) // _RESUMES + 1), len(whole) - 1} - {-1}:
-            rest = _snapshots(source.read(split, state := whole[at][1]))
+            rest = _snapshots(source, split, state := whole[at][1])
             _require_rows(_rows_of(rest), _rows_of(whole[at + 1 :]), f"Split {number}, from the state {state!r:.60},")
-    readers = [_on_changing_threads(_snapshots(source.read(split, None))) for split in splits]
+    readers = [_on_changing_threads(_snapshots(source, split, None)) for split in splits]
     turns = list(itertools.zip_longest(*readers))
     side_by_side = (turn[number] for number in range(len(splits)) for turn in turns)
     _require_rows(_rows_of(filter(None, side_by_side)), rows, "Reading the splits side by side")
@@ -57,6 +57,7 @@ def _check_pipeline(pipeline: Pipeline, rows: Sequence[Any]) -> None:
 
 def _checked_copy(source: Any) -> Any:
     """Return the source as a worker process would get it after it has been read, and check both their identities."""
+    require_identity(source)
     try:
         copy = cloudpickle.loads(cloudpickle.dumps(source))
     except Exception as error:
@@ -66,8 +67,8 @@ def _checked_copy(source: Any) -> Any:
     return copy
 
 
-def _snapshots(chunks: Iterable[tuple[Rows, Any]]) -> Iterator[tuple[list[Any], Any]]:
-    return ((as_list(rows), _as_stored(state, "A state")) for rows, state in chunks)
+def _snapshots(source: StreamSource, split: Any, state: Any) -> Iterator[tuple[list[Any], Any]]:
+    return ((rows, _as_stored(after, "A state")) for rows, after in chunks_of(source, split, state))
 
 
 def _on_changing_threads(chunks: Iterator[tuple[list[Any], Any]]) -> Iterator[tuple[list[Any], Any]]:

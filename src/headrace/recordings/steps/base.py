@@ -183,6 +183,7 @@ class ApplyOperation(Operation):
         result = self._call(block, window)
         if result.shape != shape or result.dtype.kind not in "biuf":
             wanted = "the same shape" if shape == block.shape else f"the shape {shape}"
+            wanted += ", with the margins, which Headrace then cuts off" * bool(self.margin)
             raise UsageError(
                 f"The function for {self._step.name} was given an array of shape {block.shape}, and returned "
                 f"{result.dtype} of shape {result.shape}. It must return real numbers of {wanted}."
@@ -218,7 +219,8 @@ def make_step(kind: type[SignalStep], metadata: Metadata, /, *arguments: object,
     try:
         given = list(signature.bind(*arguments, **named).arguments.items())
     except TypeError as error:
-        raise UsageError(f"{name} takes {', '.join(signature.parameters) or 'nothing'}: {error}.") from None
+        taken = ", ".join(signature.parameters) or "nothing, since its constructor's first argument is the metadata"
+        raise UsageError(f"{name} takes {taken}: {error}.") from None
     step = build(metadata, *arguments, **named)
     if problem := _problem_with(step, metadata):
         raise UsageError(f"The step {name} cannot be run: {problem}.")
