@@ -83,7 +83,8 @@ def _each(save=stages.save, *, pieces=False):
     return write
 
 
-_SAMPLES, _SALT = "write .*/files/", "open in/salt"
+_SAMPLES = r"write .*/files/(?!\.marks-)"  # The log of events is saved by the clock.
+_SALT = "open in/salt"
 _ANYWHERE = ("thread", "inline", "process")
 _BY_ITEM = {"effort": "write .*/saving/", "executors": ("thread", "process"), "by_item": True}
 KINDS = {

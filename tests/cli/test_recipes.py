@@ -56,7 +56,7 @@ def preprocess(capsys, monkeypatch):
 def test_every_step_but_map_can_be_named():
     methods = inspect.getmembers(hr.Recording, inspect.isfunction)
     steps = {name for name, method in methods if method.__annotations__.get("return") == "Recording" and name[0] != "_"}
-    assert steps - {"map"} == set(STEPS)
+    assert steps - {"map", "step"} == set(STEPS)  # `step` applies a registered one, which has its own name.
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,7 @@ def test_a_stages_error_arrives_with_its_cause_or_is_skipped_and_tried_again(mad
         return jobs.shout(path)
 
     def write(**options):
-        each = jobs.tiles(made).map(fussy, executor="thread")
+        each = jobs.tiles(made).map(fussy, executor="thread", version=1)  # Or "mended" would be an input.
         return each.write_each(tmp_path / "out/{name}", jobs.save, cluster=client, **options)
 
     with pytest.raises(hr.StageError, match=r"fussy failed on item .*(03|17)\.txt") as caught:

@@ -98,7 +98,7 @@ def read_independently(path):
         return store["traces_seg0"][:], store["sync_seg0"][:]
     if path.suffix == ".cbin":
         with contextlib.closing(mtscomp.decompress(path, path.with_suffix(".ch"))) as reader:
-            return reader[:], np.load(f"{path}.sync.npy")
+            return reader[:][:, :5], reader[:][:, 5:]
     if path.is_dir():
         return np.fromfile(path / "traces_cached_seg0.raw", np.int16).reshape(-1, 5), np.load(path / "sync.npy")
     return np.fromfile(path, np.int16).reshape(-1, 5), np.load(f"{path}.sync.npy")

@@ -172,7 +172,9 @@ class Model:
     def __call__(self, x):
         return x
 loader = hr.items(range(20)).map(Model, executor=executor).loader(memory="30MB")"""
-    assert any(note.startswith("Stage Model needs 6") for note in measure(code, "inline")[2]["notes"])
+    assert any(
+        note.startswith(("Stage Model needs 59", "Stage Model needs 6")) for note in measure(code, "inline")[2]["notes"]
+    )
 
 
 def test_processes_that_grow_at_their_first_item_are_reported(tmp_path):

@@ -3,6 +3,7 @@
 import ast
 import ctypes
 import inspect
+import io
 import multiprocessing
 import os
 import pickle
@@ -91,6 +92,15 @@ def test_tracked_class():
 
     cloudpickle.dumps(Local)
     assert compat.tracked_class(compat.tracked_class_ids()[Local]) is Local
+
+
+def test_with_slots():
+    class Local:
+        __slots__ = ("__hidden", "value")
+
+    make, fields, *_ = compat.with_slots(Local, cloudpickle.Pickler(io.BytesIO()).reducer_override(Local))
+    copy = make(*fields[:4], None, None)
+    assert (copy is Local, hasattr(copy(), "__dict__"), "_Local__hidden" in vars(copy)) == (False, False, True)
 
 
 def test_reduce_code():

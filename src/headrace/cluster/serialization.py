@@ -28,7 +28,7 @@ from headrace.engine.workers.base import describe
 from headrace.engine.workers.thread_context import ThreadContext
 from headrace.errors import HeadraceError, UsageError
 from headrace.system.bytecode import operations_of
-from headrace.system.compat import reduce_code
+from headrace.system.compat import reduce_code, with_slots
 
 _lent: Counter[str] = Counter()  # Entries of `sys.path`, and how many writes in this process need each.
 _lending = threading.Lock()
@@ -43,7 +43,9 @@ class _Noting(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, (types.FunctionType, type)):
             self.code.append(value)
-        return reduce_code(value) if isinstance(value, types.CodeType) else super().reducer_override(value)
+        if isinstance(value, types.CodeType):
+            return reduce_code(value)
+        return with_slots(value, super().reducer_override(value))
 
 
 def pack(on_worker: OnWorker) -> bytes:

@@ -79,6 +79,17 @@ def reduce_code(code: CodeType) -> tuple[object, tuple[object, ...]]:
     return make, tuple(code.co_filename if type(each) is str and each == "<dynamic-code>" else each for each in fields)
 
 
+def with_slots(value: object, reduced: Any) -> Any:
+    """Return what cloudpickle has reduced a value to, with the `__slots__` of a class that travels by value.
+
+    cloudpickle makes the copy without them, and the original class cannot take back an instance that has a `__dict__`.
+    """
+    if isinstance(value, type) and "__slots__" in vars(value) and isinstance(reduced, tuple):
+        if reduced[0] is sys.modules["cloudpickle.cloudpickle"]._make_skeleton_class:
+            reduced[1][3]["__slots__"] = vars(value)["__slots__"]
+    return reduced
+
+
 # Numba, whose own cache is not safe for jobs that share a folder
 
 # Kernels work in buffers that they are given. With no allocation there are no reference counts in the loops.

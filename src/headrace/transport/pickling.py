@@ -170,7 +170,7 @@ def _cloud_pickler() -> type[_Pickler]:
             if isinstance(obj, CodeType):
                 return compat.reduce_code(obj)
             reduced = _Pickler.reducer_override(self, obj)
-            return super().reducer_override(obj) if reduced is NotImplemented else reduced
+            return compat.with_slots(obj, super().reducer_override(obj)) if reduced is NotImplemented else reduced
 
     return CloudPickler
 

@@ -78,7 +78,8 @@ def test_inputs_that_a_stage_keeps_never_change_and_it_is_then_sent_copies():
         kept.append((int(array[0]), array))
         return all(np.array_equal(each, make(number)) for number, each in kept), lies_in(array)[0]
 
-    intact, modes = zip(*through(16, make, keep), strict=True)
+    with pytest.warns(hr.HeadraceWarning, match="changes kept"):
+        intact, modes = zip(*through(16, make, keep), strict=True)
     assert all(intact)
     assert (modes[0], modes[-1]) == ("p", "s")
 
