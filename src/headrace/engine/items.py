@@ -43,7 +43,8 @@ def source_stage(sequence: Any) -> Stage:
     """Return the stage that turns indices into items."""
     if is_plain(sequence):
         read = functools.partial(pick, sequence)
-        return Stage("items", read, "chunk", memory=0, executor="inline", builtin=True, lends_values=True)
+        lends = not isinstance(sequence, range)
+        return Stage("items", read, "chunk", memory=0, executor="inline", builtin=True, lends_values=lends)
     # A data set often keeps an open file with one position, so threads do not share it. Processes each get a copy.
     if getattr(sequence, "__getitems__", None):
         return Stage("items", functools.partial(get_items, sequence), "chunk", shareable=False)

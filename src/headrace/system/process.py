@@ -51,12 +51,18 @@ def footprint(pid: int | None = None) -> Footprint:
     return Footprint(resident, resident, resident, 0)
 
 
+_recycled_bytes = 0
+
+
 def recycle_freed_memory(size: int) -> None:
     """Have glibc reuse freed blocks up to this size, as it does by itself once a program has freed one so large.
 
     Otherwise threads hand back every temporary array, and stall each other faulting it in again.
     """
-    bytes(size)  # Never touched, so it takes no memory.
+    global _recycled_bytes
+    if size > _recycled_bytes:  # A second block of that size would come from the heap, and have to be cleared.
+        _recycled_bytes = size
+        bytes(size)  # Never touched, so it takes no memory.
 
 
 def release_freed_memory() -> None:

@@ -10,6 +10,7 @@ import random
 import re
 import sys
 import threading
+import time
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal
@@ -98,7 +99,8 @@ class Keying:
 
     def __init__(self, mode: Mode, seeds: Sequence[int], scope: str, *, on_gpu: bool) -> None:
         self.drew = mode == "keyed"
-        self.reseed = None if mode == "watched" else self._reseed
+        self.reseed = {"keyed": self._reseed, "probed": self._probe, "watched": None}[mode]
+        self.probing_seconds = 0.0  # Of CPU time, which the function will not take once it is known not to draw.
         self._mode, self._masks, self._scope, self._on_gpu = mode, seeds or (0, 0, 0), scope, on_gpu
         self._marks: Sequence[int | None] = ()
 
@@ -114,6 +116,11 @@ class Keying:
     def _look(self) -> None:
         if self._marks and not self.drew:
             self.drew = any(then not in (None, now) for then, now in zip(self._marks, _marks(), strict=True))
+
+    def _probe(self, item: str) -> None:
+        started = time.thread_time()
+        self._reseed(item)
+        self.probing_seconds += time.thread_time() - started
 
     def _reseed(self, item: str) -> None:
         """Seed the generators for one item. Users' results rest on these seeds, so they never change."""

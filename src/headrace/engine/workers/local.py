@@ -158,6 +158,8 @@ class LocalWorker:
             seconds, cpu = time.perf_counter() - started, self._cpu_clock() - cpu
         if keying and keying.drew:
             outcome.drew.add(index)
+        elif keying:
+            cpu = max(0.0, cpu - keying.probing_seconds)
         if watch and precautions.verifies:
             outcome.looks[index] = StateCheck.after_job(watch)
         return chunk, made, seconds, cpu
