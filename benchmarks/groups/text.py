@@ -1,4 +1,4 @@
-"""CSV and JSON Lines: opening a file and one epoch of Arrow batches in order, against pyarrow reading it whole."""
+"""CSV and JSON Lines: a first epoch of Arrow batches from a new file, in order, against pyarrow reading it whole."""
 
 import csv
 import functools
@@ -7,6 +7,8 @@ import json
 import os
 import random
 import statistics
+import subprocess
+import sys
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,7 +16,7 @@ import pyarrow.csv
 import pyarrow.json
 
 import headrace as hr
-from benchmarks.rows import Comparison, Group, agree, seconds_of
+from benchmarks.rows import Comparison, Figure, Group, agree, seconds_of
 
 group = Group("Text")
 FILES = {
@@ -28,7 +30,7 @@ FILES = {
 
 @functools.cache
 def make_files(bench):
-    folder, size = bench.folder, bench.size(40, 1) * 10**6
+    folder, size = bench.folder, bench.size(200, 1) * 10**6
     os.environ["HEADRACE_CACHE_DIR"] = str(folder)  # For the indexes.
     rng = random.Random(0)
     words = ["".join(rng.choices("etaoinshrdlu", k=rng.randint(2, 9))) for _ in range(5000)] + ["so,", '"é"', "\n"] * 40
@@ -56,24 +58,40 @@ def by_pyarrow(path: Path) -> pa.Table:
 
 def by_headrace(path: Path) -> pa.Table:
     with hr.records(path).batch(4096).loader(format="arrow") as loader:
-        return pa.Table.from_batches(loader)
+        return pa.Table.from_batches(iter(loader))
 
 
 def read(name, bench):
     make_files(bench)
     path = bench.folder / name
     agree(by_headrace(path).equals(by_pyarrow(path)))
-
-    def first():
-        os.utime(path)  # So that the kept index is out of date.
-        return seconds_of(by_headrace, path)
-
     contenders = {"ours": lambda: seconds_of(by_headrace, path), "pyarrow": lambda: seconds_of(by_pyarrow, path)}
-    ours, theirs, scanning = bench.interleave({**contenders, "first": first}, 5).values()
-    ratio = statistics.median(theirs) / statistics.median(scanning)
-    note = f"{path.stat().st_size / 1e6:.0f} MB; {ratio:.2f}x when the file is first scanned"
+    ours, theirs = bench.interleave(contenders, 5).values()
+    indexing = seconds_of(lambda: len(hr.records(path).loader()))
+    note = f"{path.stat().st_size / 1e6:.0f} MB; an index for a shuffle takes {indexing:.1f} s"
     return Comparison(ours, theirs, "pyarrow", ("the parser alone", theirs), note=note)
 
 
 for name, title in FILES.items():
-    group.row(title, name=name.replace(".", "-"), seconds=3, needs=["pyarrow"])(functools.partial(read, name))
+    details = {"name": name.replace(".", "-"), "at_least": 0.9, "aim": 1.2, "seconds": 10, "needs": ["pyarrow"]}
+    group.row(title, **details)(functools.partial(read, name))
+
+FIRST_BATCH = """
+import sys, time
+started = time.perf_counter()
+import headrace as hr
+next(iter(hr.records(sys.argv[1]).batch(256)))
+print(time.perf_counter() - started)
+"""
+
+
+@group.check("The first batch of 10 GB of JSON Lines, in a new process", target="under 1 s", seconds=4)
+def start(bench):
+    """The shards are links to one file. No index has been kept for their names."""
+    make_files(bench)
+    (folder := bench.folder / "corpus").mkdir()
+    for number in range(bench.size(50, 3)):
+        os.link(bench.folder / "prose.jsonl", folder / f"{number:02}.jsonl")
+    run = {"ours": lambda: float(subprocess.check_output([sys.executable, "-c", FIRST_BATCH, folder]))}
+    seconds = statistics.median(bench.interleave(run)["ours"])
+    return Figure(f"{seconds:.2f} s", seconds < 1)

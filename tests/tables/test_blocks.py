@@ -29,7 +29,7 @@ def test_label_sorted_files_mix_about_as_well_as_under_a_full_shuffle(labelled, 
     assert "shuffled by blocks, in a window of" in loader.report().notes[0]
 
 
-def test_each_rank_decodes_about_its_own_share_and_each_block_once(labelled, monkeypatch):
+def test_a_rank_decodes_its_own_share_or_parts_of_about_128_blocks_and_each_once(labelled, monkeypatch):
     opened, read = collections.Counter(), ParquetBlocks.read
     monkeypatch.setattr(ParquetBlocks, "read", lambda self, block: opened.update([block]) or read(self, block))
     records, seen = hr.records(labelled), []
@@ -37,7 +37,7 @@ def test_each_rank_decodes_about_its_own_share_and_each_block_once(labelled, mon
     for rank in range(7):
         opened.clear()
         seen += [x for batch in records.shuffle(window=1000).shard(rank, 7, mode="eval").batch(50) for x in batch["id"]]
-        assert (set(opened.values()), len(opened) <= blocks / 7 + 2) == ({1}, True)
+        assert (set(opened.values()), len(opened) <= max(blocks / 7, 128) + 2) == ({1}, True)
     assert sorted(seen) == list(range(40_000))
 
 

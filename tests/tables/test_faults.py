@@ -73,12 +73,12 @@ def test_a_damaged_page_is_named_after_the_rows_before_it(tmp_path):
 
 def test_differing_schemas_and_unknown_columns_are_named(layout, tmp_path):
     first = save(tokens(5), tmp_path / "a", layout)
-    wider = save(tokens(5).set_column(0, "id", pa.array(range(5))), tmp_path / "b", layout)
-    fewer = save(tokens(5).drop_columns("id"), tmp_path / "c", layout)
+    wider = save(tokens(5).set_column(0, "id", pa.array(list("abcde"))), tmp_path / "b", layout)
+    fewer = save(tokens(5).rename_columns({"id": "ID"}), tmp_path / "c", layout)
     for source, columns, message in [
-        ([first, wider], None, r"column 'id' is int64 in .*b\.\w+, and int32 in .*a\."),
-        ([first, fewer], None, r"c\.\w+ has the columns"),
-        ([first, fewer], ["id"], r"c\.\w+ has no column 'id'"),
+        ([first, wider], None, r"column 'id' is string in .*b\.\w+, and int32 in .*a\."),
+        ([first, fewer], None, r"c\.\w+ has the column 'ID' where .*a\.\w+ has 'id'"),
+        (fewer, ["id"], r"c\.\w+ has no column 'id'"),
         (first, ["txet"], "Did you mean 'text'"),
     ]:
         with pytest.raises(hr.InputError, match=message):
@@ -96,7 +96,7 @@ def test_differing_schemas_and_unknown_columns_are_named(layout, tmp_path):
 
 def test_what_cannot_be_records_is_named(tmp_path):
     (tmp_path / "empty").mkdir()
-    (tmp_path / "notes.txt").write_text("words")
+    (tmp_path / "notes.md").write_text("words")
     np.save(tmp_path / "objects.npy", np.array([{}], object))
     np.save(tmp_path / "cut.npy", np.arange(10))
     os.truncate(tmp_path / "cut.npy", 160)
@@ -104,7 +104,7 @@ def test_what_cannot_be_records_is_named(tmp_path):
         (tmp_path / "gone.parquet", "gone.parquet does not exist"),
         (tmp_path / "*.parquet", r"No file matches .*\*.parquet"),
         (tmp_path / "empty", "holds no file"),
-        (tmp_path / "notes.txt", "notes.txt is not Parquet"),
+        (tmp_path / "notes.md", "notes.md is not Parquet"),
         (tmp_path / "objects.npy", "Python objects"),
         (tmp_path / "cut.npy", "promises 208 bytes, and it has 160"),
         ([save(tokens(1), tmp_path / "a", "file"), tmp_path / "cut.npy"], "different kinds"),

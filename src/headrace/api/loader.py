@@ -41,8 +41,6 @@ class Loader:
     Workers are kept from one epoch to the next. They end at a `break`, at `close`, or with the loader.
     """
 
-    batch_sampler = None  # Lightning reads it from whatever has a `sampler`.
-
     def __init__(
         self, logical_plan: LogicalPlan, options: Options, format: Format, device: Any, steps: int | None
     ) -> None:
@@ -52,7 +50,8 @@ class Loader:
         self._options, self._steps = options, None if steps is None else whole_number(steps, "steps", least=1)
         self._tensors = Tensors(device, logical_plan) if format == "torch" else None
         last = [self._tensors.stage] if self._tensors else _arrow_stages(logical_plan) if format == "arrow" else []
-        self._make_plan = functools.partial(PhysicalPlan, logical_plan, options, Shape(format), last)
+        self._logical_plan = logical_plan
+        self._make_plan = functools.partial(PhysicalPlan, options=options, shape=Shape(format), last=last)
         self._place: Callable[[], LoaderPosition] = LoaderPosition
         self._resumes = True  # Whether the next pass goes on from the place, rather than to the next epoch.
         self._loaded = False  # Whether the place is from `load_state_dict`.
@@ -63,18 +62,14 @@ class Loader:
         self._recorder = ReportRecorder(Trace())
         self._recorder.stop()
         self._open_plan()
-        shards = [ordering.shard for _, ordering in logical_plan.sources() if ordering.shard]
         # This warns early where it can. A launcher's ranks may have no process group until the loop begins.
-        if not self._steps and all(shard.world for shard in shards):
+        if not self._steps and all(shard.world for shard in logical_plan.shards()):
             group_to_agree_in(self._physical_plan)
 
     def __iter__(self) -> Iterator[Any]:
         self._end_pass("another loop over the loader began")
         if self._circumstances != _circumstances():
-            seeds = self._physical_plan.draw_seeds()
-            self._close_plan()
-            self._open_plan()
-            self._physical_plan.set_draw_seeds(seeds)
+            self._reopen_plan()
         trainers_epoch = compat.lightning_epoch(sys._getframe().f_back)
         if trainers_epoch is not None and not self._epoch_is_named:
             self._least_epoch = trainers_epoch
@@ -116,6 +111,19 @@ class Loader:
         """An object with a `set_epoch`, by which Lightning says which epoch it has reached."""
         return _Sampler(self._follow_trainer)
 
+    @property
+    def batch_sampler(self) -> "_Batches":
+        """With `dataset` and `collate_fn`, what Accelerate needs to make a DataLoader that skips the first batches."""
+        return _Batches(self)
+
+    @property
+    def dataset(self) -> "_Identity":
+        return _Identity()
+
+    @property
+    def collate_fn(self) -> Callable[[list[Any]], Any]:
+        return operator.itemgetter(0)
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. The current one goes on from where it was left; a finished one runs again."""
         epoch, place, self._least_epoch = whole_number(epoch, "epoch"), self._place(), 0
@@ -138,8 +146,14 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next loop give what the saved loader had left, or the next epoch if its loop had ended."""
+        if earlier := self._plan_of_earlier_pack(state):
+            self._end_pass("a state was loaded")
+            self._logical_plan = earlier
+            self._reopen_plan()
         place = states.restored(self._physical_plan, state)
         self._end_pass("a state was loaded")
+        if self._physical_plan.is_uncounted:  # To check the state, its sources have now been counted.
+            self._reopen_plan()
         self._settle(place, resumes=not place.finished)
         self._loaded, self._least_epoch, self._epoch_is_named = True, 0, False
 
@@ -197,9 +211,20 @@ class Loader:
             self._settle(start, resumes=True)
 
     def _open_plan(self) -> None:
-        self._physical_plan, self._circumstances = self._make_plan(), _circumstances()
+        self._physical_plan, self._circumstances = self._make_plan(self._logical_plan), _circumstances()
         self._physical_plan.sample_items()
         self._close_plan = weakref.finalize(self, _close, self._physical_plan, os.getpid())
+
+    def _reopen_plan(self) -> None:
+        seeds = self._physical_plan.draw_seeds()
+        self._close_plan()
+        self._open_plan()
+        self._physical_plan.set_draw_seeds(seeds)
+
+    def _plan_of_earlier_pack(self, state: Mapping[str, Any]) -> LogicalPlan | None:
+        """Return the plan with `pack` as a step, if a state is from that. The first release had no other kind."""
+        unrolled = self._logical_plan.with_pack_as_step()
+        return unrolled if unrolled is not self._logical_plan and states.has_order_of(state, unrolled) else None
 
     def _settle(self, place: LoaderPosition, *, resumes: bool) -> None:
         self._place, self._resumes, self._loaded = (lambda: place), resumes, False
@@ -258,6 +283,24 @@ class _Sampler:
 
     def __init__(self, set_epoch: Callable[[int], None]) -> None:
         self.set_epoch = set_epoch
+
+
+class _Batches:
+    """A loader as a DataLoader's batch sampler. Each batch is its own index, and `_Identity` looks that up."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self.set_epoch = loader, loader.set_epoch
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return ([batch] for batch in self._loader)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+
+class _Identity:
+    def __getitem__(self, batch: Any) -> Any:
+        return batch
 
 
 def _circumstances() -> tuple[int, int]:
@@ -346,6 +389,7 @@ def _arrow_stages(logical_plan: LogicalPlan) -> list[Stage]:
     """Return the stages that make record batches of the dicts that a function has returned."""
     from headrace.datasets.arrow import as_record_batch
 
-    if not logical_plan.batched() or isinstance(logical_plan.all_steps()[-1], Batch):
+    makers = [step for step in logical_plan.all_steps() if isinstance(step, (Batch, Stage))]
+    if not logical_plan.batched() or isinstance(makers[-1], Batch):
         return []
     return [Stage("arrow", as_record_batch, memory=0, executor="inline", builtin=True)]

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import math
 import numbers
 import os
@@ -10,14 +11,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Unpack, cast
 
+import numpy as np
+
 from headrace.api.loader import Format, Loader
 from headrace.api.storage_options import warn_if_unused
 from headrace.cluster.options import write_options
+from headrace.datasets import subsets
 from headrace.datasets.collate import rows_of
 from headrace.datasets.items import SequenceSource
 from headrace.datasets.iterables import IterableSource
-from headrace.datasets.logical_plan import Batch, LogicalPlan, Mixture, Pack, Pad, Step
-from headrace.datasets.ordering import Shard, Shuffle
+from headrace.datasets.logical_plan import Batch, LogicalPlan, Mixture, Pack, Pad, Repeat, Step
+from headrace.datasets.ordering import Ordering, Shard, Shuffle
+from headrace.datasets.selection import Draws, Listed, base_of, checked_weights
 from headrace.datasets.sources import (
     IndexedAdapter,
     IndexedSource,
@@ -26,6 +31,7 @@ from headrace.datasets.sources import (
     is_indexed_source,
     is_stream_source,
 )
+from headrace.datasets.tokenizing import tokenizing_stage
 from headrace.engine.items import Indexed
 from headrace.engine.options import (
     Options,
@@ -116,7 +122,7 @@ class Pipeline:
         and what follows `flat_map`, `pack` or `batch`.
         """
         window = None if window is None else whole_number(window, "window", least=1)
-        return Pipeline(self._logical_plan.shuffled(Shuffle(whole_number(seed, "seed"), window)))
+        return Pipeline(subsets.in_any_order(self._logical_plan.shuffled(Shuffle(whole_number(seed, "seed"), window))))
 
     def shard(
         self, rank: int | None = None, world: int | None = None, *, mode: Literal["train", "eval"] = "train"
@@ -160,11 +166,91 @@ class Pipeline:
         )
         return self._then(Batch(whole_number(size, "size", least=1), pad, drop_last, collate, bucket_by))
 
-    def pack(self, length: int, *, column: str) -> "Pipeline":
-        """Join the rows' tokens end to end, and cut them into rows of `length`. What is left over is dropped."""
+    def take(self, count: int) -> "Pipeline":
+        """Keep the first `count` values. After `shuffle`, rows are those of epoch 0 in every epoch, in a new order."""
+        return Pipeline(subsets.sliced(self._logical_plan, 0, whole_number(count, "count")))
+
+    def skip(self, count: int) -> "Pipeline":
+        """Leave out the first `count` values, which are exactly those that `take(count)` keeps."""
+        return Pipeline(subsets.sliced(self._logical_plan, whole_number(count, "count"), None))
+
+    def select(self, indices: Iterable[int]) -> "Pipeline":
+        """Keep the records with these numbers, in this order. A negative number counts from the end."""
+        listed = np.array(list(indices) if isinstance(indices, (Iterator, set)) else indices)
+        if listed.ndim != 1 or (listed.size and listed.dtype.kind not in "iu"):
+            raise UsageError(f"select needs a list of whole numbers, and got {indices!r:.60}. For a mask, use filter.")
+        return Pipeline(subsets.selected(self._logical_plan, Listed(listed.astype(np.int64))))
+
+    def split(self, fractions: Iterable[float], *, seed: int = 0) -> tuple["Pipeline", ...]:
+        """Divide the source's records at random into disjoint parts, as in `train, valid = split([0.9, 0.1])`."""
+        shares = list(fractions) if isinstance(fractions, Iterable) else []
+        if not all(isinstance(each, numbers.Real) and each >= 0 for each in shares) or abs(sum(shares) - 1) > 1e-6:
+            raise UsageError(
+                f"fractions is {fractions!r:.60}. Give shares that add up to 1, as in split([0.95, 0.05])."
+            )
+        bounds = itertools.pairwise([0.0, *(min(1.0, float(each)) for each in itertools.accumulate(shares[:-1])), 1.0])
+        return tuple(
+            Pipeline(subsets.part_of(self._logical_plan, *pair, whole_number(seed, "seed"))) for pair in bounds
+        )
+
+    def sample(self, weights: Iterable[float] | str, *, count: int | None = None, seed: int = 0) -> "Pipeline":
+        """Draw `count` records with replacement, anew in each epoch. `weights` has one for each, or names a column."""
+        count = None if count is None else whole_number(count, "count")
+        draws = Draws(
+            weights if isinstance(weights, str) else checked_weights(weights), count, whole_number(seed, "seed")
+        )
+        return Pipeline(subsets.selected(self._logical_plan, draws))
+
+    def repeat(self, times: int | None = None) -> "Pipeline":
+        """Give the values so many times in each epoch, or for ever. After `shuffle`, each round has a new order."""
+        return self._then(Repeat(None if times is None else whole_number(times, "times", least=1)))
+
+    def tokenize(
+        self, tokenizer: Any, *, column: str = "text", max_length: int | None = None, keep_text: bool = False
+    ) -> "Pipeline":
+        """Replace each row's text by `input_ids`, a list of the tokens that `tokenizer(text)` gives.
+
+        `tokenizer` is a model's name on the Hugging Face Hub, a path, or an object of `tokenizers` or `transformers`.
+        """
         if self._logical_plan.batched():
+            raise UsageError("tokenize takes rows, and makes its own batches of them. Call it before batch.")
+        max_length = None if max_length is None else whole_number(max_length, "max_length", least=1)
+        name = _unused_name("tokenize", [step for step in self._logical_plan.all_steps() if isinstance(step, Stage)])
+        return self._then(tokenizing_stage(name, tokenizer, column, max_length, keep_text=bool(keep_text)))
+
+    def pack(
+        self,
+        length: int,
+        *,
+        column: str,
+        separator: int | None = None,
+        positions: bool = False,
+        whole: bool = False,
+        pad: int | None = None,
+    ) -> "Pipeline":
+        """Join the rows' tokens end to end, each with a `separator` after it, and cut them into rows of `length`.
+
+        Other lists with a value for each token are kept in step. `positions` adds `position_ids`, which restart with
+        each document. With `whole`, no document is cut, and rows are filled up with `pad` and get an `attention_mask`.
+        """
+        plan = self._logical_plan
+        if plan.batched():
             raise UsageError("pack takes rows, not batches. Call it before batch, or after unbatch.")
-        return self._then(Pack(whole_number(length, "length", least=1), column))
+        separator, pad = (None if each is None else whole_number(each, "A token") for each in (separator, pad))
+        pack = Pack(whole_number(length, "length", least=1), column, separator, bool(positions), bool(whole), pad)
+        source = base_of(plan.source)
+        if plan.steps or not hasattr(source, "as_tokens") or not (stored := source.as_tokens(column)):
+            return self._then(pack)
+        if stored[1] and (whole or (positions and separator is None)):
+            raise UsageError(
+                f"{source!r} is one run of tokens. Leave out whole=, and for positions= name its separator=."
+            )
+        pack = replace(pack, is_separated=stored[1])
+        if plan.ordering != Ordering() or plan.source is not source:
+            return Pipeline(replace(plan, source=stored[0]) if plan.source is source else plan)._then(pack)
+        from headrace.tables.packed import PackedRecords
+
+        return Pipeline(LogicalPlan(PackedRecords(stored[0], pack)))
 
     def unbatch(self) -> "Pipeline":
         """Give the rows of each batch, as after a function that works on batches."""
@@ -266,7 +352,7 @@ class Pipeline:
         **options: Unpack[WriteArguments],
     ) -> Report:
         """Write one output for each item, atomically, by `save(value, path)`. Run again, it does only what is left."""
-        from headrace.datasets.physical_plan import listed
+        from headrace.datasets.listed import listed
         from headrace.filesets.job import write_each
 
         checked = write_options(options)

@@ -67,3 +67,34 @@ def run_options(given: argparse.Namespace) -> "Options":
     asked = {name: getattr(given, name) for name in ("cpus", "memory", "overwrite", "durable", "progress")}
     asked |= {name: value for name in ("part", "cluster") if (value := getattr(given, name, None)) is not None}
     return dataclasses.replace(write_options(asked), whole_process=True)
+
+
+def add_record_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("for records, in place of a guess").add_argument
+    add("--split", metavar="NAME", help="such as train; all takes every one")
+    add("--config", metavar="NAME", help="one of the configurations that the data set's README.md lists")
+    add("--format", metavar="NAME", help="such as csv, jsonl, text or parquet")
+    add("--schema", metavar="A=TYPE,B=TYPE", type=_column_types, help="such as zip=str,score=float32")
+    add("--encoding", metavar="NAME", help="such as cp1251")
+    add("--delimiter", metavar="CHARACTER", help="or tab")
+    add("--header", metavar="yes|no|A,B", type=_header, help="whether there is one, or the columns' names")
+    add("--no-quotes", dest="quoted", action="store_false", default=None, help="quotes are ordinary characters")
+    add("--skip-lines", metavar="N,N", type=_line_numbers, help="counted from 1; write --skip-lines=-1 for the last")
+
+
+def record_options(given: argparse.Namespace) -> dict[str, Any]:
+    """Return the arguments for `records` that were given."""
+    names = ("split", "config", "format", "schema", "encoding", "delimiter", "header", "quoted", "skip_lines")
+    return {name: value for name in names if (value := getattr(given, name)) is not None}
+
+
+def _column_types(text: str) -> dict[str, str] | str:
+    return {name: kind for name, _, kind in (each.rpartition("=") for each in text.split(","))} if "=" in text else text
+
+
+def _header(text: str) -> bool | list[str]:
+    return {"yes": True, "true": True, "no": False, "false": False}.get(text.lower(), text.split(","))
+
+
+def _line_numbers(text: str) -> list[int]:
+    return [int(number) for number in text.split(",")]

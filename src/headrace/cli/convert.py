@@ -2,7 +2,7 @@
 
 import argparse
 
-from headrace.cli.arguments import add_run_arguments, positive, run_options
+from headrace.cli.arguments import add_record_arguments, add_run_arguments, positive, record_options, run_options
 from headrace.errors import UsageError
 from headrace.units import parse_size
 
@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "with {shard} in its name it is several files",
     )
     parser.add_argument("--columns", metavar="A,B", type=lambda text: text.split(","), help="default: all")
+    add_record_arguments(parser)
     parser.add_argument("--shuffle", metavar="SEED", type=int, help="write the rows in a shuffled order")
     parser.add_argument("--shard-size", metavar="SIZE", help="before compression (default: 512MB)")
     parser.add_argument("--tasks", metavar="N", type=positive, help="for machines to share (default: one for 8 MB)")
@@ -32,7 +33,7 @@ def run(given: argparse.Namespace) -> int:
     *inputs, output = given.paths
     if not inputs:
         raise UsageError("Name an OUTPUT after the input.")
-    pipeline = records(inputs, given.columns)
+    pipeline = records(inputs, given.columns, **record_options(given))
     if given.shuffle is not None:
         pipeline = pipeline.shuffle(given.shuffle)
     shard_bytes = None if given.shard_size is None else parse_size(given.shard_size, "--shard-size")

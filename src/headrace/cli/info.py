@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from headrace.cli.arguments import add_input_arguments, input_options
+from headrace.cli.arguments import add_input_arguments, add_record_arguments, input_options, record_options
 from headrace.errors import HeadraceError, InputError
 from headrace.units import count, format_seconds, format_size, printable
 
@@ -15,6 +15,7 @@ SUMMARY = "Describe records, a recording, or every stream and segment in a folde
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="INPUT", help="a data file, its metadata, its folder, or a pattern for records")
     add_input_arguments(parser)
+    add_record_arguments(parser)
 
 
 def run(given: argparse.Namespace) -> int:
@@ -22,10 +23,14 @@ def run(given: argparse.Namespace) -> int:
 
     options, path = input_options(given), pinned(locate(given.path))
     choices = _choices(path, given.stream, given.segment)
-    if not choices and not any(value is not None for value in options.values()) and _holds_records(path):
+    may_be_records = not choices and all(value is None for value in options.values())
+    if (stated := record_options(given)) or (may_be_records and _holds_records(path)):
+        from headrace.formats.discovery import find
         from headrace.formats.info import describe, in_words
+        from headrace.tables.read_options import ReadOptions
 
-        described = describe(path)
+        choice = {name: stated.pop(name, None) for name in ("split", "config", "format")}
+        described = describe(path.name, find([path], **choice, options=ReadOptions.parse(**stated)))
         print(json.dumps(described, indent=2) if given.json else printable(in_words(described)))
         return 0
     if len(choices) <= 1:

@@ -1,24 +1,24 @@
-"""Groups rows into batches, sorts them into buckets of like length, and packs tokens into rows.
+"""Groups rows into batches, and sorts them into buckets of like length.
 
-Grouping and packing depend on all earlier rows, so their nodes run in order, in the caller's thread.
+Grouping depends on all earlier rows, so its nodes run in order, in the caller's thread.
 """
 
 import bisect
 import contextlib
 import functools
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from headrace.datasets.logical_plan import Batch, Pack
+from headrace.datasets.logical_plan import Batch
 from headrace.datasets.nodes import Mark, Node, State, StreamChunk, StreamChunks, Tap
 from headrace.datasets.permutation import Indices, hashes, key_of, shuffled
 from headrace.engine.plan import Group
 from headrace.engine.workers.base import as_path
-from headrace.errors import InputError, UsageError
+from headrace.errors import UsageError
 
 
 class Grouping:
@@ -86,53 +86,6 @@ def _ended(ends: list[int], count: int) -> State:
 
 def _marked(marks: list[Mark], count: int) -> State:
     return marks[count - 1]()
-
-
-class Packing:
-    """A node that cuts tokens into rows of one length.
-
-    It may stop halfway through a row. Its state is its input's before that row, and how many of its tokens are used.
-    """
-
-    def __init__(self, node: Node, pack: Pack) -> None:
-        self.unpacked, self._pack, self.close, self.wind_down = node, pack, node.close, node.wind_down
-
-    def chunks(self, epoch: int, state: State) -> StreamChunks:
-        length, column = self._pack.length, self._pack.column
-        before, used = (state["from"], state["tokens"]) if state else (None, 0)
-        carried = np.empty(0, np.int64)
-        with contextlib.closing(Tap(self.unpacked, epoch, before)) as tap:
-            while tap.fill():
-                marks = tap.marks()
-                keys, rows = tap.take(tap.in_hand)
-                arrays = [self.tokens(key, row) for key, row in zip(keys, rows, strict=True)]
-                sizes = np.fromiter(map(len, arrays), np.int64, len(arrays))
-                ends = len(carried) - used + np.cumsum(sizes)
-                tokens = np.concatenate([carried, arrays[0][used:], *arrays[1:]], dtype=np.int64, casting="unsafe")
-                whole, used = len(tokens) // length, 0
-                carried = tokens[whole * length :].copy()
-                if whole:
-                    stops = np.arange(1, whole + 1) * length
-                    last = np.searchsorted(ends, stops)  # The row in which each sequence ends, and where in it.
-                    within = stops - (ends - sizes)[last]
-                    names = [(*as_path(keys[row]), at) for row, at in zip(last.tolist(), within.tolist(), strict=True)]
-                    values = [{column: sequence.copy()} for sequence in tokens[: whole * length].reshape(whole, length)]
-                    yield StreamChunk(names, values, functools.partial(_packed, marks, last, within))
-
-    def tokens(self, key: Any, row: Any) -> Any:
-        value = field_of(row, self._pack.column, "pack")
-        with contextlib.suppress(ValueError):
-            tokens = np.asarray(value)
-            if tokens.ndim == 1 and (tokens.dtype.kind in "iu" or not len(tokens)):
-                return tokens
-        raise InputError(
-            f"pack needs a list of whole numbers in column {self._pack.column!r}, and item {key} has {value!r:.80}. "
-            "Tokenise or filter the rows first."
-        )
-
-
-def _packed(marks: Callable[[int], State], rows: Indices, within: Indices, count: int) -> State:
-    return {"from": marks(int(rows[count - 1])), "tokens": int(within[count - 1])}
 
 
 def arrange(lengths: Any, size: int) -> Indices:

@@ -18,7 +18,7 @@ from headrace.datasets.logical_plan import Pad, RowTypes, Shape, StoredColumn
 from headrace.errors import InputError, UsageError
 
 _NUMBERS = (bool, int, float, complex, np.bool_, np.number)
-_IGNORED_LABEL = -100  # The target that torch's losses leave out.
+IGNORED_LABEL = -100  # The target that torch's losses leave out.
 _LABELS = re.compile(r"(.*_)?(labels|label_ids)|label", re.IGNORECASE)
 _MASKS = re.compile(r"(.*_)?(masks?|token_type_ids)", re.IGNORECASE)
 
@@ -168,14 +168,18 @@ def rows_of(batch: Any) -> list[Any]:
     return [dict(zip(batch, row, strict=True)) for row in rows] if isinstance(batch, Mapping) else list(rows)
 
 
+def is_labels(name: Any) -> bool:
+    return bool(_LABELS.fullmatch(str(name)))
+
+
 def pad_of(pad: Pad, name: Any) -> float | None:
     """Return a column's padding. One value for all is a token, which must not become a target or fill a mask."""
     if isinstance(pad, Mapping):
         return pad.get(name)
     if pad is None:
         return None
-    if _LABELS.fullmatch(str(name)):
-        return _IGNORED_LABEL
+    if is_labels(name):
+        return IGNORED_LABEL
     return 0 if _MASKS.fullmatch(str(name)) else pad
 
 

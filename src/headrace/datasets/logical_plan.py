@@ -1,14 +1,15 @@
 """A pipeline as data: its source, the order to read it in, and its steps."""
 
 import abc
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from headrace.datasets.ordering import Ordering, Shard, Shuffle
 from headrace.datasets.orders import Order
-from headrace.datasets.permutation import key_of
+from headrace.datasets.permutation import Indices, key_of
 from headrace.datasets.windows import BlockLayout
 from headrace.engine.plan import Stage
 from headrace.errors import UsageError
@@ -37,6 +38,33 @@ class Batch:
 class Pack:
     length: int
     column: Any
+    separator: int | None = None
+    positions: bool = False
+    whole: bool = False
+    pad: int | None = None
+    is_separated: bool = False  # The tokens hold their separators already, and the source's rows are no documents.
+
+    @property
+    def settings(self) -> list[Any]:
+        """Its fields for a fingerprint, without those that it gained later, for as long as they are unused."""
+        length, column, *later = vars(self).values()
+        return [length, column, *(later if self != Pack(length, column, is_separated=self.is_separated) else ())]
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A `take` or a `skip` of values that cannot be found by arithmetic."""
+
+    start: int
+    stop: int | None
+
+    def count(self, length: float) -> float:
+        return max(0, (length if self.stop is None else min(length, self.stop)) - self.start)
+
+
+@dataclass(frozen=True)
+class Repeat:
+    times: int | None
 
 
 @dataclass(frozen=True)
@@ -105,8 +133,36 @@ class Request:
 
     batch: Batch | None = None  # Each value is then a list of `batch.rows` rows.
     shape: Shape | None = None  # Given where no step comes between the source and that batch.
-    column: Any = None  # The only one that is needed, as an array.
+    column: Any = None  # The one that is to be packed. Only it and other lists of numbers are needed, as arrays.
     scattered: bool = False
+    uncounted: bool = False  # The records are read in order, as `open_uncounted` has allowed.
+
+
+class Picked(NamedTuple):
+    """Some records of a source that is read by blocks, as blocks of their own."""
+
+    records: range | Indices
+    layout: BlockLayout
+    is_sorted: bool
+
+
+class Growth(Protocol):
+    """A pass over records that are counted as they are read."""
+
+    @property
+    def known(self) -> int:
+        """How many records are ready, or have been. Until the end, that is more than all that have been asked for."""
+
+    @property
+    def coming(self) -> int:
+        """About how many more there are. It is zero only at the end."""
+
+    @property
+    def failed(self) -> bool:
+        """Whether asking for a record after the known ones will raise."""
+
+    def release(self, stop: int) -> None:
+        """Note that no record before `stop` will be asked for again."""
 
 
 class SourceReader:
@@ -124,8 +180,12 @@ class SourceReader:
         self.stage = stage
         self.name: Callable[[Any], Any] = lambda key: key  # What messages call a record.
 
-    def begin(self, order: Order) -> None:
-        """Prepare for a pass over the records in `order`."""
+    def begin(self, order: Order, picked: Picked | None = None) -> None:
+        """Prepare for a pass over the records in `order`, which with `picked` counts only those."""
+
+    def begin_uncounted(self, start: int, memory: int) -> Growth:
+        """Prepare for a pass in order from a record on, which holds up to about `memory`. A position is a record."""
+        raise NotImplementedError
 
     def end(self) -> None:
         """Release what a pass held, however it ended."""
@@ -173,6 +233,14 @@ class RandomAccessSource(_Recognizable, Protocol):
         """Return the records as something with `len` and indexing."""
 
 
+@runtime_checkable
+class SlowToCount(Protocol):
+    """A source that can be read in order without the pass over it that its `length` takes."""
+
+    def open_uncounted(self, cpus: int, memory: int) -> "Opened | None":
+        """Open it for that alone, or return None if it must be opened in full, or has been."""
+
+
 class SplitSource(_Recognizable):
     """A plan's source whose `length` counts splits, each of which can only be read in order."""
 
@@ -191,6 +259,7 @@ class Opened:
     held: int = 0  # Bytes, for as long as the source lives.
     notes: Sequence[str] = ()
     builtin: bool = False  # Whether reading it runs only our code, whose memory is known beforehand.
+    estimate: int | None = None  # About how many records it has, if they have not been counted.
 
 
 @dataclass(frozen=True)
@@ -201,7 +270,9 @@ class Mixture:
     until: Literal["first", "all"]
 
 
-Step = Stage | Batch | Pack | Shuffle  # A shuffle is a step only where it cannot order the source.
+# A shuffle or a shard is a step only where it cannot order the source.
+Step = Stage | Batch | Pack | Slice | Repeat | Shuffle | Shard
+STREAM_WINDOW_ROWS = 8192  # Where a shuffle of a stream names no window. Saved states rest on it.
 
 
 @dataclass(frozen=True, repr=False)
@@ -227,6 +298,8 @@ class LogicalPlan:
         regrouping = list(filter(_regroups, self.all_steps() if is_shuffled else self.steps))
         if isinstance(regrouping[-1], Shuffle) if regrouping else is_shuffled:
             raise UsageError("This pipeline is shuffled already. Call shuffle once.")
+        if regrouping and isinstance(regrouping[-1], Slice):
+            shuffle = replace(shuffle, window=shuffle.window or STREAM_WINDOW_ROWS)
         if regrouping and not shuffle.window:
             raise UsageError(
                 f"shuffle orders a source's records. Call it before {_named(regrouping[0])}, or pass window=N to mix N "
@@ -245,16 +318,27 @@ class LogicalPlan:
         return replace(self, source=replace(source, logical_plans=logical_plans))
 
     def sharded(self, shard: Shard) -> "LogicalPlan":
-        """Return the plan with its source divided among ranks, whichever steps it has, so no rank repeats work."""
+        """Return the plan with its source divided among ranks, whichever steps it has, so no rank repeats work.
+
+        After a `take` or a `skip` that is a step, it is the values of that which are divided.
+        """
+        after = max((at for at, step in enumerate(self.steps, 1) if isinstance(step, Slice)), default=0)
+        if self.shards() and (after or not isinstance(self.source, Mixture)):
+            raise UsageError(
+                "This pipeline is sharded already, and sharding it again would lose records. Call shard once."
+            )
+        if after:
+            return replace(self, steps=(*self.steps[:after], shard, *self.steps[after:]))
         if isinstance(source := self.source, Mixture):
             return replace(
                 self, source=replace(source, logical_plans=tuple(each.sharded(shard) for each in source.logical_plans))
             )
-        if self.ordering.shard:
-            raise UsageError(
-                "This pipeline is sharded already, and sharding it again would lose records. Call shard once."
-            )
         return replace(self, ordering=replace(self.ordering, shard=shard))
+
+    def shards(self) -> list[Shard]:
+        """Return those of its sources, and those that are steps."""
+        steps = [step for step in self.all_steps() if isinstance(step, Shard)]
+        return [*(ordering.shard for _, ordering in self.sources() if ordering.shard), *steps]
 
     def row_types(self, steps: int) -> RowTypes:
         """Return the types that rows have after so many of the plan's steps."""
@@ -271,24 +355,51 @@ class LogicalPlan:
         else:
             types = self.source.row_types
         for step in self.steps[:steps]:
-            keeps_rows = isinstance(step, Shuffle) or (isinstance(step, Stage) and step.kind == "filter")
+            keeps_rows = step.kind == "filter" if isinstance(step, Stage) else not isinstance(step, (Batch, Pack))
             types = types if keeps_rows else types.after_map()
         return types
 
+    def with_pack_as_step(self) -> "LogicalPlan":
+        """Return the plan with the stored tokens that it reads in order packed by a step, or else the plan itself.
+
+        The rows are the same, except that a shard then divides documents.
+        """
+        if isinstance(source := self.source, Mixture):
+            parts = tuple(each.with_pack_as_step() for each in source.logical_plans)
+            same = all(map(operator.is_, parts, source.logical_plans))
+            return self if same else replace(self, source=replace(source, logical_plans=parts))
+        if self.ordering.shuffle or not (found := getattr(source, "unpacked", None)):
+            return self
+        return LogicalPlan(found[0], self.ordering, (found[1], *self.steps))
+
     def with_tail(self) -> "LogicalPlan":
         """Return the plan with shards that drop no record, and that stay this process's wherever it is sent."""
+
+        def kept(shard: Shard) -> Shard:
+            return Shard(*Ordering(shard=shard).place(), equal=False)
+
+        steps = tuple(kept(step) if isinstance(step, Shard) else step for step in self.steps)
         if isinstance(source := self.source, Mixture):
             logical_plans = tuple(each.with_tail() for each in source.logical_plans)
-            return replace(self, source=replace(source, logical_plans=logical_plans))
-        shard = self.ordering.shard and Shard(*self.ordering.place(), equal=False)
-        return replace(self, ordering=replace(self.ordering, shard=shard))
+            return replace(self, source=replace(source, logical_plans=logical_plans), steps=steps)
+        shard = self.ordering.shard and kept(self.ordering.shard)
+        return replace(self, ordering=replace(self.ordering, shard=shard), steps=steps)
 
     def batched(self) -> bool:
         """Tell whether the plan's values are batches. After a `flat_map` they count as rows."""
         for step in reversed(self.steps):
-            if _regroups(step) and not isinstance(step, Shuffle):
+            if _regroups(step) and not isinstance(step, (Shuffle, Slice)):
                 return isinstance(step, Batch)
         return isinstance(self.source, Mixture) and self.source.logical_plans[0].batched()
+
+    def is_endless(self) -> bool:
+        """Tell whether a `repeat` makes the plan's values go on for ever."""
+        for step in reversed(self.steps):
+            if step == Repeat(None) or (isinstance(step, Slice) and step.stop is not None):
+                return isinstance(step, Repeat)
+        if not isinstance(source := self.source, Mixture):
+            return False
+        return (all if source.until == "first" else any)(each.is_endless() for each in source.logical_plans)
 
     def walk(self) -> Iterator["LogicalPlan"]:
         """Yield the plans that are mixed into this one, and then this one."""
@@ -318,10 +429,10 @@ class LogicalPlan:
                 return "reading a stream" + " that is shuffled or sharded" * (source.length > 1)
             uneven = "a stream"
         for at, step in enumerate(self.steps, 1):
-            if isinstance(step, Shuffle):
+            if not isinstance(step, (Stage, Batch, Pack)):
                 return _named(step)
-            if isinstance(step, Pack) and at < len(self.steps):
-                return f"pack before {_named(self.steps[at])}"
+            if isinstance(step, Pack) and (step.whole or at < len(self.steps)):
+                return "pack(whole=True)" if step.whole else f"pack before {_named(self.steps[at])}"
             if isinstance(step, Batch) and uneven:
                 return f"{_named(step)} after {uneven}"
             if not isinstance(step, Stage) or step.kind != "map":
@@ -335,7 +446,9 @@ class LogicalPlan:
     def uncounted(self) -> str | None:
         """Return what keeps the number of values from being known beforehand: a stream, or else a step."""
         streams = (repr(source) for source, _ in self.sources() if isinstance(source, SplitSource))
-        return next(streams, None) or self.uncounted_step()
+        mixed = (each.is_endless() for each in self.walk() if each is not self)
+        endless = "repeat()" if self.is_endless() or any(mixed) else None
+        return next(streams, None) or self.uncounted_step() or endless
 
     def uncounted_step(self) -> str | None:
         """Return the first step that gives a number of values which is not known beforehand."""
@@ -348,12 +461,16 @@ class LogicalPlan:
 
 
 def _regroups(step: Step) -> bool:
-    return not isinstance(step, Stage) or step.kind == "flat_map"
+    return step.kind == "flat_map" if isinstance(step, Stage) else not isinstance(step, (Repeat, Shard))
 
 
 def _named(step: Step) -> str:
     if isinstance(step, Shuffle):
         return f"shuffle(window={step.window})"
+    if isinstance(step, Slice):
+        return f"skip({step.start})" if step.stop is None else f"take({step.stop})"
+    if isinstance(step, (Repeat, Shard)):
+        return f"repeat({step.times or ''})" if isinstance(step, Repeat) else "shard()"
     if isinstance(step, Stage):
         return f"{step.name}()" if step.builtin else f"{step.kind}({step.name})"
     return f"batch({step.size})" if isinstance(step, Batch) else f"pack({step.length})"

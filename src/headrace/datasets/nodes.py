@@ -74,6 +74,10 @@ class Tap:
         start, self._at = self._at, min(self._at + most, len(self._chunk.values))
         return self._chunk.keys[start : self._at], self._chunk.values[start : self._at]
 
+    def peek(self) -> tuple[Sequence[Any], list[Any]]:
+        """Return the keys and the values in hand, and leave them there."""
+        return self._chunk.keys[self._at :], self._chunk.values[self._at :]
+
     def mark(self) -> Mark:
         """Return a function that gives the state after all that has been taken so far."""
         after, at = self._chunk.after, self._at

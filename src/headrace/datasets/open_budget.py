@@ -11,7 +11,8 @@ import sys
 import weakref
 from typing import Any
 
-from headrace.datasets.logical_plan import LogicalPlan
+from headrace.datasets.logical_plan import LogicalPlan, Opened, PlanSource, SlowToCount
+from headrace.datasets.ordering import Ordering
 from headrace.engine.budget import ask_for, held_already
 from headrace.engine.options import Allowance, Options
 from headrace.engine.trace import Trace
@@ -65,14 +66,21 @@ class OpenBudget:
         return error
 
 
-def open_sources(logical_plan: LogicalPlan, options: Options) -> None:
-    """Open each of the plan's sources within the run's budget. Call it before asking for a length or a type."""
+def open_sources(logical_plan: LogicalPlan, options: Options, *, may_defer: bool = False) -> dict[PlanSource, Opened]:
+    """Open each of the plan's sources within the run's budget. Call it before asking for a length or a type.
+
+    With `may_defer`, a source that the plan reads whole and in order is not counted, if that would take long.
+    """
     allowance = Allowance.of(dataclasses.replace(options, cpus=None), Trace())
-    lean, held = lean_if_tight(allowance.memory), 0
+    lean, opened, cpus = lean_if_tight(allowance.memory), dict[PlanSource, Opened](), options.cpus or allowance.cpus
     before = held_already(options, allowance)
+    counted = {source for source, ordering in logical_plan.sources() if ordering != Ordering() or not may_defer}
     for source, _ in logical_plan.sources():
+        held = sum(each.held for other, each in opened.items() if other is not source)
         try:
-            held += source.open(options.cpus or allowance.cpus, allowance.memory - before - held).held
+            room = allowance.memory - before - held
+            deferred = source not in counted and isinstance(source, SlowToCount) and source.open_uncounted(cpus, room)
+            opened[source] = deferred or source.open(cpus, room)
         except NoRoomToOpen as error:
             advice = ask_for(before + held + error.total_bytes + _READING_BYTES, allowance, before)
             raise BudgetError(
@@ -80,6 +88,7 @@ def open_sources(logical_plan: LogicalPlan, options: Options) -> None:
                 f"{format_size(allowance.memory)} has no room for. {advice}."
             ) from None
     del lean
+    return opened
 
 
 class _Lean:

@@ -1,13 +1,21 @@
 """What `shuffle` and `shard` mean: the order in which one rank reads a source in one epoch."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from headrace.datasets.orders import Among, Natural, Order, OrderSegment, share_of
+from headrace.datasets.orders import Among, Base, Natural, Order, OrderSegment, Rounds, share_of
 from headrace.datasets.permutation import Permutation, key_of
 from headrace.datasets.windows import BlockLayout, windowed
 from headrace.system import launchers
+
+_ENDLESS = 1 << 60
+
+
+def epoch_of_round(epoch: int, times: int | None, number: int) -> int:
+    """Return the epoch whose order one round of a `repeat` has."""
+    return epoch * (times or 1 << 20) + number
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,11 @@ class Ordering:
     shuffle: Shuffle | None = None
     shard: Shard | None = None
     fixed_share: bool = False  # The shard came first, so a rank has the same records in every epoch.
+    rounds: int | None = 1  # Of a `repeat` that is done by arithmetic. None is endless.
+
+    def total(self, length: int) -> int:
+        """Return how many positions all the rounds have."""
+        return length * (self.rounds or _ENDLESS // max(1, length))
 
     def place(self) -> tuple[int, int]:
         """Return the number of this process's share, and how many shares there are."""
@@ -91,21 +104,28 @@ class Ordering:
         epoch: int,
         place: tuple[int, int],
         earlier: Sequence[Sequence[int]],
+        *,
+        shares_blocks: bool = True,
     ) -> Order:
         """Return the records that one share has left to read in an epoch.
 
         `earlier` holds, for each number of ranks that has worked on this epoch, how many records each consumed.
+        `shares_blocks` is false for the rest of an epoch that a state of the first release is in.
         """
         key = key_of(self.shuffle.seed, epoch) if self.shuffle else None
         if not layout and not self.fixed_share:
             # Ranks take turns, so what all of them have consumed is a prefix of one order, however many they are.
-            rest = range(sum(world * consumed for world, consumed in earlier), length)
+            rest = range(sum(world * consumed for world, consumed in earlier), self.total(length))
             turns = rest[place[0] :: place[1]][: self.count(len(rest), *place)]
-            return Order([OrderSegment(Natural() if key is None else Permutation(length, key), turns)])
+            base_of = functools.partial(self._base_of_round, length, epoch)
+            return Order([OrderSegment(base_of(0) if self.rounds == 1 else Rounds(length, base_of), turns)])
 
         def first_share(rank: int, world: int) -> Order:
             if layout:
-                return windowed(layout, rank, world, self.window(layout), key, fixed_share=self.fixed_share)
+                mixed = shares_blocks and world > 1
+                return windowed(
+                    layout, rank, world, self.window(layout), key, fixed_share=self.fixed_share, mixed=mixed
+                )
             records = range(rank, length, world)
             base = Among(records, Permutation(len(records), key_of(key or 0, rank)))
             return Order([OrderSegment(base, range(len(records)))])
@@ -116,6 +136,11 @@ class Ordering:
             unread = Order(stretch for rank in range(world) for stretch in share(rank, world).cut(consumed).stretches)
             share, left = _dividing(unread), unread.length
         return share(*place).cut(0, self.count(left, *place))
+
+    def _base_of_round(self, length: int, epoch: int, number: int) -> Base:
+        if not self.shuffle:
+            return Natural()
+        return Permutation(length, key_of(self.shuffle.seed, epoch_of_round(epoch, self.rounds, number)))
 
 
 def _dividing(order: Order) -> Callable[[int, int], Order]:

@@ -1,8 +1,9 @@
 """An order says which record comes at each position. It is made of segments, which can be cut and joined."""
 
 import bisect
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -29,6 +30,33 @@ class Among:
 
     def at(self, positions: range) -> Indices:
         return self.records.start + self.records.step * self.permutation.at(positions)
+
+
+class Rounds:
+    """One order of `length` records after another. Record i of round r has the number `r * length + i`."""
+
+    def __init__(self, length: int, base_of: Callable[[int], Base]) -> None:
+        self._length, self._base_of = length, functools.lru_cache(maxsize=4)(base_of)
+
+    def at(self, positions: range) -> Indices:
+        found, length = [np.empty(0, np.int64)], self._length
+        while positions:
+            start = positions.start - positions.start % length
+            within = range(positions.start - start, min(length, positions.stop - start), positions.step)
+            found.append(start + self._base_of(start // length).at(within))
+            positions = positions[len(within) :]
+        return np.concatenate(found)
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """Another order, with each of its numbers replaced by that of the record which it stands for."""
+
+    order: "Order"
+    records_of: Callable[[Indices], Indices]
+
+    def at(self, positions: range) -> Indices:
+        return self.records_of(self.order.records(positions.start, positions.stop)[:: positions.step])
 
 
 class OrderSegment(NamedTuple):

@@ -8,35 +8,44 @@ stream | shard | shuffle | maps            one run reads the splits, and another
 import contextlib
 import dataclasses
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
 
 from headrace.checkpoint.fingerprints.digests import digest
-from headrace.datasets.batching import Buckets, Grouping, GroupingInPlace, Packing
+from headrace.datasets.batching import Buckets, Grouping, GroupingInPlace
 from headrace.datasets.collate import Collate
 from headrace.datasets.content_digests import NAMED
 from headrace.datasets.logical_plan import (
+    STREAM_WINDOW_ROWS,
     Batch,
     LogicalPlan,
     Mixture,
     Pack,
     PlanSource,
     RandomAccessSource,
+    Repeat,
     Request,
     RowTypes,
     Shape,
+    Slice,
     SourceReader,
     SplitSource,
     Step,
 )
-from headrace.datasets.mixing import MixNode, mixed_length
+from headrace.datasets.mixing import MixNode
 from headrace.datasets.nodes import Node, Seeds
 from headrace.datasets.open_budget import lean_if_tight, open_sources
 from headrace.datasets.ordering import Ordering, Shard, Shuffle
+from headrace.datasets.packing import Packing
+from headrace.datasets.plan_facts import is_pinned_to_first_epoch, length_of, order_digest, seed_of
+from headrace.datasets.selection import base_of, view_of
 from headrace.datasets.shuffling import ShuffleNode
-from headrace.datasets.staged import NodeFeed, SourceFeed, StagedNode
+from headrace.datasets.slicing import RepeatNode, SliceNode
+from headrace.datasets.source_feeds import SourceFeed, UncountedFeed
+from headrace.datasets.staged import NodeFeed, StagedNode
 from headrace.datasets.streaming import SplitFeed, StreamNode, StrideNode, divides_splits, reach_in
+from headrace.datasets.subsets import with_rounds
 from headrace.datasets.window_memory import window_memory
 from headrace.engine.budget import ask_for, held_already, too_small
 from headrace.engine.options import Allowance, Options
@@ -47,7 +56,7 @@ from headrace.engine.state.snapshot import share_state
 from headrace.engine.trace import Trace
 from headrace.engine.workers.base import describe
 from headrace.errors import UsageError
-from headrace.system.process import footprint, release_freed_memory
+from headrace.system.process import footprint
 from headrace.units import count
 
 _SPARE_BYTES = 12_000_000  # The least that runs need beside their sources' windows.
@@ -56,8 +65,9 @@ _AMPLE_BYTES = 64_000_000  # For each CPU, with which no task need be smaller th
 _CODE_BYTES = 60_000_000  # Of Arrow, that a conversion touches.
 _USERS_SHARE = 4  # A run with a user's function gets so many times the memory of one without.
 _READ_AHEAD_BYTES = 64_000_000  # The most that a stream holds in rows that it has read ahead.
-_STREAM_WINDOW_ROWS = 8192  # Rows, where a stream's shuffle names no window. Saved states rest on it.
+_READY_BYTES = 12_000_000  # For each CPU, of uncounted records that are ready ahead or still in use.
 _NODE_NAMES = {MixNode: "mix", Packing: "pack", ShuffleNode: "shuffle", StreamNode: "stream", StrideNode: "stream"}
+_NODE_NAMES |= {SliceNode: "take", RepeatNode: "repeat"}
 _sampled: "weakref.WeakKeyDictionary[PlanSource, tuple[int, dict[str, str]]]" = weakref.WeakKeyDictionary()
 
 
@@ -83,13 +93,11 @@ class PhysicalPlan:
         self.budget = self._allowance.memory
         self.code = footprint().mapped + _CODE_BYTES if options.whole_process else 0
         self.relay = Relay()
-        open_sources(logical_plan, options)
-        self._held, self._lean, builtin = 0, lean_if_tight(self.budget), False
-        for source, _ in logical_plan.sources():
-            opened = source.open(options.cpus or self._allowance.cpus, self.budget - self._held)
-            self._held, builtin = self._held + opened.held, builtin or opened.builtin
-            for note in opened.notes:
-                self.relay.notes.note(note)
+        self._opened = open_sources(logical_plan, options, may_defer=not shape.written)
+        self._held, self._lean = sum(each.held for each in self._opened.values()), lean_if_tight(self.budget)
+        builtin = any(each.builtin for each in self._opened.values())
+        for note in (note for each in self._opened.values() for note in each.notes):
+            self.relay.notes.note(note)
         self._writing, self.before = writing(), self._held_before()
         self.node = self._build(logical_plan, (), functions_follow=False)
         self.before = self._held_before()  # Readers may have loaded their kernels.
@@ -109,22 +117,21 @@ class PhysicalPlan:
         self._pool = ResourcePool(options.cpus or self._allowance.cpus) if several else None
         self.spare = self._share_out(written=shape.written)
 
-    def length(self, logical_plan: LogicalPlan | None = None) -> int:
+    @property
+    def is_uncounted(self) -> bool:
+        """Whether it reads a source that had not been counted, and so cannot begin in the middle of that at once."""
+        return any(each.estimate is not None for each in self._opened.values())
+
+    def length(self) -> int:
         """Return the number of values in an epoch, for a plan whose `uncounted` names nothing."""
-        logical_plan = logical_plan or self.logical_plan
-        if isinstance(source := logical_plan.source, Mixture):
-            length = mixed_length(source, [self.length(each) for each in source.logical_plans])
-        else:
-            length = logical_plan.ordering.count(source.length, *logical_plan.ordering.place())
-        for step in logical_plan.steps:
-            if isinstance(step, Batch):
-                length = -(-step.kept(length) // step.size)
-        return length
+        self._count_sources()
+        return int(length_of(self.logical_plan))
 
     def positions(self) -> int | None:
         """Return how many positions the run that counts as progress has, if that is known."""
-        feed = self._runs[0].feed
-        if isinstance(self.logical_plan.source, Mixture) or not isinstance(feed, SourceFeed):
+        feed, plan = self._runs[0].feed, self.logical_plan
+        is_cut = any(isinstance(step, (Slice, Repeat)) for step in plan.steps)
+        if isinstance(plan.source, Mixture) or not isinstance(feed, SourceFeed) or is_cut or self.is_uncounted:
             return None
         records = feed.ordering.count(feed.source.length, *feed.ordering.place())
         return -(-feed.batch.kept(records) // feed.batch.rows) if feed.batch else records
@@ -154,12 +161,13 @@ class PhysicalPlan:
         for step in plan.all_steps():
             if isinstance(step, Shuffle) or (isinstance(step, Batch) and step.bucket_by is not None):
                 return "a shuffle window" if isinstance(step, Shuffle) else "bucket_by"
+            if isinstance(step, Slice):
+                return "take or skip after a step"
         return "a stream" if any(isinstance(source, SplitSource) for source, _ in plan.sources()) else None
 
     def training_shards(self) -> list[Shard]:
         """Return the shards whose ranks are to take equally many steps."""
-        shards = (ordering.shard for _, ordering in self.logical_plan.sources())
-        return [shard for shard in shards if shard and shard.equal and shard.rank_and_world()[1] > 1]
+        return [shard for shard in self.logical_plan.shards() if shard.equal and shard.rank_and_world()[1] > 1]
 
     def draw_seeds(self) -> Seeds:
         """Return the seeds of each run that draws from the global generators, or None where no run does."""
@@ -175,13 +183,14 @@ class PhysicalPlan:
 
     def sample_items(self) -> None:
         """Take the digests of sources that live in memory, before a loop can change their items in place."""
-        for source, _ in self.logical_plan.sources():
+        for source in (base_of(each) for each, opened in self._opened.items() if opened.estimate is None):
             if _sampled.get(source, (None,))[0] != source.length:
                 _sampled[source] = source.length, source.contents(files=False)
 
     @functools.cached_property
     def contents(self) -> list[dict[str, str]]:
         """The digests of each source that tell a changed or misplaced shard. Taking them reads from every file."""
+        self._count_sources()
         self.sample_items()
         digests = []
         for source, _ in self.logical_plan.sources():
@@ -189,27 +198,28 @@ class PhysicalPlan:
             # The likeness of items that name files holds their folder, which may change.
             names_files = any(name.startswith(NAMED) for name in stored)
             outline = {"outline": digest(source.length if names_files else source.likeness())}
-            digests.append(_sampled[source][1] | stored | outline)
+            digests.append(_sampled.get(base_of(source), (0, {}))[1] | stored | outline)
         return digests
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:
         """The digests of the data and the order that a state rests on, without functions, paths or ranks."""
+        self._count_sources()
         data = [source.likeness() for source, _ in self.logical_plan.sources()]
-        order, sizes = [_order_of(each) for each in self.logical_plan.walk()], []
-        for step in self.logical_plan.all_steps():
-            if isinstance(step, Batch):
-                sizes.append(step.size)
-            # After these, a place within a batch, or among batches, is stored.
-            elif sizes and (isinstance(step, Shuffle) or (isinstance(step, Stage) and step.kind == "flat_map")):
-                order.append(list(sizes))
-        return {"data": digest(data), "order": digest(order)}
+        return {"data": digest(data), "order": order_digest(self.logical_plan)}
+
+    def _count_sources(self) -> None:
+        if self.is_uncounted:
+            open_sources(self.logical_plan, self._options)
 
     def _build(self, logical_plan: LogicalPlan, path: tuple[int, ...], *, functions_follow: bool) -> Node:
+        estimate = None if isinstance(logical_plan.source, Mixture) else self._opened[logical_plan.source].estimate
+        logical_plan = with_rounds(logical_plan) if estimate is None else logical_plan
         source, steps = logical_plan.source, list(logical_plan.steps)
 
         def shape_before(rest: Sequence[Step]) -> Shape:
             """Return the form of a batch that `rest` follows. A function gets NumPy, unless the loop gets Arrow."""
+            rest = [step for step in rest if not isinstance(step, (Slice, Repeat, Shard))]
             if (self._shape.kind == "arrow" and not self._shape.written) or not (functions_follow or rest):
                 return self._shape
             written = self._shape.written
@@ -223,11 +233,11 @@ class PhysicalPlan:
             ]
             node = MixNode(parts, source, self.relay.notes.note)
         elif isinstance(source, SplitSource):
-            seed = (*_seed_of(logical_plan), *path)
+            seed = (*seed_of(logical_plan), *path)
             node = self._streamed(source, logical_plan.ordering, seed)
         else:
-            seed = (*_seed_of(logical_plan), *path)
-            maps, batch = self._planned_batch(source, steps)
+            seed = (*seed_of(logical_plan), *path)
+            maps, batch = self._planned_batch(source, steps, estimate or logical_plan.ordering.total(source.length))
             steps = steps[len(maps) + bool(batch) :]
             shape = shape_before(steps)
             request = Request(
@@ -235,25 +245,29 @@ class PhysicalPlan:
                 shape if batch and not maps else None,
                 steps[0].column if steps and isinstance(steps[0], Pack) and not batch else None,
                 scattered=bool(logical_plan.ordering.shuffle),
+                uncounted=estimate is not None,
             )
-            feed = SourceFeed(source, logical_plan.ordering, source.reader(request), batch)
-            for note in feed.reader.notes:
-                self.relay.notes.note(note)
-            if not source.layout and logical_plan.ordering.shuffle and logical_plan.ordering.shuffle.window:
-                self.relay.notes.note(f"{source!r} is read at random and shuffled in full, so window= has no effect.")
-            windows = self._window_memory(source, logical_plan.ordering, feed.reader)
-            node = StagedNode(feed, seed, windows, traced=self._shape.written)
-            self._runs.append(node)
+            node = self._fed(source, logical_plan.ordering, request, seed)
             node.stages += [dataclasses.replace(stage, grouped=True) for stage in maps]
             if batch:
-                node.stages += _batch_stages(
-                    batch, shape, logical_plan.row_types(len(maps)), collated=feed.reader.collates
-                )
+                collated = isinstance(node.feed, SourceFeed) and node.feed.reader.collates
+                node.stages += _batch_stages(batch, shape, logical_plan.row_types(len(maps)), collated=collated)
         for at, step in enumerate(steps):
             if isinstance(step, Pack):
                 node = Packing(node, step)
             elif isinstance(step, Shuffle):
                 node = self._shuffled(node, step, (step.seed, *path, "step"))
+            elif isinstance(step, Slice):
+                is_pinned = is_pinned_to_first_epoch(logical_plan, len(logical_plan.steps) - len(steps) + at)
+                node = SliceNode(node, step, is_pinned=is_pinned)
+                if is_pinned:
+                    window = int(min(STREAM_WINDOW_ROWS, max(1, step.count(math.inf))))
+                    node = self._shuffled(node, Shuffle(0, window), (*seed, "slice", at))
+                    node.first_epoch = 1
+            elif isinstance(step, Repeat):
+                node = RepeatNode(node, step)
+            elif isinstance(step, Shard):
+                node = StrideNode(node, None, Ordering(shard=step))
             elif isinstance(step, Batch):
                 in_place = self._shape.written and not self.logical_plan.sequential()
                 node = self._staged((GroupingInPlace if in_place else Grouping)(node, step), seed)
@@ -262,6 +276,28 @@ class PhysicalPlan:
             else:
                 node = self._staged(node, seed)
                 node.stages.append(step)
+        return node
+
+    def _fed(
+        self, source: RandomAccessSource, ordering: Ordering, request: Request, seed: tuple[int, ...]
+    ) -> StagedNode:
+        """Return the run that reads a source's records."""
+        reader = source.reader(request)
+        for note in reader.notes:
+            self.relay.notes.note(note)
+        feed: SourceFeed
+        if request.uncounted:
+            cpus = self._options.cpus or self._allowance.cpus
+            memory = min(_READY_BYTES * (cpus + 1), max(0, self._room() // 4))
+            feed = UncountedFeed(source, ordering, reader, request.batch, memory=memory // 2)
+        else:
+            if not source.layout and ordering.shuffle and ordering.shuffle.window:
+                self.relay.notes.note(f"{source!r} is read at random and shuffled in full, so window= has no effect.")
+            feed, memory = (
+                SourceFeed(source, ordering, reader, request.batch),
+                self._window_memory(source, ordering, reader),
+            )
+        self._runs.append(node := StagedNode(feed, seed, memory, traced=self._shape.written))
         return node
 
     def _streamed(self, source: SplitSource, ordering: Ordering, seed: tuple[int, ...]) -> Node:
@@ -274,16 +310,16 @@ class PhysicalPlan:
             node = StrideNode(node, source, ordering)
         return self._shuffled(node, ordering.shuffle, seed) if ordering.shuffle else node
 
-    def _shuffled(self, node: Node, shuffle: Shuffle, seed: tuple[int | str, ...]) -> Node:
+    def _shuffled(self, node: Node, shuffle: Shuffle, seed: tuple[int | str, ...]) -> ShuffleNode:
         """Return a shuffle of a node's values. Their size is not known, so all windows share half of the budget."""
         plan = self.logical_plan
-        windows = sum(isinstance(step, Shuffle) for step in plan.all_steps())
+        windows = sum(isinstance(step, (Shuffle, Slice)) for step in plan.all_steps())
         windows += sum(isinstance(source, SplitSource) and bool(order.shuffle) for source, order in plan.sources())
         memory = max(0, self._room() + self._in_windows - self._writing) // (2 * windows)
         self._in_windows += memory
         return ShuffleNode(
             node,
-            shuffle.window or _STREAM_WINDOW_ROWS,
+            shuffle.window or STREAM_WINDOW_ROWS,
             seed,
             memory,
             lambda more: self._ask_for(5 * windows * more // 2),
@@ -295,13 +331,15 @@ class PhysicalPlan:
             self._runs.append(node := StagedNode(NodeFeed(node, name), seed, traced=self._shape.written))
         return node
 
-    def _planned_batch(self, source: RandomAccessSource, steps: Sequence[Step]) -> tuple[list[Stage], Batch | None]:
+    def _planned_batch(
+        self, source: RandomAccessSource, steps: Sequence[Step], length: int
+    ) -> tuple[list[Stage], Batch | None]:
         """Return a batch whose records are known beforehand, with the maps before it, so that one run does all."""
         maps: list[Stage] = []
         for step in steps:
             if isinstance(step, Batch):
                 may_lose_rows = self._options.on_error == "skip" and (maps or source.fallible)
-                too_few_to_share = maps and source.length < 4 * step.rows * self._allowance.cpus
+                too_few_to_share = maps and length < 4 * step.rows * self._allowance.cpus
                 row_by_row = may_lose_rows or too_few_to_share or share_state([stage.function for stage in maps])
                 return ([], None) if row_by_row else (maps, step)
             if not isinstance(step, Stage) or step.kind != "map" or step.timeout or step.gpus or step.memory:
@@ -327,6 +365,7 @@ class PhysicalPlan:
         place = (0, 1)  # Under Lightning, a loader is made before its rank can be known.
         with contextlib.suppress(UsageError):
             place = ordering.place()
+        ordering = dataclasses.replace(ordering, shuffle=ordering.shuffle or view_of(source, ordering, 0)[1].shuffle)
         ordering = dataclasses.replace(ordering, shard=ordering.shard and Shard(*place, ordering.shard.equal))
         notes, functions = self.relay.notes, self.logical_plan.runs_functions()
         return window_memory(source, ordering, self.budget, room, self._ask_for, notes, reader, functions=functions)
@@ -353,50 +392,12 @@ class PhysicalPlan:
         return spare
 
 
-class Listed(NamedTuple):
-    items: Any
-    indices: Sequence[int]  # Of those to do.
-    stages: Sequence[Stage]
-    seed: tuple[int, ...]
-    held: int  # The memory that opening the source has taken.
-    lean: object  # See `lean_if_tight`.
-
-
-def listed(logical_plan: LogicalPlan, options: Options) -> Listed:
-    """Return a plan's items and stages, for work that treats each item alone."""
-    source, stages = logical_plan.source, tuple(step for step in logical_plan.steps if isinstance(step, Stage))
-    if isinstance(source, SplitSource):
-        raise UsageError("write_each needs all its items beforehand. Use write, or hr.items(list(...)) for the stream.")
-    if isinstance(source, Mixture) or len(stages) < len(logical_plan.steps):
-        raise UsageError(
-            "write_each makes an output for each item, so it cannot follow batch, pack, mix or a shuffle window. "
-            "Use write, or give hr.items a list of groups."
-        )
-    allowance, (rank, world) = (
-        Allowance.of(dataclasses.replace(options, cpus=None), Trace()),
-        logical_plan.ordering.place(),
-    )
-    lean = lean_if_tight(allowance.memory)  # Already now, since opening may make a cache.
-    before = footprint().private
-    open_sources(logical_plan, options)
-    opened = source.open(allowance.cpus, allowance.memory)
-    release_freed_memory()
-    held = max(opened.held, footprint().private - before)
-    # Every item is written, whatever the shard's mode, and the outputs do not depend on an order.
-    return Listed(source.rows(), range(rank, source.length, world), stages, (*_seed_of(logical_plan), 0), held, lean)
-
-
 def warn_of_skipped(trace: Trace, failures: Sequence[Failure], listing: str) -> None:
     first = failures[0]
     trace.warn(
         f"Skipped {count(len(failures), 'item')} that failed. The first was item {first.item}, in stage "
         f"{first.stage}: {describe(first.error)}\n{listing} lists them all."
     )
-
-
-def _seed_of(logical_plan: LogicalPlan) -> tuple[int, ...]:
-    """Return the seed that, with the epoch, keys the generators that functions get."""
-    return (logical_plan.ordering.shuffle.seed if logical_plan.ordering.shuffle else 0,)
 
 
 def _is_map(step: Step) -> bool:
@@ -416,28 +417,3 @@ def _batch_stages(batch: Batch, shape: Shape, types: RowTypes, *, collated: bool
     elif not collated:
         stages.append(Stage("batch", Collate(batch.pad, shape, types), memory=0, executor="thread", builtin=True))
     return stages
-
-
-def _order_of(logical_plan: LogicalPlan) -> list[object]:
-    source, ordering = logical_plan.source, logical_plan.ordering
-    steps: list[object] = []
-    for step in logical_plan.steps:
-        if isinstance(step, Pack):
-            steps.append(["pack", step.length, str(step.column)])
-        elif isinstance(step, Batch) and step.bucket_by is not None:
-            steps.append(
-                ["buckets", step.size, step.drop_last, None if callable(step.bucket_by) else str(step.bucket_by)]
-            )
-        elif isinstance(step, Shuffle):
-            steps.append(["shuffle", step.seed, step.window])
-        elif isinstance(step, Stage) and step.kind != "map":
-            steps.append(step.kind)
-    if isinstance(source, Mixture):
-        return [steps, [weight / sum(source.weights) for weight in source.weights], source.seed, source.until]
-    blocks: object = None
-    if isinstance(source, SplitSource):
-        blocks = ["stream", ordering.shuffle and (ordering.shuffle.window or _STREAM_WINDOW_ROWS)]
-    elif layout := source.layout:
-        window = ordering.window(layout)
-        blocks = [layout.counts.tolist(), window, layout.side_by_side(window)] if ordering.shuffle else True
-    return [steps, ordering.shuffle and ordering.shuffle.seed, ordering.fixed_share, blocks]

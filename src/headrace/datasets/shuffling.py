@@ -33,6 +33,8 @@ class ShuffleNode:
     `memory` is what a window may hold, and `ask_for` words the advice to raise the budget by so many bytes.
     """
 
+    first_epoch = 0  # Earlier ones keep their order.
+
     def __init__(
         self, node: Node, window: int, seed: tuple[int | str, ...], memory: int, ask_for: Callable[[int], str]
     ) -> None:
@@ -44,6 +46,9 @@ class ShuffleNode:
         self._node.wind_down()
 
     def chunks(self, epoch: int, state: State) -> StreamChunks:
+        if epoch < self.first_epoch:
+            yield from self._node.chunks(epoch, state)
+            return
         before, number, used = (state["from"], state["window"], state["used"]) if state else (None, 0, 0)
         self._winding_down, piece = False, -(-self._window // _PIECES)
         with contextlib.closing(Tap(self._node, epoch, before)) as tap:

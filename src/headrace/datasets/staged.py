@@ -1,6 +1,6 @@
 """The nodes that run on the engine: a feed and the stages after it, with workers that outlast an epoch.
 
-A feed makes the run's tasks. `SourceFeed` makes them of a source's records, and `NodeFeed` of an earlier node's values.
+A feed makes the run's tasks. `NodeFeed` makes them of an earlier node's values, and `source_feeds.py` of records.
 `StagedNode`, at the end of the file, runs them and knows the state after each result.
 """
 
@@ -8,16 +8,11 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, overload
+from typing import Any, NamedTuple, Protocol
 
-from headrace.datasets.logical_plan import Batch, RandomAccessSource, SourceReader
 from headrace.datasets.nodes import Node, State, StreamChunk, StreamChunks, Tap
-from headrace.datasets.ordering import Ordering
-from headrace.datasets.orders import Order
-from headrace.engine.items import RangePlan
 from headrace.engine.options import Options
-from headrace.engine.plan import Chunk, EndOfSource, Group, Plan, Stage, Task, Work
+from headrace.engine.plan import Chunk, EndOfSource, Plan, Stage, Task, Work
 from headrace.engine.runner import PATIENCE, Run
 from headrace.engine.trace import Trace
 from headrace.engine.workers.base import as_path
@@ -35,6 +30,8 @@ class Pass(NamedTuple):
     begin: Callable[[Task], Chunk]
     origins: Callable[[Task], Origins]  # Asked for tasks in their order.
     name: Callable[[Any], Any] = lambda key: key
+    coming: Callable[[], int] = lambda: 0  # As for `Work`.
+    reached: Callable[[Task], None] = lambda task: None  # Told of a task once all earlier ones are done with.
 
 
 class Feed(Protocol):
@@ -46,127 +43,6 @@ class Feed(Protocol):
     def wind_down(self) -> None: ...
 
     def close(self) -> None: ...
-
-
-class Keys(Sequence[Any]):
-    """The record at each of some positions, or the group that starts there. Most are never looked at."""
-
-    def __init__(self, order: Order, positions: range, group: int | None) -> None:
-        self._order, self._positions, self._group = order, positions, group
-
-    def __len__(self) -> int:
-        return len(self._positions)
-
-    @overload
-    def __getitem__(self, index: int) -> Any: ...
-    @overload
-    def __getitem__(self, index: slice) -> "Keys": ...
-    def __getitem__(self, index: int | slice) -> Any:
-        return Keys(self._order, self._positions[index], self._group) if isinstance(index, slice) else self._all[index]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._all)
-
-    def index(self, *arguments: Any) -> int:
-        return self._all.index(*arguments)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (self._all,)
-
-    @functools.cached_property
-    def _all(self) -> list[Any]:
-        if not self._positions:
-            return []
-        records: list[int] = self._order.records(self._positions[0], self._positions[-1] + (self._group or 1)).tolist()
-        if not self._group:
-            return records
-        groups = []
-        for start in range(0, len(records), self._group):
-            groups.append(group := Group(records[start : start + 1]))
-            group.members = records[start : start + self._group]
-        return groups
-
-
-class _Positions:
-    def __init__(self, length: int, least: int, most: int) -> None:
-        self._plan, self._least, self._most = RangePlan(length), least, most
-        self.stopped = False
-
-    @property
-    def length(self) -> int:
-        return 0 if self.stopped else self._plan.length
-
-    def task(self, position: int, span: int) -> Task:
-        return self._plan.task(position, min(max(span, self._least), self._most))
-
-
-@dataclass
-class SourceFeed:
-    """A feed of a source's records, in this rank's order.
-
-    Its state is how many this rank has consumed, and how many each rank did before their number last changed.
-    """
-
-    source: RandomAccessSource
-    ordering: Ordering
-    reader: SourceReader
-    batch: Batch | None
-    room: float = 1.0  # The share of the reader's task sizes that the budget allows.
-    only: Sequence[range] | None = None  # The positions to read, one run after another. States count those alone.
-    _plan: _Positions | None = None
-
-    @property
-    def stage(self) -> Stage:
-        return self.reader.stage
-
-    def wind_down(self) -> None:
-        if self._plan:
-            self._plan.stopped = True
-
-    def close(self) -> None:
-        pass
-
-    @contextlib.contextmanager
-    def feeding(self, epoch: int, state: State) -> Iterator[Pass]:
-        rank, world = self.ordering.place()
-        earlier, start = (state["earlier"], state["position"]) if state else ([], 0)
-        if state and state["world"] != world:
-            earlier, start = [*earlier, [state["world"], start]], 0
-        order = self.ordering.order(self.source.length, self.source.layout, epoch, (rank, world), earlier)
-        order = (order if self.only is None else order.among(self.only)).cut(start)
-        if self.batch:
-            order = order.cut(0, self.batch.kept(order.length))
-        group = self.batch.rows if self.batch else None
-        starts, plain = range(0, order.length, group or 1), None if group else order.plain()
-
-        def keys_of(task: Task) -> Sequence[Any]:
-            part = slice(task.selection.start, task.selection.stop)
-            return plain[part] if plain else Keys(order, starts[part], group)
-
-        def begin(task: Task) -> Chunk:
-            keys = keys_of(task)
-            if self.reader.by_position:
-                return Chunk(keys, starts[task.selection.start : task.selection.stop])
-            return Chunk(keys, [key.members for key in keys] if group else keys)
-
-        def after(first: int, count: int) -> State:
-            position = start + min((first + count) * starts.step, order.length)
-            return {"position": position, "world": world, "earlier": [list(each) for each in earlier]}
-
-        spans = (
-            max(1, int(rows * self.room) // starts.step) for rows in (self.reader.least_rows, self.reader.most_rows)
-        )
-        plan = self._plan = _Positions(len(starts), *spans)
-        self.reader.begin(order)
-        try:
-            yield Pass(
-                plan,
-                begin,
-                lambda task: Origins(keys_of(task), functools.partial(after, task.selection.start)),
-                self.reader.name,
-            )
-        finally:
-            self.reader.end()
 
 
 class _Endless:
@@ -278,6 +154,7 @@ class StagedNode:
                 seed=(*self._seed, epoch),
                 draw_seeds=self.draw_seeds or (),
                 repeats=True,
+                coming=feeding.coming,
                 name=feeding.name,
             )
             run = self._run = self._run or Run(work, self.options, self.trace)
@@ -287,6 +164,7 @@ class StagedNode:
                     for task, chunk in results:
                         keys, values = chunk.keys, list(chunk.values)
                         del chunk
+                        feeding.reached(task)
                         if not values:
                             continue
                         origins = feeding.origins(task)

@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from headrace.checkpoint.fingerprints.digests import digest
+from headrace.datasets.logical_plan import LogicalPlan
 from headrace.datasets.nodes import Cursor
+from headrace.datasets.ordering import Ordering, Shard
 from headrace.datasets.physical_plan import PhysicalPlan
+from headrace.datasets.plan_facts import order_digest
 from headrace.errors import InputError, UsageError
 from headrace.storage.documents import COUNT, Format
 
@@ -54,6 +57,12 @@ def restored(physical_plan: PhysicalPlan, document: Any) -> LoaderPosition:
         seeds = peers[rank][2] if len(peers) == world else seeds  # A script may seed each rank differently.
     physical_plan.set_draw_seeds(seeds)
     return place
+
+
+def has_order_of(document: Any, logical_plan: LogicalPlan) -> bool:
+    """Tell whether a state was saved from a plan with this one's order."""
+    _opened(document)
+    return bool(document["fingerprint"]["order"] == order_digest(logical_plan))
 
 
 def _place_in(physical_plan: PhysicalPlan, document: Any, details: dict[str, Any]) -> LoaderPosition:
@@ -146,4 +155,6 @@ def _place_of_peer(
 
 
 def _ranks(physical_plan: PhysicalPlan) -> list[list[int]]:
-    return [list(ordering.place()) for _, ordering in physical_plan.logical_plan.sources()]
+    plan = physical_plan.logical_plan
+    steps = [Ordering(shard=step) for step in plan.all_steps() if isinstance(step, Shard)]
+    return [list(ordering.place()) for ordering in (*(each for _, each in plan.sources()), *steps)]

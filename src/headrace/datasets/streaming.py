@@ -295,13 +295,13 @@ def _stored(state: State) -> State:
 class StrideNode:
     """Deals its input's rows to the ranks in rounds, and keeps this rank's. Its state is its input's after a round."""
 
-    def __init__(self, node: Node, source: SplitSource, ordering: Ordering) -> None:
+    def __init__(self, node: Node, source: SplitSource | None, ordering: Ordering) -> None:
         self._node, self._source, self._ordering = node, source, ordering
         self.close, self.wind_down = node.close, node.wind_down
 
     def chunks(self, epoch: int, state: State) -> StreamChunks:
         rank, world = self._ordering.place()
-        if world == 1 or divides_splits(self._source, self._ordering):
+        if world == 1 or (self._source and divides_splits(self._source, self._ordering)):
             yield from self._node.chunks(epoch, state)
             return
         dealt, ours = 0, list[tuple[Any, Any]]()  # In the round that is under way.

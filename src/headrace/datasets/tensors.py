@@ -10,6 +10,7 @@ import numpy as np
 from headrace.datasets.containers import map_leaves
 from headrace.datasets.items import sample_of
 from headrace.datasets.logical_plan import LogicalPlan, SplitSource, StoredColumn
+from headrace.datasets.selection import base_of
 from headrace.engine.plan import Stage
 from headrace.errors import InputError, UsageError
 from headrace.units import count
@@ -156,7 +157,7 @@ class Tensors:
                 return frozenset()
             if columns := source.row_types.columns:
                 given.update(column.dtype for column in columns.values())
-            elif not source.layout:
+            elif not (source := base_of(source)).layout:
                 rows = [source.rows()[index] for index in sample_of(source.length)]
                 map_leaves(rows, _is_numpy, lambda each: given.add(each.dtype) or each)  # type: ignore[func-returns-value]
         return _NARROW - given

@@ -1,7 +1,7 @@
 """Orders for layouts that can only be decoded from the start of a block.
 
     blocks   [ 0 | 1 | 2 | 3 | 4 | 5 | 6 | 7 ]   dealt so that any run of them spans the whole source
-    a rank   [ 5 | 0 | 7 | 2 ]                   takes a contiguous share, and decodes nothing else
+    a rank   [ 5 | 0 | 7 | 2 ]                   takes a contiguous share; where blocks are few, parts of many
     windows  the first part of 5, 0, 7 and 2; then the second part of each; ...   each shuffled in full
 
 Many blocks are read side by side, so a window is widely mixed even where one block is as large as it is. Saved states
@@ -23,6 +23,7 @@ from headrace.datasets.permutation import Indices, Permutation, fractions, key_o
 _WINDOW_BYTES, _PLAIN_BYTES = 128 << 20, 16 << 20
 _HEAP = 1.2  # What the allocator holds for each byte in use.
 _MOST_OPEN = 128
+_FEWEST_OF_A_RANK = 64  # With parts of so many blocks, a rank's batches are about as mixed as under a full shuffle.
 
 
 class ReaderMemory(NamedTuple):
@@ -132,12 +133,21 @@ def dealt(blocks: Indices, key: int) -> Indices:
     return blocks[by_part[np.argsort((turn + fractions(key_of(key, "place"), 0, count)) / sizes, kind="stable")]]
 
 
-def windowed(layout: BlockLayout, rank: int, world: int, window: int, key: int | None, *, fixed_share: bool) -> Order:
-    """Return a rank's share, which `key` shuffles. With `fixed_share`, each epoch has the same records."""
+def windowed(
+    layout: BlockLayout, rank: int, world: int, window: int, key: int | None, *, fixed_share: bool, mixed: bool
+) -> Order:
+    """Return a rank's share, which `key` shuffles. With `fixed_share`, each epoch has the same records.
+
+    With `mixed`, ranks that would have few blocks of their own take parts of many instead.
+    """
     blocks = np.flatnonzero(layout.counts)
-    if key is not None and not fixed_share:
-        blocks = dealt(blocks, key)
-    spans = np.column_stack([blocks, np.zeros_like(blocks), layout.counts[blocks]])
+    if key is not None and (mixed or not fixed_share):
+        blocks = dealt(blocks, key_of("fixed share") if fixed_share else key)
+    parts = min(world, -(-_FEWEST_OF_A_RANK * world // max(1, len(blocks)))) if mixed and key is not None else 1
+    # Each rank gets as many first parts as last ones, since a part can be reached only through those before it.
+    which, counts = (np.arange(parts)[:, None] + np.arange(len(blocks))) % parts, layout.counts[blocks]
+    spans = np.column_stack([np.tile(blocks, parts), *((counts * (which + end) // parts).ravel() for end in (0, 1))])
+    spans = spans[spans[:, 2] > spans[:, 1]]
     spans = _cut(spans, *share_of(int(layout.counts.sum()), rank, world))
     if key is None:
         windows = list(_in_order(layout, spans))

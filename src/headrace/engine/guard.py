@@ -117,6 +117,7 @@ class Guard:
             draws=None if executor == "thread" else "keyed" if self.draws else "probed" if probes else "watched",
             generation=self.generation,
             alone=self.is_in_lockstep or bool(self.stays_away and self.held),
+            first_only=executor == "inline" and not self.jobs and self._is_judged,
             pauses=pauses,
             pauses_early=executor == "inline" and not self._has_ended_an_item,
             gives_up=pauses and gives_up,

@@ -18,7 +18,8 @@ from headrace.checkpoint.dependencies import with_version
 from headrace.checkpoint.journal import ITEM_LOGS, Journal
 from headrace.checkpoint.leases import Backoff, Busy, Lease
 from headrace.checkpoint.write_job import Destination, WriteJob
-from headrace.datasets.physical_plan import Listed, warn_of_skipped
+from headrace.datasets.listed import ListedItems
+from headrace.datasets.physical_plan import warn_of_skipped
 from headrace.engine.cluster_protocol import RemoteWrite
 from headrace.engine.items import is_plain, source_stage
 from headrace.engine.options import Options
@@ -46,7 +47,7 @@ from headrace.units import count
 
 
 def write_each(
-    listed: Listed,
+    listed: ListedItems,
     names: str | os.PathLike[str],
     save: Callable[..., Any],
     options: Options,

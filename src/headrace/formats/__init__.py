@@ -8,6 +8,7 @@ from headrace.formats.arrayrecord import ArrayRecord
 from headrace.formats.arrow import Arrow
 from headrace.formats.npy import Npy
 from headrace.formats.parquet import Parquet
-from headrace.formats.text import Csv, JsonLines
+from headrace.formats.text import Csv, JsonLines, PlainText
+from headrace.formats.tokens import Tokens
 
-BUILT_IN = (Parquet(), Arrow(), ArrayRecord(), JsonLines(), Csv(), Npy())
+BUILT_IN = (Parquet(), Arrow(), ArrayRecord(), JsonLines(), Csv(), PlainText(), Npy(), Tokens())

@@ -7,9 +7,10 @@ stream has no index, and a compressed file must be decoded to be measured, so th
 import bisect
 import contextlib
 import dataclasses
+import functools
 import itertools
 import struct
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ from headrace.tables.data import RecordData
 from headrace.tables.mapping import MappedFiles, mapping_of
 from headrace.tables.record_format import TableFormat
 from headrace.tables.rows import ArrowRows, Selection
-from headrace.tables.schemas import CommonSchema, reading
+from headrace.tables.schemas import CommonSchema, conformed, reading
 
 _NO_MARKER = (  # The format lets a writer leave it out, and a cut file then looks whole.
     "the stream does not end with its end marker. If its writer leaves that out, append the bytes FFFFFFFF00000000"
@@ -43,21 +44,20 @@ _MOST_SHRUNK = 40_000  # More than zstd or LZ4 achieves, so a larger claim is da
 class Arrow(TableFormat):
     name, title, magic = "arrow", "Arrow", (_MAGIC, b"\xff" * 4)
     suffixes = (".arrow", ".arrows", ".feather", ".ipc", ".arrow_file", ".stream")
+    takes = ("schema",)
 
     def open_table(
         self, sources: ByteSources, columns: Sequence[str] | None, threads: int, budget: OpenBudget
     ) -> RecordData:
         mapping = mapping_of(sources)
+        open_files = functools.partial(_open, sources, columns, self.options.types, mapping, budget)
         if not mapping.complete:
-            if rows := _open_unfilled(sources, columns, mapping, budget):
+            if data := _open_unfilled(open_files, sources, mapping, budget):
                 sources.note_copy("Arrow is read in place")
-                return RecordData.of_rows(rows, mapping, sources)
+                return data
             mapping.fill(sources.whole())
             sources.note_copy("an Arrow stream or compressed file cannot be read by ranges", "all of it")
-        table = _open(sources, columns, mapping, budget)
-        if isinstance(table, ArrowRows):
-            return RecordData.of_rows(table, mapping, sources)
-        return dataclasses.replace(RecordData.of_blocks(table, sources), mapping=mapping)
+        return open_files()
 
 
 class _IpcFile(NamedTuple):
@@ -133,22 +133,24 @@ class _IpcFile(NamedTuple):
 
 
 class IpcBlocks:
-    """Compressed batches, as blocks. A block is a record batch of a file, or a whole stream, which has no index."""
+    """Batches that are decoded or converted, as blocks. A block is a file's record batch, or a whole stream."""
 
-    def __init__(self, schema: pa.Schema, files: Sequence[_IpcFile]) -> None:
+    def __init__(self, schema: pa.Schema, files: Sequence[_IpcFile], conversions: int) -> None:
         self.schema, self.cursor_bytes = schema, 0
         self.counts: list[int] = []
         self.sizes: list[int] = []
         self._blocks: list[tuple[_IpcFile, int | None]] = []
+        self.files: list[int] = []
         stored, batches = schema, 0
-        for file in files:
+        for place, file in enumerate(files):
             for index, (number, batch) in enumerate(file.batches()):
                 if file.indexed or not index:
                     self._blocks.append((file, number if file.indexed else None))
+                    self.files.append(place)
                     self.counts.append(0)
                     self.sizes.append(0)
                 self.counts[-1] += batch.num_rows
-                self.sizes[-1] += batch.select(file.places).get_total_buffer_size()
+                self.sizes[-1] += batch.select(file.places).get_total_buffer_size() + 8 * conversions * batch.num_rows
                 self.cursor_bytes = max(self.cursor_bytes, batch.get_total_buffer_size())
                 stored, batches = batch.schema, batches + 1
         reader = self.cursor_bytes + 2 * batch_overhead(stored)  # It decodes all the columns, whichever are chosen.
@@ -165,13 +167,17 @@ class IpcBlocks:
         for number, whole in file.batches(only):
             with reading(file.source, f"record batch {number}"):
                 (batch := whole.select(file.places)).validate(full=True)
-            yield batch
+            yield conformed(batch, self.schema, file.source)
 
 
 def _open(
-    sources: ByteSources, columns: Sequence[str] | None, mapping: MappedFiles, budget: OpenBudget
-) -> ArrowRows | IpcBlocks:
-    common, files, packed = CommonSchema(columns), list[_IpcFile](), False
+    sources: ByteSources,
+    columns: Sequence[str] | None,
+    types: Mapping[str, pa.DataType],
+    mapping: MappedFiles,
+    budget: OpenBudget,
+) -> RecordData:
+    common, files, packed = CommonSchema(columns, types), list[_IpcFile](), False
     batches, numbers, firsts = list[pa.RecordBatch](), list[int](), list[int]()
     for source in sources:
         with mapping.opening(source) as buffer:
@@ -185,7 +191,7 @@ def _open(
             budget.need(3 * batch_overhead(schema) + min(2, known or 2) * file.largest_decoded(), what)
             found = file.batches()
             first = next(found, None)
-            file.places.extend(common.places(source, schema, has_rows=first is not None))
+            file.places.extend(common.add(source, schema, has_rows=first is not None))
             files.append(file)
             firsts.append(len(batches))
             packed |= first is not None and not file.holds(first[1])
@@ -196,19 +202,22 @@ def _open(
                 numbers.append(number)
             first = None
             found.close()
-    if packed:
-        return IpcBlocks(common.schema, files)
+    schema = common.finish(sources)
+    if packed or common.conversions:
+        blocks = IpcBlocks(schema, files, common.conversions)
+        return dataclasses.replace(RecordData.of_blocks(blocks, sources, blocks.files), mapping=mapping)
+    owners = [bisect.bisect_right(firsts, chunk) - 1 for chunk in range(len(batches))]
 
     def origin(chunk: int) -> str:
-        source = sources[bisect.bisect_right(firsts, chunk) - 1]
-        return f"{source} (record batch {numbers[chunk]})" if numbers else str(source)
+        return f"{sources[owners[chunk]]} (record batch {numbers[chunk]})" if numbers else str(sources)
 
-    return ArrowRows(common.schema, batches, origin)
+    rows = ArrowRows(schema, [conformed(batch, schema, sources) for batch in batches], origin)
+    return dataclasses.replace(RecordData.of_rows(rows, mapping, sources), files=owners)
 
 
 def _open_unfilled(
-    sources: ByteSources, columns: Sequence[str] | None, mapping: MappedFiles, budget: OpenBudget
-) -> ArrowRows | None:
+    open_files: Callable[[], RecordData], sources: ByteSources, mapping: MappedFiles, budget: OpenBudget
+) -> RecordData | None:
     """Return rows that fill the mapping as they are read, or None if the files cannot be opened by their metadata."""
     held, buffers = budget.held, dict[ByteSource, pa.Buffer]()
     for source in sources:
@@ -216,8 +225,9 @@ def _open_unfilled(
             buffers[source] = buffer
     try:
         _fill_metadata(buffers, mapping)
-        if isinstance(rows := _open(sources, columns, mapping, budget), ArrowRows):
-            return _FillingRows(rows, buffers, mapping)
+        if (data := open_files()).rows:
+            filling = RecordData.of_rows(_FillingRows(data.rows, buffers, mapping), mapping, sources)
+            return dataclasses.replace(filling, files=data.files)
     except StorageError:
         raise
     except (InputError, ValueError, struct.error):

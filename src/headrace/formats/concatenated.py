@@ -52,6 +52,9 @@ class _OpenFiles:
     def chosen_columns(self, rows: Rows, file: int) -> list[Any]:
         """Return the rows as a list, with the chosen columns alone."""
         values = as_list(rows)
+        if partitions := self.files.partitions:
+            added = {name: column[file].as_py() for name, column in partitions.columns.items()}
+            values = [{**row, **added, **row} if isinstance(row, Mapping) else row for row in values]
         if self._columns is None:
             return values
         for row in values:
@@ -61,7 +64,8 @@ class _OpenFiles:
         return [{name: row[name] for name in self._columns} for row in values]
 
     def identity(self) -> object:
-        return [self.files.format.name, self._columns, [source.identity() for source in self.sources]]
+        identities = [source.identity() for source in self.sources]
+        return [self.files.format.name, self._columns, identities, *self.files.settings()]
 
     def _open(self, file: int) -> IndexedSource | StreamSource:
         path = self.files.paths[file]

@@ -1,22 +1,19 @@
 """What `headrace info` says of records."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from headrace.datasets.sources import IndexedAdapter
 from headrace.formats.concatenated import concatenated
-from headrace.formats.discovery import find
 from headrace.tables.record_format import RecordFiles, TableFormat, format_named
 from headrace.tables.source import Records
 from headrace.units import count, format_size, printable
 
 
-def describe(path: Path) -> dict[str, Any]:
+def describe(name: str, files: RecordFiles) -> dict[str, Any]:
     """Return what `info --json` prints."""
-    files = find([path])
     return {
-        "name": path.name,
+        "name": name,
         "kind": files.format.name,
         "files": len(files.paths),
         "bytes": sum(each.stat().st_size for each in files.paths),

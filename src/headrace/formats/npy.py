@@ -5,6 +5,7 @@ import itertools
 import sys
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from headrace.datasets.logical_plan import Batch, Shape
 from headrace.datasets.open_budget import OpenBudget
 from headrace.datasets.permutation import Indices
 from headrace.errors import InputError, UsageError
-from headrace.storage.byte_source import ByteSource, ByteSources
+from headrace.formats.tokens import Tokens
+from headrace.storage.byte_source import ByteSource, ByteSources, byte_source
 from headrace.storage.npy_header import HEADER_BYTES, Header, read_header
 from headrace.storage.objects.store import concurrently
 from headrace.tables.data import RecordData
@@ -28,6 +30,10 @@ from headrace.tables.stores import in_groups
 class Npy(TableFormat):
     name, title, suffixes, magic = "npy", "NumPy", (".npy",), (b"\x93NUMPY",)
     cached_as_is = True
+
+    def as_tokens(self, paths: Sequence[Path], column: object) -> tuple[TableFormat, bool] | None:
+        header = _header(byte_source(paths[0]), threading.Lock())
+        return None if header.dtype.names else Tokens().as_tokens(paths, column)
 
     def open_table(
         self, sources: ByteSources, columns: Sequence[str] | None, threads: int, budget: OpenBudget

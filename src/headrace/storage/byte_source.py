@@ -14,8 +14,9 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING, BinaryIO, Protocol, cast
 
+from headrace.storage.compression import COMPRESSIONS, Unpacking
 from headrace.storage.local import File, bytes_of, file_system, is_remote
 from headrace.storage.objects.mirror import Mirror
 from headrace.storage.objects.paths import ObjectPath
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 
 SourceRange = tuple["ByteSource", int, int]  # A source, and where the range starts and stops in it.
 
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
 FIRST_PAGE_BYTES = 1_300_000  # A decoder takes in this much of a column before it gives the first row of it.
 _LEAST_AHEAD_BYTES, _FIRST_AHEAD_BYTES, _MOST_AHEAD_BYTES = 2 << 20, 16 << 20, 128 << 20
 _CONNECTION_BYTES = 8 << 20  # What the buffers of all connections hold.
@@ -139,11 +139,11 @@ def decompressed(source: ByteSource) -> ByteSource:
     """Return the source, or if its name says that it is compressed, what it unpacks to in a temporary file."""
     if not (codec := COMPRESSIONS.get(source.path.suffix.lower())):
         return source
-    import pyarrow as pa
 
     def unpack(target: Path) -> None:
         with source.open() as file, target.open("wb") as copy:
-            shutil.copyfileobj(pa.CompressedInputStream(pa.PythonFile(file, "r"), codec), copy, _PIECE_BYTES)
+            content = Unpacking(cast(BinaryIO, file), codec, source)
+            copy.writelines(iter(lambda: content.read(_PIECE_BYTES), b""))
 
     return _UnpackedBytes(source, temporary_source(source.path, unpack))
 

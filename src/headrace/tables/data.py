@@ -1,7 +1,7 @@
 """An opened source of records: a store that reads any record alone, or blocks that each decode from their start."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, Self, runtime_checkable
 
@@ -40,6 +40,9 @@ class RecordData:
     sources: ByteSources = field(default_factory=ByteSources)  # The files that are still to be read.
     store_bytes: int = 0  # The size of all the records, where they are neither Arrow rows nor blocks.
     row_type: str = "dict"  # What a record is, in words.
+    files: Sequence[int] = ()  # The number of the file that each block, or each batch of `rows`, is from.
+    partitions: Sequence[str] = ()  # The columns that come from the names of folders.
+    block_store: Callable[[ArrowRows], RowStore] | None = None  # What reads decoded blocks, if not the usual store.
 
     @classmethod
     def of_rows(cls, rows: ArrowRows, mapping: MappedFiles, sources: ByteSources, *, bare: bool = False) -> Self:
@@ -47,8 +50,12 @@ class RecordData:
         return cls(rows.length, rows.schema, store, rows=rows, bare=bare, mapping=mapping, sources=sources)
 
     @classmethod
-    def of_blocks(cls, blocks: Blocks, sources: ByteSources) -> Self:
-        return cls(sum(blocks.counts), blocks.schema, blocks=blocks, sources=sources)
+    def of_blocks(cls, blocks: Blocks, sources: ByteSources, files: Sequence[int] = ()) -> Self:
+        return cls(sum(blocks.counts), blocks.schema, blocks=blocks, sources=sources, files=files)
+
+    def store_for(self, decoded: ArrowRows) -> RowStore:
+        """Return the store that gives the records of some decoded blocks."""
+        return self.block_store(decoded) if self.block_store else store_of(decoded, bare=self.bare)
 
     def record_bytes(self, *, heaviest: bool) -> float:
         """Return the size of a record on average, or in the part of the source where they are largest."""
@@ -64,7 +71,7 @@ class RecordData:
         each = np.divide(sizes, np.maximum(1, counts))
         return float(max(1, each.max(initial=0) if heaviest else sum(sizes) / max(1, sum(counts))))
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
+    def batches(self) -> Generator[pa.RecordBatch, None, None]:
         """Yield copies of all its records, in order."""
         if self.blocks:
             turns = in_turns(self.blocks)

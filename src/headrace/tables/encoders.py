@@ -12,12 +12,13 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.checkpoint.sink import Sink, Stored
+from headrace.datasets.arrow import with_filled_nulls
 from headrace.errors import InputError, OutputError, UsageError
 from headrace.storage.scratch import scratch_folder
 from headrace.storage.urls import is_object
 from headrace.system.plugins import registered
 from headrace.tables.blocks import ARRAY_BYTES
-from headrace.tables.dictionary_types import without_dictionaries
+from headrace.tables.dictionary_types import types_within, without_dictionaries
 from headrace.tables.joining import GROUP_BYTES
 
 Encoder = Callable[[Path, pa.Schema, Iterable[pa.Table]], None]
@@ -83,7 +84,7 @@ def check_fits(encoder: Encoder, schema: pa.Schema) -> None:
         import pyarrow.parquet as pq
 
         try:
-            pq.ParquetWriter(pa.MockOutputStream(), schema).close()
+            pq.ParquetWriter(pa.MockOutputStream(), _for_parquet(schema)).close()
         except pa.ArrowException as error:
             raise InputError(f"Parquet cannot hold these columns ({error}). Write .arrow, or convert them.") from error
 
@@ -91,10 +92,26 @@ def check_fits(encoder: Encoder, schema: pa.Schema) -> None:
 def _parquet(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
     import pyarrow.parquet as pq
 
-    with _created(path) as file, pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True) as writer:
+    stored = _for_parquet(schema)
+    with _created(path) as file, pq.ParquetWriter(file, stored, compression="zstd", write_page_checksum=True) as writer:
         for table in tables:
-            writer.write_table(table, row_group_size=table.num_rows)
+            writer.write_table(with_filled_nulls(table, stored), row_group_size=table.num_rows)
             del table  # Before the next is read.
+
+
+def _for_parquet(schema: pa.Schema) -> pa.Schema:
+    """Return the schema with a map for each struct that has no fields, which Parquet cannot hold."""
+
+    def stored(kind: pa.DataType) -> pa.DataType:
+        if not any(pa.types.is_struct(each) and not each.num_fields for each in types_within(kind)):
+            return kind
+        if pa.types.is_list(kind):
+            return pa.list_(stored(kind.value_type))
+        if pa.types.is_struct(kind) and kind.num_fields:
+            return pa.struct([field.with_type(stored(field.type)) for field in kind])
+        return pa.map_(pa.string(), pa.string()) if pa.types.is_struct(kind) else kind
+
+    return pa.schema([field.with_type(stored(field.type)) for field in schema], schema.metadata)
 
 
 def _arrow(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:

@@ -17,9 +17,10 @@ from headrace.checkpoint.journal import JobSpec
 from headrace.checkpoint.staging import Staging
 from headrace.datasets.items import SequenceSource
 from headrace.datasets.iterables import IterableSource
-from headrace.datasets.logical_plan import Batch, LogicalPlan, Mixture, PlanSource, Step
+from headrace.datasets.logical_plan import Batch, LogicalPlan, Mixture, Pack, PlanSource, Step
 from headrace.datasets.physical_plan import PhysicalPlan
 from headrace.datasets.sections import Grid
+from headrace.datasets.selection import base_of
 from headrace.engine.item_paths import paths_among
 from headrace.engine.plan import Stage
 from headrace.engine.trace import Trace
@@ -33,7 +34,7 @@ from headrace.tables.sink import RecordSink
 
 def input_files(logical_plan: LogicalPlan) -> InputFiles:
     """Return the files and folders of a recipe's sources."""
-    sources = [source for source, _ in logical_plan.sources()]
+    sources = [base_of(source) for source, _ in logical_plan.sources()]
     named = (text for source in sources for text in _named_by(source))
     return InputFiles((file for source in sources for file in source.files), named)
 
@@ -46,7 +47,7 @@ def versioned(logical_plan: LogicalPlan, version: str | int | None) -> LogicalPl
         source = dataclasses.replace(
             source, logical_plans=tuple(versioned(each, version) for each in source.logical_plans)
         )
-    steps = (with_version(step, version) if isinstance(step, Stage) else step for step in logical_plan.steps)
+    steps = (with_version(it, version) if isinstance(it, Stage) and not it.builtin else it for it in logical_plan.steps)
     return dataclasses.replace(logical_plan, source=source, steps=tuple(steps))
 
 
@@ -69,7 +70,7 @@ class WriteIdentity:
         ] = []  # The sources that read files of their own, with their identities.
         self._in_the_way: list[Path] = []
         self.files = input_files(logical_plan)
-        inputs = [self._source(source) for source, _ in logical_plan.sources()]
+        inputs = [self._source(base_of(source)) for source, _ in logical_plan.sources()]
         self._statuses, content = self._look_at_named(sampled=True)
         if self._in_the_way and not sink.stored():  # Or else they are an earlier output, in an input folder.
             self.files.paths += self._in_the_way
@@ -120,14 +121,20 @@ class WriteIdentity:
     def _step(self, step: Step) -> tuple[Any, Any]:
         """Return what stands for a step now, and what did in the former fingerprint."""
         if isinstance(step, Stage) and step.builtin:
-            return step.name, step.name
+            return (step.name if step.version is None else [step.name, step.version],) * 2
         if isinstance(step, Stage) and step.version is not None:
             return ([step.kind, step.rng, "version", step.version],) * 2
         runs_code = isinstance(step, Stage) or any(map(callable, vars(step).values()))
         if isinstance(step, Batch) and self._has_version:
             bucket_by = None if callable(step.bucket_by) else step.bucket_by
             step = dataclasses.replace(step, collate=None, bucket_by=bucket_by)
-        code = CodeIdentity(step.function if isinstance(step, Stage) else list(vars(step).values()))
+        code = CodeIdentity(
+            step.function
+            if isinstance(step, Stage)
+            else step.settings
+            if isinstance(step, Pack)
+            else list(vars(step).values())
+        )
         if runs_code and not self._has_version:
             self._code.append(code)
         for name in code.without_source[:1]:

@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from headrace.datasets.logical_plan import Pack
+from headrace.datasets.packing import POSITIONS, in_rows
 from headrace.storage.byte_source import ByteSource, byte_sources
 from headrace.storage.objects.store import concurrently
 from headrace.tables.fragments import FragmentPiece, damaged, read_index, read_piece, schema_text
@@ -21,7 +23,7 @@ GROUP_BYTES = 16 << 20  # Of a row group, before compression.
 class Joined:
     """An output's fragments as one run of rows. With `packed`, each so many of their tokens become a row."""
 
-    def __init__(self, fragments: Sequence[Path], packed: int | None) -> None:
+    def __init__(self, fragments: Sequence[Path], packed: Pack | None) -> None:
         self._pieces: list[tuple[ByteSource, FragmentPiece]] = []
         self._counts: list[int] = []  # Of each fragment's pieces.
         self.skipped: list[Skip] = []
@@ -37,12 +39,16 @@ class Joined:
             self._pieces += [(source, piece) for piece in index.pieces]
             self._counts.append(len(index.pieces))
             self.skipped += index.skipped
-        self._packed, self._width = packed, packed or 1
+        self._packed, self._width = packed, packed.length if packed else 1
         self._starts = [0, *itertools.accumulate(piece.rows for _, piece in self._pieces)]
         self._offsets = [0, *itertools.accumulate(piece.size for _, piece in self._pieces)]
         self.size = self._offsets[-1]
         self.rows = range(self._starts[-1] // self._width)
-        self.schema = pa.schema([(self._stored[0].name, pa.list_(pa.int64()))]) if packed else self._stored
+        self.schema = self._stored
+        if packed:
+            types = {field.name: field.type for field in self._stored} or {str(packed.column): pa.int64()}
+            types |= {POSITIONS: pa.from_numpy_dtype(np.min_scalar_type(packed.length - 1))} if packed.positions else {}
+            self.schema = pa.schema([(name, pa.list_(kind)) for name, kind in types.items()])
 
     def layout(self) -> FragmentLayout:
         pieces = ((piece.rows, piece.size) for _, piece in self._pieces)
@@ -76,7 +82,10 @@ class Joined:
 
     def _sequences(self, tokens: pa.Table) -> pa.Table:
         offsets = pa.array(np.arange(0, tokens.num_rows + 1, self._width), pa.int32())
-        return pa.table([pa.ListArray.from_arrays(offsets, tokens.column(0).combine_chunks())], schema=self.schema)
+        assert self._packed
+        rows = in_rows(self._packed, {name: tokens[name].to_numpy() for name in tokens.column_names})
+        values = (pa.array(rows[field.name].ravel(), field.type.value_type) for field in self.schema)
+        return pa.table([pa.ListArray.from_arrays(offsets, each) for each in values], schema=self.schema)
 
 
 def _along(value: int, these: Sequence[int], those: Sequence[int]) -> int:

@@ -4,15 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from headrace.datasets.batching import arrange
-from headrace.datasets.logical_plan import Request, SourceReader
+from headrace.datasets.logical_plan import Picked, Request, SourceReader
 from headrace.datasets.orders import Order
 from headrace.datasets.permutation import Indices
 from headrace.engine.plan import Stage
 from headrace.storage.mmap_advice import pages_fetched
+from headrace.tables.blocks import UncountedBlocks
 from headrace.tables.data import RecordData
-from headrace.tables.stores import RowStore, TableStore, in_groups, pad_kernel, store_of
+from headrace.tables.picked import PickedBlocks
+from headrace.tables.rows import ArrowRows
+from headrace.tables.stores import RowStore, TableStore, in_groups, pad_kernel
+from headrace.tables.uncounted import UncountedReader
 from headrace.tables.windows import WindowReader
 
 _LEAST_BYTES = 1 << 20  # Padded and widened, they may take ten times that.
@@ -20,57 +25,29 @@ _LEAST_BARE = 3 << 20
 _MOST_BYTES = 4 << 20
 
 
-class RecordReader(SourceReader):
+class _TableReader(SourceReader):
+    """A reader of records of about `size` bytes each, of which there are `length`."""
+
     by_position = True
 
-    def __init__(self, data: RecordData, request: Request, name: str) -> None:
-        size = data.record_bytes(heaviest=not (request.scattered and data.store))
+    def __init__(self, request: Request, name: str, size: float, length: int, *, tabular: bool, bare: bool) -> None:
         # A task is never less than a batch. It is gathered, and then copied into Python's objects.
-        least = int(size * min(request.batch.rows if request.batch else 1, data.length))
+        least = int(size * min(request.batch.rows if request.batch else 1, length))
         peak = 2 * least if least > _MOST_BYTES else 0
         super().__init__(Stage("read", self._read, "chunk", memory=peak, executor="thread", builtin=True))
-        self._data, self._request, self._name = data, request, name
+        self._request, self._name, batch = request, name, request.batch
         # A call lets go of the GIL many times. While a training step holds it, that takes long however few rows there
         # are, so task sizes must not follow the clock down.
-        self.least_rows = int(min((_LEAST_BARE if data.bare else _LEAST_BYTES) / size, 8192))
+        self.least_rows = int(min((_LEAST_BARE if bare else _LEAST_BYTES) / size, 8192))
         self.most_rows = int(_MOST_BYTES / size)
-        if data.store and request.scattered:
-            self.notes = data.sources.expect_shuffle(size)
-        self._order = Order(())
-        self._windows: WindowReader | None = None
-        batch, tabular = request.batch, data.schema is not None and not data.bare
         self.collates = bool(batch and request.shape and not batch.collate)
         if batch and batch.bucket_by is not None:
             self.collates &= tabular and not callable(batch.bucket_by)
         if self.collates and tabular and request.shape and request.shape.kind != "arrow":
             pad_kernel()
 
-    def begin(self, order: Order) -> None:
-        data, self._order = self._data, order
-        data.mapping.check()
-        if data.store:
-            data.mapping.expect(scattered=self._request.scattered)
-        elif data.blocks:
-            self._windows = WindowReader(data.blocks, order, self._name, data.sources, self.decoders, self.spill_folder)
-
-    def end(self) -> None:
-        self._data.mapping.expect(scattered=False)
-        if self._windows:
-            self._windows.close()
-
     def _read(self, positions: Sequence[int]) -> list[Any]:
-        data, batch = self._data, self._request.batch
-        data.mapping.glance()
-        start, stop = positions[0], min(positions[-1] + (batch.rows if batch else 1), self._order.length)
-        if self._windows:
-            return self._windows.read(start, stop, lambda rows, at: self._made(store_of(rows, bare=data.bare), at))
-        assert data.store
-        if not (data.rows and self._request.scattered):
-            return self._made(data.store, self._order.records(start, stop))
-        before = pages_fetched()
-        made = self._made(data.store, self._order.records(start, stop))
-        data.rows.cold = pages_fetched() - before > (stop - start) / 20
-        return made
+        raise NotImplementedError
 
     def _made(self, store: RowStore, rows: Indices) -> list[Any]:
         batch, shape, column = self._request.batch, self._request.shape, self._request.column
@@ -90,3 +67,77 @@ class RecordReader(SourceReader):
         )
         arranged = np.concatenate([pool[arrange(lengths, batch.size)] for pool, lengths in pools])
         return in_groups(store.batches(arranged, batch, shape), batch.rows // batch.size)
+
+
+class RecordReader(_TableReader):
+    def __init__(self, data: RecordData, request: Request, name: str) -> None:
+        size = data.record_bytes(heaviest=not (request.scattered and data.store))
+        super().__init__(
+            request, name, size, data.length, tabular=data.schema is not None and not data.bare, bare=data.bare
+        )
+        self._data, self._order = data, Order(())
+        self._windows: WindowReader | None = None
+        if data.store and request.scattered:
+            self.notes = data.sources.expect_shuffle(size)
+
+    def begin(self, order: Order, picked: Picked | None = None) -> None:
+        data, self._order = self._data, order
+        data.mapping.check()
+        if data.store:
+            data.mapping.expect(scattered=self._request.scattered)
+        elif data.blocks:
+            blocks = PickedBlocks(data.blocks, picked, self._name) if picked else data.blocks
+            self._windows = WindowReader(blocks, order, self._name, data.sources, self.decoders, self.spill_folder)
+
+    def end(self) -> None:
+        self._data.mapping.expect(scattered=False)
+        if self._windows:
+            self._windows.close()
+
+    def _read(self, positions: Sequence[int]) -> list[Any]:
+        data, batch = self._data, self._request.batch
+        data.mapping.glance()
+        start, stop = positions[0], min(positions[-1] + (batch.rows if batch else 1), self._order.length)
+        if self._windows:
+            return self._windows.read(start, stop, lambda rows, at: self._made(data.store_for(rows), at))
+        assert data.store
+        if not (data.rows and self._request.scattered):
+            return self._made(data.store, self._order.records(start, stop))
+        before = pages_fetched()
+        made = self._made(data.store, self._order.records(start, stop))
+        data.rows.cold = pages_fetched() - before > (stop - start) / 20
+        return made
+
+
+class UncountedRecordReader(_TableReader):
+    """A reader of records in their order, from files that have not been counted."""
+
+    _pass: UncountedReader
+
+    def __init__(self, blocks: UncountedBlocks, request: Request, name: str) -> None:
+        super().__init__(request, name, blocks.row_bytes, blocks.length, tabular=True, bare=False)
+        self._blocks, self._start, batch = blocks, 0, request.batch
+        self._step = batch.rows if batch else 1
+        is_plain = self.collates and batch and batch.pad is None and batch.bucket_by is None
+        self._gives_slices = bool(is_plain and request.shape and request.shape.kind == "arrow")
+
+    def begin_uncounted(self, start: int, memory: int) -> UncountedReader:
+        self._pass, self._start = UncountedReader(self._blocks, start, memory, 2 * self._step), start
+        return self._pass
+
+    def end(self) -> None:
+        self._pass.close()
+
+    def _read(self, positions: Sequence[int]) -> list[Any]:
+        batch, stop = self._request.batch, positions[-1] + self._step
+        if batch and not (self._pass.coming or self._pass.failed):
+            stop = min(stop, self._start + batch.kept(self._pass.known - self._start))
+        if self._gives_slices:
+            parts = (self._pass.read(start, min(start + self._step, stop)) for start in positions)
+            made = [slices[0] if len(slices) == 1 else pa.concat_batches(slices) for slices in parts]
+        else:
+            slices = self._pass.read(positions[0], stop)
+            rows = ArrowRows(slices[0].schema, slices, lambda _: self._name)
+            made = self._made(TableStore(rows), np.arange(rows.length))
+        self._pass.read_ahead()
+        return made

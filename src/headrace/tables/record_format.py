@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import copy
 import functools
 import importlib
 import re
@@ -9,15 +10,20 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 from headrace.datasets.open_budget import OpenBudget
 from headrace.datasets.sources import IndexedSource, Rows, StreamSource
 from headrace.errors import InputError, UsageError
-from headrace.storage.byte_source import COMPRESSIONS, ByteSource, ByteSources, byte_source, byte_sources
+from headrace.storage.byte_source import ByteSource, ByteSources, byte_source, byte_sources
+from headrace.storage.compression import COMPRESSIONS
 from headrace.system.plugins import plugin_kind, registered
+from headrace.tables.blocks import UncountedBlocks
 from headrace.tables.data import RecordData
+from headrace.tables.partitions import Partitions
+from headrace.tables.read_options import ReadOptions
 
 HEAD_BYTES = 64
 _AFTER_SUFFIX = re.compile(rf"(-\d+-of-\d+)?({'|'.join(map(re.escape, COMPRESSIONS))})?$")
@@ -29,8 +35,8 @@ _COLUMN_BYTES = 1200  # Our own objects for each column: its name, its field and
 class RecordFormat(abc.ABC):
     """A kind of file that `headrace.records` can read. Subclass it, and decorate the class with `register`.
 
-    Headrace finds the files, unpacks those that end in .gz or .zst, and joins their rows. The class is made with no
-    arguments, and must be picklable.
+    Headrace finds the files, unpacks those that end in .gz, .zst, .bz2 or .xz, and joins their rows. The class is made
+    with no arguments, and must be picklable.
     """
 
     name: str
@@ -64,6 +70,28 @@ class TableFormat(RecordFormat):
     """Whether a record is the value of its one column, and no dict."""
     cached_as_is = False
     """Whether `cache="FOLDER"` copies its files, rather than its rows to an Arrow file."""
+    takes: tuple[str, ...] = ()
+    """The fields of `ReadOptions` that it acts on."""
+    options = ReadOptions()
+
+    def with_options(self, options: ReadOptions) -> Self:
+        other = copy.copy(self)
+        other.options = options
+        return other
+
+    def with_companions(self, paths: Sequence[Path]) -> Sequence[Path]:
+        """Return the files with those that they cannot be read without, such as an index."""
+        return paths
+
+    def as_tokens(self, paths: Sequence[Path], column: object) -> tuple["TableFormat", bool] | None:
+        """Return the format in which `pack` finds the files' documents, and whether they are one run of tokens."""
+        return None if self.bare else (self, False)
+
+    def open_uncounted(
+        self, sources: ByteSources, columns: Sequence[str] | None, threads: int, budget: OpenBudget
+    ) -> UncountedBlocks | None:
+        """Open the files for reading in order alone, or return None if `open_table` is as quick or is needed."""
+        return None
 
     def has_name(self, name: str) -> bool:
         """Return whether a file of this name has the format. Anything may follow a dash, as in x.ar-00003."""
@@ -131,6 +159,7 @@ class RecordFiles:
     columns: Sequence[str] | None = None
     """Those that a saved data set was set to show."""
     notes: tuple[str, ...] = ()
+    partitions: Partitions | None = None
 
     def __str__(self) -> str:
         more = f" and {len(self.paths) - 1:,} more" * (len(self.paths) > 1)
@@ -142,14 +171,36 @@ class RecordFiles:
         """Open them all together, which only a `TableFormat` can do."""
         assert isinstance(self.format, TableFormat)
         budget = budget or OpenBudget()
-        data = self.format.open_table(byte_sources(self.paths), columns or self.columns, threads, budget)
+        columns, partitions = columns or self.columns, self.partitions
+        stored = partitions.stored(columns) if partitions else columns
+        data = self.format.open_table(byte_sources(self.paths), stored, threads, budget)
         if data.length and data.schema is not None and not len(data.schema):
             raise InputError(
                 f"{self.paths[0]} has rows, but no columns or keys, so there is nothing to read. Leave it out."
             )
         if data.schema:
             budget.hold(_COLUMN_BYTES * len(data.schema), f"Opening {self.paths[0]}, of {len(data.schema):,} columns,")
+        data = partitions.added_to(data, columns) if partitions else data
         return replace(data, notes=[*self.notes, *data.sources.notes, *data.notes])
+
+    def open_uncounted(self, columns: Sequence[str] | None, threads: int, budget: OpenBudget) -> UncountedBlocks | None:
+        """Open them for reading in order alone, if that saves a pass over them."""
+        assert isinstance(self.format, TableFormat)
+        columns, partitions = columns or self.columns, self.partitions
+        stored = partitions.stored(columns) if partitions else columns
+        blocks = self.format.open_uncounted(byte_sources(self.paths), stored, threads, budget)
+        return partitions.added_to_uncounted(blocks, columns) if partitions and blocks else blocks
+
+    def settings(self) -> list[object]:
+        """Return JSON for whatever decides the rows besides the files' content. It is empty where nothing does."""
+        stated = self.format.options.stated() if isinstance(self.format, TableFormat) else {}
+        named = format_by_name(self.paths[0]) if self.paths else None
+        is_usual = not named or named.name == self.format.name or bool(self.format.magic)
+        return [
+            each
+            for each in (stated, not is_usual and self.format.name, self.partitions and self.partitions.values)
+            if each
+        ]
 
 
 def formats() -> Iterator[RecordFormat]:
@@ -173,7 +224,11 @@ def _built_in() -> Sequence[TableFormat]:
 
 
 def format_named(name: str) -> RecordFormat:
-    return next(each for each in formats() if each.name == name)
+    """Return the format with this name or suffix."""
+    wanted = str(name).lower().lstrip(".")
+    if found := next((each for each in formats() if wanted == each.name or f".{wanted}" in each.suffixes), None):
+        return found
+    raise UsageError(f"format is {name!r}. Give one of: {', '.join(each.name for each in formats())}.")
 
 
 def format_by_name(path: Path) -> RecordFormat | None:
@@ -196,7 +251,8 @@ def format_of(path: Path) -> RecordFormat:
     if found := next((each for each in formats() if head.startswith(each.magic)), named):
         return found
     raise InputError(
-        f"{path} is not {format_titles()}. Text files are known by their names, such as x.jsonl or x.csv.gz."
+        f"{path} is not {format_titles()}. Text files are known by their names, such as x.jsonl or x.csv.gz. "
+        "For another name, pass format= (--format)."
     )
 
 

@@ -131,7 +131,9 @@ class Retries:
         self._kept.clear()
         if self._in_order or not stored or not sidecar or stored.stateful or not output.is_reusable(stored):
             return
-        if isinstance(self._sink.encoder, SinkEncoder):  # Nothing says that it gives back the same values.
+        if isinstance(self._sink.encoder, SinkEncoder) or (
+            self._sink.packed and self._sink.packed.positions
+        ):  # These do not give back the same values.
             return
         if not sidecar.layout or len(sidecar.layout.pieces) != self._grid.length:
             return
@@ -166,7 +168,7 @@ class Retries:
             while count < rows:
                 if (batch := next(batches, None)) is None:
                     raise EOFError
-                columns = [batch.column(0).flatten()] if self._sink.packed else batch.columns
+                columns = [column.flatten() for column in batch.columns] if self._sink.packed else batch.columns
                 held.append(cast(pa.table(columns, names=schema.names), schema))
                 count += len(held[-1])
             whole = pa.concat_tables(held)

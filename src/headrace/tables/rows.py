@@ -29,6 +29,11 @@ def _join_rows() -> Callable[..., None]:
     return kernels.join_rows.prepare(_LINE, _LINE, 0, 0)
 
 
+@functools.cache
+def scatter_rows() -> Callable[..., None]:
+    return kernels.scatter_rows.prepare(_LINE, _LINE, _LINE, 0, 0)
+
+
 class ArrowRows:
     """The rows of some batches. `origin` names where each is from. With `order`, row i is their row `order[i]`."""
 
@@ -57,6 +62,11 @@ class ArrowRows:
         )
         self._checked: set[tuple[int, int]] = set()
         _locate()
+
+    def with_columns(self, names: Sequence[str]) -> "ArrowRows":
+        """Return the same rows with these columns alone. Their bytes must all be there."""
+        batches = [batch.select(names) for batch in self.batches]
+        return ArrowRows(pa.schema(map(self.schema.field, names)), batches, self.origin, self.order)
 
     def select(self, rows: Indices) -> "Selection":
         rows = np.array(rows if self.order is None else self.order[rows], np.int64)

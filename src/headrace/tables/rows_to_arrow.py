@@ -2,11 +2,12 @@
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from headrace.datasets.arrow import plain_type, record_batch, typed_rows
 from headrace.datasets.collate import columns_of
@@ -29,6 +30,21 @@ def table_of(values: list[Any], *, batched: bool, schema: pa.Schema | None, type
     else:
         tables = [table for table in [_of_rows(values, types)] if table.num_rows]
     return joined(tables, schema and with_wide_dictionaries(schema)) if tables else None
+
+
+def narrowed(table: pa.Table, is_tokens: Callable[[str], bool]) -> pa.Table:
+    """Return the table with its columns of tokens in the narrowest types that hold their values."""
+    for at, field in enumerate(table.schema):
+        listed = pa.types.is_list(field.type)
+        if is_tokens(field.name) and (field.type.value_type if listed else field.type) == pa.int64():
+            low, high = (
+                each or 0 for each in pc.min_max(pc.list_flatten(table[at]) if listed else table[at]).as_py().values()
+            )
+            names = ("int8", "int16", "int32") if low < 0 else ("uint8", "uint16", "int32", "uint32")
+            fitting = (name for name in names if np.iinfo(name).min <= low and high <= np.iinfo(name).max)
+            kind = pa.type_for_alias(next(fitting, "int64"))
+            table = table.set_column(at, field.name, table[at].cast(pa.list_(kind) if listed else kind))
+    return table
 
 
 def rough_size(value: Any, depth: int = 8) -> int:

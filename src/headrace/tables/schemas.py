@@ -1,13 +1,19 @@
-"""Chooses columns, and checks that all the files of a source have the same."""
+"""Chooses columns, and finds the schema that all the files of a source fit."""
 
 import contextlib
 import difflib
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import pyarrow as pa
 
+from headrace.datasets.arrow import plain_type
 from headrace.errors import InputError
 from headrace.storage.byte_source import ByteSource
+from headrace.tables.flat_types import is_list, number_type
+
+_types = pa.types
 
 
 def chosen(names: Sequence[str], columns: Sequence[str] | None, origin: object) -> list[int]:
@@ -22,39 +28,145 @@ def chosen(names: Sequence[str], columns: Sequence[str] | None, origin: object) 
 
 
 class CommonSchema:
-    """The schema that files share. They may differ in the order of their columns, and in those not read."""
+    """The schema that holds the rows of all of a source's files.
 
-    def __init__(self, columns: Sequence[str] | None) -> None:
+    Files may differ in the order of their columns, in lacking some, and by types that widen without loss.
+    """
+
+    def __init__(self, columns: Sequence[str] | None, stated: Mapping[str, pa.DataType]) -> None:
         self.schema = pa.schema([])
-        self._columns = columns
+        self._columns, self._stated = columns, stated
         self._first: ByteSource | None = None
+        self._origins: dict[str, ByteSource] = {}  # The first file that has each column, chosen or not.
+        self._variants: dict[str, pa.Schema] = {}  # The chosen columns as each kind of file has them.
 
-    def places(self, source: ByteSource, schema: pa.Schema, *, has_rows: bool) -> list[int]:
-        """Check a file's schema, and return the places of the common columns in it."""
+    def add(self, source: ByteSource, schema: pa.Schema, *, has_rows: bool) -> list[int]:
+        """Take a file's schema, and return the places of the chosen columns that it has."""
+        names = schema.names
+        present = None if self._columns is None else [name for name in self._columns if name in names]
+        places = chosen(names, present, source)
+        own = pa.schema([schema.field(at) for at in places], None if self._columns else schema.metadata)
         if not has_rows:  # Its types may never have been settled, and it may have no columns at all.
-            if not self._first and len(schema):
-                self.schema = pa.schema([schema.field(at) for at in chosen(schema.names, self._columns, source)])
+            self.schema = own if len(own) and not self._first else self.schema
             return []
+        if self._first and names != list(self._origins):
+            check_alike(source, names, self._origins, self._columns)
+        self._origins = {name: self._origins.get(name, source) for name in (*self._origins, *names)}
         if not self._first:
-            places, self._first = chosen(schema.names, self._columns, source), source
-            self.schema = pa.schema([schema.field(at) for at in places], schema.metadata if not self._columns else None)
-            return places
-        names = self.schema.names
-        if self._columns is None and sorted(schema.names) != sorted(names):
-            raise InputError(
-                f"The schemas differ: {source} has the columns {schema.names}, and {self._first} has {names}. "
-                "Choose the ones that they share with columns=, or read the files separately."
-            )
-        places = chosen(schema.names, None if schema.names == names else names, source)
-        for column, (ours, at) in enumerate(zip(self.schema, places, strict=True)):
-            if (theirs := schema.field(at)).type != ours.type:
-                raise InputError(
-                    f"The schemas differ: column {ours.name!r} is {theirs.type} in {source}, and {ours.type} in "
-                    f"{self._first}. Leave it out with columns=, or read the files separately."
-                )
-            if theirs.nullable and not ours.nullable:
-                self.schema = self.schema.set(column, ours.with_nullable(True))
+            self.schema, self._first = own, source
+        elif not own.equals(self.schema):
+            self.schema = self._widened(source, own)
+        self._variants.setdefault(str([(field.name, field.type) for field in own]), own)
         return places
+
+    def finish(self, origin: object) -> pa.Schema:
+        """Return the schema, once every file has been added."""
+        if self._first:
+            chosen(list(self._origins), [*(self._columns or ()), *self._stated], origin)
+        fields = [self.schema.field(name) for name in self._columns or () if name in self.schema.names]
+        fields = [each.with_type(self._stated.get(each.name, each.type)) for each in fields or self.schema]
+        self.schema = pa.schema(fields, self.schema.metadata)
+        return self.schema
+
+    @property
+    def conversions(self) -> int:
+        """The most columns of one file that have to be made or converted."""
+        wanted = {(field.name, field.type) for field in self.schema}
+        variants = ({(field.name, field.type) for field in own} for own in self._variants.values())
+        return max((len(wanted - own) for own in variants), default=0)
+
+    def _widened(self, source: ByteSource, own: pa.Schema) -> pa.Schema:
+        ours, theirs = ({field.name: field for field in each} for each in (self.schema, own))
+        if len(ours) < len(self.schema) or len(theirs) < len(own):
+            raise InputError(
+                f"The schemas of {source} and {self._first} differ, and one has columns of the same name. Choose "
+                "others with columns=, or read the files separately."
+            )
+        fields = []
+        for name, field in (theirs | ours).items():
+            if name not in ours or name not in theirs:
+                fields.append(field.with_nullable(True))
+            elif (kind := self._stated.get(name) or widest(field.type, theirs[name].type)) is None:
+                raise InputError(
+                    f"The schemas differ: column {name!r} is {theirs[name].type} in {source}, and {field.type} in "
+                    f"{self._origins[name]}. Choose its type with schema=, or leave it out with columns=."
+                )
+            else:
+                fields.append(field.with_type(kind).with_nullable(field.nullable or theirs[name].nullable))
+        order = list(ours | theirs)
+        return pa.schema(sorted(fields, key=lambda field: order.index(field.name)), self.schema.metadata)
+
+
+def check_alike(
+    file: object, names: Sequence[str], origins: Mapping[str, object], columns: Sequence[str] | None
+) -> None:
+    """Refuse a file that seems to be another table, or to spell a column differently, rather than to lack a column.
+
+    `origins` has the first file with each of the earlier files' columns.
+    """
+    if names and origins and origins.keys().isdisjoint(names):
+        raise InputError(
+            f"{file} has the columns {list(names[:8])}, none of which {next(iter(origins.values()))} has. "
+            "Leave it out, or read the files separately."
+        )
+    lacking = {_folded(name): name for name in origins.keys() - set(names)}
+    for name in names:
+        if name not in origins and (other := lacking.get(_folded(name))):
+            if columns is None or name in columns or other in columns:
+                raise InputError(
+                    f"{file} has the column {name!r} where {origins[other]} has {other!r}. Give them one name, or "
+                    "read the files separately."
+                )
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_.-]", "", name.casefold())
+
+
+def widest(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    """Return a type that holds the values of both with the same meaning, or None if there is none."""
+    if first == second or _types.is_null(second):
+        return first
+    if _types.is_null(first):
+        return second
+    if _types.is_dictionary(first) or _types.is_dictionary(second):
+        return widest(*(each.value_type if _types.is_dictionary(each) else each for each in (first, second)))
+    if _types.is_struct(first) and _types.is_struct(second):
+        ours, theirs = ({field.name: field.type for field in each} for each in (first, second))
+        kinds = {name: widest(kind, ours.get(name, kind)) for name, kind in (ours | theirs).items()}
+        return None if None in kinds.values() else pa.struct(kinds)
+    if is_list(first) and is_list(second):
+        inner, large = widest(first.value_type, second.value_type), any(map(_types.is_large_list, (first, second)))
+        return inner and (pa.large_list if large else pa.list_)(inner)
+    if (one := number_type(first)) is not None and (other := number_type(second)) is not None:
+        common = np.promote_types(one, other)
+        integers = _types.is_integer(first) and _types.is_integer(second)
+        return pa.int64() if integers and common.kind == "f" else pa.from_numpy_dtype(common)  # A cast checks the rest.
+    if plain_type(first) == plain_type(second) in (pa.string(), pa.binary()):
+        return pa.large_string() if plain_type(first) == pa.string() else pa.large_binary()
+    families = (_types.is_timestamp, _types.is_duration, _types.is_time, _types.is_date, _types.is_decimal)
+    if any(test(first) and test(second) for test in families):
+        with contextlib.suppress(pa.ArrowException):  # Time zones may differ.
+            both = [pa.schema([("", first)]), pa.schema([("", second)])]
+            return pa.unify_schemas(both, promote_options="permissive")[0].type
+    return None
+
+
+def conformed(batch: pa.RecordBatch, schema: pa.Schema, origin: object) -> pa.RecordBatch:
+    """Return a batch with the schema's columns and types. A column that it lacks is null."""
+    if batch.schema.names == schema.names and batch.schema.types == schema.types:
+        return batch
+    columns, names = [], set(batch.schema.names)
+    for field in schema:
+        column = batch.column(field.name) if field.name in names else pa.nulls(batch.num_rows, field.type)
+        try:
+            columns.append(column if column.type == field.type else column.cast(field.type))
+        except pa.ArrowException as error:
+            raise InputError(
+                f"{origin}: column {field.name!r} is {column.type}, and cannot be read as {field.type} ({error}). "
+                "Choose its type with schema=, or leave it out with columns=."
+            ) from error
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from headrace.checkpoint.sink import Counts, EmptyOutputError, Sink, Stored
 from headrace.datasets.arrow import filled_schema, with_filled_nulls
-from headrace.datasets.logical_plan import RowTypes
+from headrace.datasets.logical_plan import Pack, RowTypes
 from headrace.errors import UsageError
 from headrace.storage import revalidation
 from headrace.storage.local import replace_file, replacing, sync_path
@@ -57,7 +57,7 @@ class RecordSink(Sink[Fragment]):
         target: Path,
         encoder: Encoder,
         shard_bytes: int = _SHARD_BYTES,
-        packed: int | None = None,
+        packed: Pack | None = None,
         in_parallel: Callable[[Callable[[int], None], int, int], None] = _in_turn,
     ) -> None:
         self._name, self.packed, self._in_parallel = target.name, packed, in_parallel

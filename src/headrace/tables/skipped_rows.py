@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.datasets.logical_plan import Batch, LogicalPlan, Mixture, Pack
+from headrace.datasets.logical_plan import Batch, LogicalPlan, Mixture, Pack, Repeat, SplitSource
 from headrace.datasets.sections import Grid
+from headrace.datasets.selection import view_of
 from headrace.engine.plan import Failure
 from headrace.engine.reports.serialization import StoredError
 from headrace.engine.workers.base import as_path, describe
@@ -92,8 +93,10 @@ class Skips:
     def _with_positions(self, skips: Sequence[Skip], task: int) -> list[Skip]:
         source, ordering = self._logical_plan.source, self._logical_plan.ordering
         wanted = {skip.key[0] for skip in skips if skip.stage not in self._inseparable}
-        if isinstance(source, Mixture) or not wanted:
+        if isinstance(source, Mixture) or not wanted or Repeat in map(type, self._logical_plan.steps):
             return list(skips)
+        if not isinstance(source, SplitSource):
+            ordering = view_of(source, ordering, 0)[1]
         order, found = ordering.order(source.length, source.layout, 0, ordering.place(), []), dict[int, int]()
         start, step = max(0, task - 1) * self._grid.each, min(_SLAB_RECORDS, 4 * self._grid.each)
         while start < order.length and len(found) < len(wanted):

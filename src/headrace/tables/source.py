@@ -22,15 +22,16 @@ from headrace.storage.byte_source import ByteSources
 from headrace.system import compat
 from headrace.system.limits import cpu_limit, memory_limit
 from headrace.system.process import release_freed_memory
+from headrace.tables.blocks import UncountedBlocks
 from headrace.tables.caches import arrow_copy, copied_files, in_memory
 from headrace.tables.data import RecordData
 from headrace.tables.dictionary_types import has_dictionary, types_within
 from headrace.tables.formatted import FormattedStore, formatted_columns
 from headrace.tables.live import Transformed, files_of, is_dataset, open_live
 from headrace.tables.mapping import MappedFiles
-from headrace.tables.reading import RecordReader
+from headrace.tables.reading import RecordReader, UncountedRecordReader
 from headrace.tables.record_format import RecordFiles, TableFormat
-from headrace.tables.stored_types import stored_columns
+from headrace.tables.stored_types import columns_of_schema, stored_columns
 
 _NEGLIGIBLE_BYTES = 2_000_000  # Every run leaves this much to spare.
 
@@ -43,6 +44,7 @@ class Records:
     def __init__(self, origin: Any, columns: Sequence[str] | None, cache: Path | str | None) -> None:
         self._origin, self._columns, self._cache = origin, columns, cache
         self._data: RecordData | None = None
+        self._uncounted: UncountedBlocks | None = None
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -76,12 +78,28 @@ class Records:
     def files(self) -> Sequence[Path]:
         return self._origin.paths if isinstance(self._origin, RecordFiles) else files_of(self._origin)
 
-    @functools.cached_property
+    @property
     def row_types(self) -> RowTypes:
+        if not self._data and self._uncounted:
+            return RowTypes(self._uncounted.schema, columns_of_schema(self._uncounted.schema))
+        return self._row_types
+
+    @functools.cached_property
+    def _row_types(self) -> RowTypes:
         if self.data.schema is None or self.data.bare:
             return RowTypes()
         types = RowTypes(self.data.schema, stored_columns(self.data), self.data.schema.metadata)
         return types.after_map() if isinstance(self.data.store, FormattedStore) else types
+
+    def open_uncounted(self, cpus: int, memory: int) -> Opened | None:
+        if self._data or self._cache or not isinstance(origin := self._origin, RecordFiles):
+            return None
+        with self._lock:
+            blocks = self._uncounted = self._uncounted or origin.open_uncounted(self._columns, cpus, OpenBudget(memory))
+        if not blocks:
+            return None
+        held = blocks.held + cpus * blocks.decoding_bytes + blocks.sources.reserve_memory(memory, by_blocks=True)
+        return Opened(held, [*origin.notes, *blocks.notes], builtin=True, estimate=blocks.length)
 
     def open(self, cpus: int, memory: int) -> Opened:
         with self._lock:
@@ -102,7 +120,7 @@ class Records:
         if budget.held < _NEGLIGIBLE_BYTES:
             return data
         release_freed_memory()
-        return dataclasses.replace(data, held=budget.held)
+        return dataclasses.replace(data, held=data.held + budget.held)
 
     def _open_origin(self, cpus: int, budget: OpenBudget) -> RecordData:
         if isinstance(origin := self._origin, RecordFiles):
@@ -133,7 +151,27 @@ class Records:
         return data
 
     def reader(self, request: Request) -> SourceReader:
+        if request.uncounted and self._uncounted:
+            return UncountedRecordReader(self._uncounted, request, repr(self))
         return RecordReader(self.data, request, repr(self))
+
+    def column(self, name: str) -> Any:
+        """Return one column of all the records, as an array."""
+        alone = Records(self._origin, [name], None).data
+        if not (alone.rows or alone.blocks):
+            assert alone.store
+            return np.array([row[name] for row in alone.store.values(np.arange(alone.length))])
+        return np.concatenate([[], *(batch[0].to_numpy(zero_copy_only=False) for batch in alone.batches())])
+
+    def as_tokens(self, column: Any) -> tuple["Records", bool] | None:
+        """Return the source as one whose documents can be packed by arithmetic, and whether it is one run of tokens."""
+        if not isinstance(files := self._origin, RecordFiles):
+            return None if is_dataset(files) and files.format["type"] else (self, False)
+        assert isinstance(files.format, TableFormat)
+        if not (found := files.format.as_tokens(files.paths, column)):
+            return None
+        same = found[0] is files.format
+        return self if same else Records(dataclasses.replace(files, format=found[0]), None, self._cache), found[1]
 
     def rows(self) -> Any:
         if not self.data.store:
@@ -146,14 +184,15 @@ class Records:
             return None
         data.mapping.glance()
         if data.rows:
-            samples = [_text(data.rows.select(np.array(sample_of(data.length))).record_batch())]
+            samples = [_text(data.rows.select(np.array(sample_of(data.length))).record_batch(), data.partitions)]
         elif data.store:
             samples = [_bytes_of(row) for row in data.store.values(np.array(sample_of(data.length)))]
         else:
             assert data.blocks
             blocks = np.flatnonzero(data.blocks.counts)[[0, -1]].tolist()
-            samples = [_text(data.first_batch(block).slice(0, 16)) for block in blocks]
-        columns = data.schema and [[field.name, str(field.type)] for field in data.schema]
+            samples = [_text(data.first_batch(block).slice(0, 16), data.partitions) for block in blocks]
+        own = [field for field in data.schema or () if field.name not in data.partitions]
+        columns = data.schema and [[field.name, str(field.type)] for field in own]
         return [data.length, columns, [zlib.crc32(sample) for sample in samples]]
 
     def contents(self, *, files: bool) -> dict[str, str]:
@@ -166,7 +205,7 @@ class Records:
         origin = self._origin
         try:
             if isinstance(origin, RecordFiles):
-                return [[file_identity(path) for path in origin.paths], self._columns or origin.columns]
+                return [list(map(file_identity, origin.paths)), self._columns or origin.columns, *origin.settings()]
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
         if is_dataset(origin):
@@ -213,9 +252,10 @@ class _Rows:
         return data.store.values(np.array([range(len(self))[index]]))[0]
 
 
-def _text(batch: pa.RecordBatch) -> bytes:
+def _text(batch: pa.RecordBatch, left_out: Sequence[str]) -> bytes:
     """Return text that is the same under any version of pyarrow, and with pandas, which shows times its own way."""
-    timeless = [column for column in batch.columns if not any(map(pa.types.is_temporal, types_within(column.type)))]
+    columns = [column for name, column in zip(batch.schema.names, batch.columns, strict=True) if name not in left_out]
+    timeless = [column for column in columns if not any(map(pa.types.is_temporal, types_within(column.type)))]
     storages = [column.storage if isinstance(column, pa.ExtensionArray) else column for column in timeless]
     return ascii([column.to_pylist() for column in storages]).encode()
 

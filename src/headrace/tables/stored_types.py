@@ -14,9 +14,14 @@ def stored_columns(data: RecordData) -> dict[str, StoredColumn]:
     assert data.schema is not None
     ordered = [at for at, field in enumerate(data.schema) if pa.types.is_dictionary(field.type) and field.type.ordered]
     categories = _categories(data, ordered) if ordered and data.length else {}
+    return columns_of_schema(data.schema, categories)
+
+
+def columns_of_schema(schema: pa.Schema, categories: dict[int, pa.Array] | None = None) -> dict[str, StoredColumn]:
+    categories = categories or {}
     return {
         field.name: StoredColumn(field, dtype, fixed_shape(field.type), _places(field.type), categories.get(at), depth)
-        for at, field in enumerate(data.schema)
+        for at, field in enumerate(schema)
         for dtype, depth in [numbers_within(field.type)]
     }
 

@@ -17,7 +17,7 @@ from headrace.datasets.permutation import Indices
 from headrace.errors import InputError, UsageError
 from headrace.tables.columns import batch_column, number_rows, python_values
 from headrace.tables.dictionary_types import batch_of, has_dictionary
-from headrace.tables.flat_types import Form, fixed_shape
+from headrace.tables.flat_types import Form, fixed_shape, is_list, numbers_within
 from headrace.tables.gather import kernels
 from headrace.tables.rows import ArrowRows, Selection
 
@@ -64,10 +64,13 @@ class TableStore:
         return list(map(dict, map(zip, itertools.repeat(names), zip(*columns, strict=True))))
 
     def arrays(self, rows: Indices, name: Any) -> list[Any]:
-        """Return rows with that column alone, as NumPy arrays where it holds numbers."""
-        array = self._rows.select(rows).array(self._column(name, "pack"))
-        values = number_rows(array)
-        return [{name: value} for value in (python_values(name, array) if values is None else values)]
+        """Return rows with that column and any other lists of numbers alone, as NumPy arrays where they can be."""
+        selection, columns, wanted = self._rows.select(rows), {}, self._column(name, "pack")
+        for column, field in enumerate(self._rows.schema):
+            if column == wanted or (numbers_within(field.type)[0] is not None and is_list(field.type)):
+                values = number_rows(array := selection.array(column))
+                columns[field.name] = python_values(field.name, array) if values is None else values
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def lengths(self, rows: Indices, name: Any) -> Any:
         """Return what `bucket_by` sorts on: the length of a row's value, or the value where it is a number."""

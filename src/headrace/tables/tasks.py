@@ -4,19 +4,20 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from headrace.datasets.batching import Packing
 from headrace.datasets.logical_plan import Batch, LogicalPlan, Pack, PlanSource
+from headrace.datasets.packing import Packing
 from headrace.datasets.physical_plan import PhysicalPlan
 from headrace.datasets.sections import Grid, Sections
+from headrace.datasets.selection import base_of
 from headrace.datasets.streaming import positions_of
+from headrace.datasets.tokenizing import TOKENS, Tokenize
 from headrace.engine.plan import Stage, Task, Work
 from headrace.tables.dictionary_types import with_wide_dictionaries
 from headrace.tables.encoders import check_fits
 from headrace.tables.fragments import Fragment, read_index
-from headrace.tables.rows_to_arrow import rough_size, table_of, widened
+from headrace.tables.rows_to_arrow import narrowed, rough_size, table_of, widened
 from headrace.tables.sink import RecordSink
 from headrace.tables.skipped_rows import Skips
 from headrace.tables.source import Records
@@ -45,7 +46,8 @@ def _usual_tasks(logical_plan: LogicalPlan, counts: Sequence[tuple[PlanSource, i
 
     What a function costs is not known, so with one there are more for a longer source, whatever its size.
     """
-    sizes = [count * each.data.record_bytes(heaviest=False) for each, count in counts if isinstance(each, Records)]
+    bases = [(base_of(source), count) for source, count in counts]
+    sizes = [count * each.data.record_bytes(heaviest=False) for each, count in bases if isinstance(each, Records)]
     tasks = max(1, math.ceil(sum(sizes) / _FRAGMENT_BYTES))
     if len(sizes) < len(counts) or any(map(_runs_code, logical_plan.all_steps())):
         tasks = max(tasks, _LEAST, math.isqrt(sum(count for _, count in counts)) // 8)
@@ -58,7 +60,7 @@ def _runs_code(step: object) -> bool:
 
 def last_pack(logical_plan: LogicalPlan) -> Pack | None:
     """Return a final `pack` step. Only its cuts depend on what came before, and the join makes those."""
-    return last if logical_plan.steps and isinstance(last := logical_plan.steps[-1], Pack) else None
+    return last if logical_plan.steps and isinstance(last := logical_plan.steps[-1], Pack) and not last.whole else None
 
 
 class Fragments:
@@ -77,8 +79,8 @@ class Fragments:
         self._schema = with_wide_dictionaries(self._kept) if self._kept else pa.schema([])
         if self._pack:
             assert isinstance(node, Packing)
-            self._tokens, node = node.tokens, node.unpacked
-            self._schema = pa.schema([(str(self._pack.column), pa.int64())])
+            self._documents, node = node.documents, node.unpacked
+        self._token_columns = _token_columns(logical_plan)
         self._seen = pa.schema([])  # So that a fault shows long before the join.
         state_after = (lambda number: read_index(sink.fragment(number)).after) if logical_plan.sequential() else None
         self._types = logical_plan.row_types(len(logical_plan.steps))
@@ -122,15 +124,29 @@ class Fragments:
         return keys, values, True
 
     def _table(self, keys: list[Any], values: list[Any]) -> pa.Table | None:
-        if not self._pack or not values:
-            return table_of(values, batched=self._batched, schema=self._kept, types=self._types)
-        tokens = np.concatenate(list(map(self._tokens, keys, values)), dtype=np.int64, casting="unsafe")
-        return pa.table([tokens], schema=self._schema) if len(tokens) else None
+        if self._pack and values:
+            columns = self._documents(keys, values).columns
+            table = pa.table(list(columns.values()), names=list(map(str, columns)))
+        else:
+            table = table_of(values, batched=self._batched, schema=self._kept, types=self._types)
+        return narrowed(table, self._token_columns) if table is not None and len(table) else None
 
     def _check(self, schema: pa.Schema) -> None:
         if (seen := widened(self._seen, schema)) != self._seen:
             check_fits(self._sink.encoder, seen)
             self._seen = seen
+
+
+def _token_columns(logical_plan: LogicalPlan) -> Callable[[str], bool]:
+    """Return a test of which columns are tokens as `tokenize` or `pack` left them, with no type that anyone chose."""
+    for step in reversed(logical_plan.steps):
+        if isinstance(step, Pack):
+            return lambda name: True
+        if isinstance(step, Stage) and step.kind != "filter":
+            return lambda name, step=step: isinstance(step.function, Tokenize) and name == TOKENS  # type: ignore[misc]
+        if isinstance(step, Batch) and step.collate:
+            return lambda name: False
+    return lambda name: hasattr(base_of(logical_plan.source), "unpacked")
 
 
 def _kept_schema(logical_plan: LogicalPlan) -> Any:

@@ -20,6 +20,7 @@ from headrace.datasets.logical_plan import Batch, LogicalPlan, Shape
 from headrace.datasets.open_budget import open_sources
 from headrace.datasets.physical_plan import PhysicalPlan, warn_of_skipped
 from headrace.datasets.sections import Grid
+from headrace.datasets.selection import base_of
 from headrace.engine.items import items_work
 from headrace.engine.options import Options
 from headrace.engine.plan import Failure, Stage
@@ -54,6 +55,9 @@ def write(
 ) -> Report:
     """Write a pipeline's rows, or as many of them as earlier runs have left."""
     target, trace = _target_of(path), Trace()
+    if logical_plan.is_endless():
+        raise UsageError("This pipeline repeats for ever, so it cannot be written. Pass repeat(times), or add take.")
+    logical_plan = logical_plan if logical_plan.shards() else logical_plan.with_pack_as_step()
     recorder, logical_plan = ReportRecorder(trace), versioned(logical_plan.with_tail(), version)
     where = _Where(target, shard_bytes_for(target, shard_size), encoders.encoder_for(target))
     writer = _RecordWriter(logical_plan, where, options, trace, tasks)
@@ -124,7 +128,7 @@ class _RecordWriter:
         self._options, self._where = options, where
         target, shard_bytes, encoder = where
         pack = last_pack(logical_plan)
-        self.sink = RecordSink(target, encoder, shard_bytes, pack.length if pack else None, self._in_parallel)
+        self.sink = RecordSink(target, encoder, shard_bytes, pack, self._in_parallel)
         encoders.prepare(self.sink.encoder)
         open_sources(logical_plan, options)
         self.sink.types = logical_plan.row_types(len(logical_plan.steps))
@@ -197,13 +201,13 @@ def _known_size(logical_plan: LogicalPlan) -> float:
     """Return the size of the rows to be written, or zero where a function makes them."""
     if any(isinstance(step, Stage) and step.kind != "filter" for step in logical_plan.all_steps()):
         return 0
-    sources = [source for source, _ in logical_plan.sources() if isinstance(source, Records)]
-    return sum(source.length * source.data.record_bytes(heaviest=False) for source in sources if source.length)
+    sources = [source for source, _ in logical_plan.sources() if isinstance(base_of(source), Records) and source.length]
+    return float(sum(source.length * base_of(source).data.record_bytes(heaviest=False) for source in sources))
 
 
 def _in_batches(logical_plan: LogicalPlan, tasks: int | None) -> LogicalPlan:
     """Return the plan in batches if no function sees its rows, so that they never become Python objects."""
-    if logical_plan.steps or not isinstance(source := logical_plan.source, Records):
+    if logical_plan.steps or not isinstance(source := base_of(logical_plan.source), Records):
         return logical_plan
     most, in_task = max(1, int((1 << 20) / source.data.record_bytes(heaviest=True))), grid_of(logical_plan, tasks).each
     return dataclasses.replace(logical_plan, steps=(Batch(math.ceil(in_task / math.ceil(in_task / most))),))

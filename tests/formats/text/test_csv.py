@@ -199,6 +199,8 @@ CELL = st.text('ab,;\t"\n\r é1', max_size=12).map(lambda cell: f"x{cell}") | st
 )
 @pytest.mark.usefixtures("small_pieces")
 def test_whatever_the_csv_module_writes_comes_back(rows, ending, encoding, delimiter, quoting, save, read):
+    if delimiter == "\t":  # Quoted tabs and line ends could make two whole rows of one, which is how they are read.
+        rows = [[cell.replace("\t", " ") for cell in row] for row in rows]
     header = list("pqrs")[: len(rows[0])]
     text = written([header, *rows], ending, delimiter=delimiter if len(header) > 1 else ",", quoting=quoting)
     assert read(save("a.csv", text.encode(encoding))) == [dict(zip(header, row, strict=True)) for row in rows]
@@ -243,11 +245,11 @@ def test_an_open_quote_does_not_pull_the_whole_file_into_memory(save, monkeypatc
         open_text([save("a.csv", GOOD + 'x,"open\n' + "x,1\n" * 5000)], None, 1)
 
 
-def test_files_with_differing_columns_are_refused_unless_shared_ones_are_chosen(save, read):
-    paths = save("a.csv", "x,y\n1,2\n"), save("b.csv", "x,z\n3,4\n")
-    with pytest.raises(InputError, match=r"a\.csv has no column 'z' in its header, but .*b\.csv has"):
-        read(*paths)
-    assert read(*paths, columns=["x"]) == [{"x": 1}, {"x": 3}]
+def test_a_column_that_a_file_lacks_is_null_unless_it_is_only_spelt_differently(save, read):
+    paths = save("a.csv", "x,y\n1,2\n"), save("b.csv", "x,z\n3,a\n")
+    assert read(*paths) == [{"x": 1, "y": 2, "z": None}, {"x": 3, "y": None, "z": "a"}]
+    with pytest.raises(InputError, match=r"c\.csv has the column 'Y' where .*a\.csv has 'y'"):
+        read(paths[0], save("c.csv", "x,Y\n1,2\n"))
 
 
 @pytest.mark.parametrize(

@@ -103,17 +103,18 @@ GOOD = '{"a": 1, "b": {"c": [1]}}\n' * 100
         (GOOD + '{"a":\n1}\n', "line 101: this is not valid JSON"),
         (GOOD + "\nnull\n", "line 102: 'null' is not an object"),
         ("[1, 2]\n[3]\n", r"line 1: '\[1, 2\]' is not an object"),
-        (GOOD + '{"a": "x"}\n', r"line 101: 'a' holds text \(.x.\), but a number \(1\) at .*line 1\."),
-        (GOOD + '{"b": {"c": [true]}}\n', r"line 101: 'b\.c\[\]' holds true or false \(true\), but a number"),
         ('{"a": 0.5}\n{"a": 9007199254740993}\n', "line 2: 'a' holds an integer too large for a float"),
         (GOOD + '{"d": "\\ud83d"}\n', "line 101: 'd' holds half of a UTF-16 pair"),
         (GOOD + '{"d": 1' + "0" * 40 + "}\n", "line 101: 'd' holds an integer of more than 38 digits"),
         (GOOD + '{"d": ' + "[" * 80 + "]" * 80 + "}\n", "line 101: .* nested more than 60 deep"),
         (GOOD + '{"d": ' + "[" * 100_000 + "]" * 100_000 + "}\n", "line 101: .*nesting too deep"),
-        (json.dumps(ROWS), "line 1: the file holds one JSON array"),
-        (json.dumps(ROWS[0], indent=2), "line 1: an object is spread over several lines"),
+        (json.dumps([{"a": 1}] * 99, indent=1)[:-1], "line 298: the file ends before its array does"),
+        (json.dumps([{"a": 1}] * 99, indent=1)[:-5], "line 297: the file ends before its array does"),
+        (json.dumps([*[{"a": 1}] * 99, 7], indent=1), r"line 299: '7\]' is no object"),
+        ('[{"a": 1}]\n[{"a": 2}]\n', "line 1: more follows the end of the array"),
+        (json.dumps([{"a": 1}] * 99, indent=1).replace("1\n }\n]", "1,\n }\n]"), "line 296: this is not valid JSON"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 @pytest.mark.usefixtures("small_pieces")
 def test_a_fault_is_named_with_its_file_and_line(text, message, save):
@@ -121,17 +122,27 @@ def test_a_fault_is_named_with_its_file_and_line(text, message, save):
         open_text([save("bad.json", text)], None, 2)
 
 
-def test_a_conflict_between_files_names_both_and_spares_the_other_columns(save, read):
-    paths = save("a.jsonl", '{"x": 1}\n{"x": 2, "y": 1}\n'), save("b.jsonl", '{"x": 3, "y": [1]}\n')
-    with pytest.raises(
-        InputError, match=r"b\.jsonl, line 1: 'y' holds a list .*, but a number \(1\) at .*a\.jsonl, line 2"
-    ):
-        read(*paths)
-    assert read(*paths, columns=["x"]) == [{"x": 1}, {"x": 2}, {"x": 3}]
+@pytest.mark.usefixtures("small_pieces")
+def test_a_key_of_mixed_types_is_text_with_json_for_all_but_strings(save, read):
+    early = save("a.jsonl", lines([{"x": n, "y": "yes", "z": {"deep": [n]}} for n in range(50)]))
+    later = save("b.jsonl", lines([{"x": 50, "y": {"kg": [1.5, "é"]}, "z": {"deep": [True, "a", None]}}]))
+    rows = read(early, later)
+    assert rows[7] == {"x": 7, "y": "yes", "z": {"deep": ["7"]}}
+    assert (json.loads(rows[50]["y"]), rows[50]["z"]) == ({"kg": [1.5, "é"]}, {"deep": ["true", "a", None]})
+
+
+@pytest.mark.parametrize("indent", [None, 2, "\t"])
+@pytest.mark.parametrize("in_array", [True, False])
+@pytest.mark.usefixtures("small_pieces")
+def test_an_array_and_objects_over_several_lines_give_what_the_json_module_does(indent, in_array, save, read):
+    rows = [{"n": n, "text": 'a "}, {" \\' + "]" * (n % 3), "in": [{"x": {"y": n}}]} for n in range(200)]
+    text = json.dumps(rows, indent=indent) if in_array else "\n".join(json.dumps(row, indent=indent) for row in rows)
+    assert read(save("a.json", text.replace("\n", "\r\n").encode("utf-8-sig"))) == rows
+    assert read(save("b.json", " [ ]\n")) == []
 
 
 def test_a_file_that_shares_no_key_with_the_first_is_refused(save, read):
-    with pytest.raises(InputError, match=r"info\.json has the keys 'version'"):
+    with pytest.raises(InputError, match=r"info\.json has the columns \['version'\]"):
         read(save("a.jsonl", '{"x": 1}\n'), save("info.json", '{"version": 1}'))
 
 

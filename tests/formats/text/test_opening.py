@@ -129,7 +129,7 @@ def test_blocks_depend_on_neither_threads_nor_the_kept_index(kind, save, kept, r
     monkeypatch.delattr(scanning, "Cutter")
     loaded = open_text([path], None, 1)
     for blocks in (rebuilt, loaded):
-        for fact in ("counts", "sizes", "schema", "notes", "names"):
+        for fact in ("counts", "sizes", "schema", "notes"):
             assert getattr(blocks, fact) == getattr(first, fact)
         assert rows_of(blocks) == ROWS
 

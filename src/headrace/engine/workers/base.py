@@ -22,6 +22,7 @@ class Precautions(NamedTuple):
     draws: Mode | None = None
     generation: int = 0  # A worker whose copy of the function is of another needs a new one.
     alone: bool = False  # Each item passes the job's later stages before the next begins, and none runs beside it.
+    first_only: bool = False  # The rest of the job is handed back, so that a look can follow its first item.
     pauses: bool = False  # A `flat_map` stops at an item that gives more than `Limits.item_bytes`.
     pauses_early: bool = False  # Or at one that is not done after a moment, since it may never be.
     gives_up: bool = False  # The job is then dropped, since its generator cannot go on elsewhere.

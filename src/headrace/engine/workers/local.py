@@ -139,6 +139,8 @@ class LocalWorker:
         stage, chunk = self._stages[index], outcome.chunk
         watch = self.watch(index) if precautions.verifies else self.watches.get(index)
         captured = watch.latest.mutable if watch else ()
+        if precautions.first_only:
+            chunk = Chunk(chunk.keys[:1], chunk.values[:1], chunk.failures)
         if precautions.copies_input:
             chunk = Chunk(chunk.keys, copies_of(chunk.values, captured), chunk.failures)
         if precautions.unaliases and stage.kind != "filter":
@@ -197,10 +199,14 @@ class LocalWorker:
         reseed: Callable[[str], None] | None,
     ) -> "_Results":
         made, results = _Results(stage.weighed), list[Any]()
-        if stage.kind == "chunk":
+        if stage.is_vectorized and stage.grouped:
+            with contextlib.suppress(Exception):
+                every = iter(_all_at_once(function, [value for group in chunk.values for value in group]))
+                return made.of([list(itertools.islice(every, len(group))) for group in chunk.values], len(chunk.values))
+        if stage.kind == "chunk" or stage.is_vectorized:
             # One at a time, below, finds the value that is to blame, and keeps draws apart from the task's size.
             with contextlib.suppress(Exception):
-                if not reseed:
+                if not (reseed or (stage.is_vectorized and stage.grouped)):
                     return made.of(_all_at_once(function, chunk.values), len(chunk.values))
             whole = function
             function = lambda value: _all_at_once(whole, [value])[0]  # noqa: E731

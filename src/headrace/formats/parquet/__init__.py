@@ -10,10 +10,12 @@ from headrace.tables.record_format import TableFormat
 
 class Parquet(TableFormat):
     name, title, suffixes, magic = "parquet", "Parquet", (".parquet", ".pq", ".parq"), (b"PAR1",)
+    takes = ("schema",)
 
     def open_table(
         self, sources: ByteSources, columns: Sequence[str] | None, threads: int, budget: OpenBudget
     ) -> RecordData:
         from headrace.formats.parquet.blocks import ParquetBlocks  # Other formats need not wait for pyarrow.parquet.
 
-        return RecordData.of_blocks(ParquetBlocks(sources, columns, budget), sources)
+        blocks = ParquetBlocks(sources, columns, self.options.types, budget)
+        return RecordData.of_blocks(blocks, sources, blocks.files)

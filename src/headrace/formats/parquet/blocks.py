@@ -1,7 +1,7 @@
 """Reads Parquet files. A block is a row group, which is decoded a page at a time."""
 
 import contextlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from headrace.formats.parquet.footers import Footer, Footers, largest_first_page
 from headrace.storage.byte_source import ByteReader, ByteSource, ByteSources, SourceRange
 from headrace.storage.objects.store import concurrently
 from headrace.tables.blocks import batch_overhead
-from headrace.tables.schemas import CommonSchema, reading
+from headrace.tables.schemas import CommonSchema, conformed, reading
 
 _BATCH_BYTES = 1 << 20
 _SAMPLED_ROWS = 64
@@ -39,7 +39,9 @@ class _Survey(NamedTuple):
 class ParquetBlocks:
     """The row groups of some Parquet files, as blocks."""
 
-    def __init__(self, sources: ByteSources, columns: Sequence[str] | None, budget: OpenBudget) -> None:
+    def __init__(
+        self, sources: ByteSources, columns: Sequence[str] | None, types: Mapping[str, pa.DataType], budget: OpenBudget
+    ) -> None:
         self._budget = budget
         # For each column of large values, the size of its largest chunk and of that chunk's page.
         self._pages: dict[str, tuple[int, int]] = {}
@@ -51,20 +53,24 @@ class ParquetBlocks:
         self._spans: dict[int, NDArray[np.int64]] = {}  # By block.
         self._footers = Footers()
         self._versions: dict[ByteSource, tuple[int, int]] = {}
-        self._columns, self._sources, common = columns, sources, CommonSchema(columns)
+        self._columns, self._sources, common = columns, sources, CommonSchema(columns, types)
         files, at_once = list(sources), sources.at_once // 2
         step = max(1, 8 * at_once)  # A survey holds a parsed footer, so few are made ahead.
         for some in (files[start : start + step] for start in range(0, len(files), step)):
             for source, survey in zip(some, concurrently(self._survey, some, at_once), strict=True):
                 with reading(source, "its footer"):
-                    common.places(source, survey.schema, has_rows=any(group.num_rows for group in survey.groups))
+                    common.add(source, survey.schema, has_rows=any(group.num_rows for group in survey.groups))
                     self._footers.add(source, survey.footer)
                     sampled = 0
                     for number, group in enumerate(survey.groups):
                         if group.num_rows:
                             sampled = survey.sampled.get(number, sampled)
                             self._add(source, number, group, survey.leaves, sampled)
-        self.schema = common.schema
+        self.schema = common.finish(sources)
+        made = 8 * common.conversions
+        self.sizes = [size + made * rows for size, rows in zip(self.sizes, self.counts, strict=True)]
+        numbers = {source: number for number, source in enumerate(files)}
+        self.files = [numbers[source] for source, _, _ in self._groups]
         usual = self._reader_bytes <= 1.5 * self.cursor_bytes
         self.readers = ReaderMemory(
             self._decoding_bytes,
@@ -148,12 +154,23 @@ class ParquetBlocks:
             looked_at, page = self._pages[chunk.path_in_schema] = size, max(page, largest_first_page(source, chunk))
         return min(size, page * max(size, looked_at) // looked_at) if page > _PAGE_BYTES else 0
 
+    def count_values(self, block: int, column: str) -> int | None:
+        """Return how many values a column of flat lists holds in a block, if the footer tells that for certain."""
+        source, number, leaves = self._groups[block]
+        with reading(source, "its footer"):
+            metadata, place = self._footers.of_group(source, number, self.counts[block])
+            every = map(metadata.row_group(place).column, leaves)
+            chunks = [chunk for chunk in every if chunk.path_in_schema.startswith(f"{column}.")]
+            statistics = chunks[0].statistics if len(chunks) == 1 else None
+        # An empty list counts as a value too, and as a null.
+        return chunks[0].num_values if statistics and statistics.has_null_count and not statistics.null_count else None
+
     def spans(self, block: int) -> list[SourceRange]:
         return [(self._groups[block][0], int(start), int(stop)) for start, stop in self._spans.get(block, ())]
 
     def read(self, block: int) -> Generator[pa.RecordBatch, None, None]:
         (source, number, leaves), count, given = self._groups[block], self.counts[block], 0
-        rows, names = max(1, self._batch_bytes * count // max(1, self.sizes[block])), self.schema.names
+        rows = max(1, self._batch_bytes * count // max(1, self.sizes[block]))
         with reading(source, "its footer"):
             self._check(source)
             metadata, place = self._footers.of_group(source, number, count)
@@ -161,7 +178,7 @@ class ParquetBlocks:
             for batch in file.reader.iter_batches(min(rows, count, 1 << 17), [place], leaves, use_threads=False):
                 batch.validate(full=True)
                 given += batch.num_rows
-                yield batch if batch.schema.names == names else batch.select(names)
+                yield conformed(batch, self.schema, source)
         if given != count:
             raise InputError(
                 f"{source} is damaged: row group {number} holds {given:,} of its {count:,} rows. Copy it again."

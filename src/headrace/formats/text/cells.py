@@ -10,7 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N"]
+from headrace.datasets.arrow import plain_type
+
+# What Excel and Google Sheets show for a formula that fails, in English, German, French, Spanish, Italian, Dutch and
+# Portuguese, and then what LibreOffice shows.
+_FAILED_FORMULAS = (
+    "#DIV/0! #VALUE! #REF! #NAME? #NUM! #NULL! #SPILL! #CALC! #ERROR! #WERT! #BEZUG! #ZAHL! #NV #VALEUR! #NOM? "
+    "#NOMBRE! #¡DIV/0! #¡VALOR! #¡REF! #¿NOMBRE? #¡NUM! #N/D #VALORE! #RIF! #NOME? #DEEL/0! #WAARDE! #VERW! #GETAL! "
+    "#NAAM? #N/B #VALOR! #NÚM!"
+)
+_SPREADSHEET_ERRORS = [*_FAILED_FORMULAS.split(), *(f"Err:{number}" for number in range(501, 541))]
+MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N", *_SPREADSHEET_ERRORS]
 TRUE = ["true", "True", "TRUE"]
 FALSE = ["false", "False", "FALSE"]
 
@@ -18,7 +28,7 @@ _WHOLE = r"(?:0|[1-9]\d*)"
 _POWER = r"(?:[eE][-+]?\d+)"
 _SPELLINGS = {
     "empty": "",
-    "missing": "|".join(map(re.escape, MISSING)),
+    "missing": "|".join(dict.fromkeys(re.sub(r"\d", r"\\d", re.escape(mark)) for mark in MISSING)),
     "bool": "|".join(TRUE + FALSE),
     "int": r"-?(?:0|[1-9]\d{0,14})",
     "plus": r"\+(?:0|[1-9]\d{0,5})",  # Longer ones are telephone numbers.
@@ -43,6 +53,7 @@ INTEGERS = frozenset({"int", "plus", "long"})
 POINTS = frozenset({"point", "point or thousands"})
 COMMAS = frozenset({"comma", "comma or thousands"})
 NUMBERS = INTEGERS | POINTS | COMMAS | {"float"}
+WORTH_SHOWING = ("text", "styled", "code", "bool", "comma", "comma or thousands", "point or thousands", "long")
 NEUTRAL = frozenset({"empty", "missing", "padded"})
 
 
@@ -71,6 +82,9 @@ def classify(columns: Sequence[pa.Array]) -> NDArray[np.uint32]:
     shapes = pa.StringArray.from_buffers(len(cells), cells.buffers()[1], pa.py_buffer(alike)).dictionary_encode()
     kinds = [kind_of(shape) for shape in shapes.dictionary.to_pylist()]
     bits = np.array([_BIT[kind] for kind in kinds], np.uint32).take(_numbers(shapes.indices))
+    if b"Err:" in data or b"/" in data:  # These marks have digits, so their shapes also fit other words.
+        doubtful = np.flatnonzero(bits == _BIT["missing"])
+        bits[doubtful] = [_BIT["missing" if cell in MISSING else "text"] for cell in cells.take(doubtful).to_pylist()]
     for kind in {"longest", "vast"}.intersection(kinds):
         doubtful = np.flatnonzero(bits == _BIT[kind])
         bits[doubtful] = _by_value(cells.take(doubtful), kind)
@@ -116,12 +130,22 @@ def type_of(kinds: Set[str]) -> pa.DataType:
     return pa.float64() if kinds and kinds <= NUMBERS - {"long"} else pa.string()
 
 
+def are_plain(cells: pa.Array, kind: pa.DataType) -> bool:
+    """Return whether all the cells are missing, or leave a column of this type as it is."""
+    allowed = {"bool"} if kind == pa.bool_() else INTEGERS if kind == pa.int64() else NUMBERS - COMMAS - {"long"}
+    bits = int(np.bitwise_or.reduce(classify([cells]), axis=None))
+    return not bits & ~sum(_BIT[each] for each in allowed | NEUTRAL)
+
+
 def needs_cleaning(kinds: Set[str]) -> bool:
     return bool(kinds & {"padded", "plus", *COMMAS})
 
 
-def clean(cells: pa.Array, to: pa.DataType) -> pa.Array:
+def clean(cells: pa.Array, to: pa.DataType, *, decimal_commas: bool) -> pa.Array:
     """Convert cells that Arrow's CSV reader would refuse."""
+    if plain_type(to) in (pa.string(), pa.binary()):
+        return cells.cast(to)
     cells = pc.ascii_trim(cells, " \t")
-    cells = pc.if_else(pc.is_in(cells, pa.array(MISSING)), None, cells)
-    return pc.replace_substring(pc.ascii_ltrim(cells, "+"), ",", ".").cast(to)
+    cells = pc.ascii_ltrim(pc.if_else(pc.is_in(cells, pa.array(MISSING)), None, cells), "+")
+    is_fraction = pa.types.is_floating(to) or pa.types.is_decimal(to)
+    return (pc.replace_substring(cells, ",", ".") if decimal_commas and is_fraction else cells).cast(to)

@@ -1,8 +1,9 @@
 """Cuts a stream into pieces of whole records, and turns them into UTF-8."""
 
 import codecs
+import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,9 +30,8 @@ _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"PAR1\x15": "a Parquet file",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zXZ": "compressed with xz",
-    b"\x1f\x8b": "compressed twice",
+    **dict.fromkeys((b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"\x1f\x8b"), "compressed twice"),
+    b"\x04\x22\x4d\x18": "compressed with LZ4",
     b"version https://git-lfs": "a Git LFS pointer",
 }
 # Western text has few accented letters in a row, and seldom a pair of them that is valid UTF-8.
@@ -54,12 +54,13 @@ class Cut(NamedTuple):
     start: int
     line: int
     raw: bytes
+    is_last: bool = False
 
 
 class Cutter:
     """A cursor whose `text` has been read and not yet taken. ASCII's characters are single bytes there."""
 
-    def __init__(self, stream: ByteStream, allow: Callable[["Cutter", int], None] = lambda cutter, size: None) -> None:
+    def __init__(self, stream: ByteStream, allow: Callable[["Cutter", int], None], *, is_utf8: bool = False) -> None:
         """Read the start of the stream. `allow` is told how large the text is about to grow, and may raise."""
         self._allow = allow
         head = stream.read(256)
@@ -67,7 +68,7 @@ class Cutter:
             if head.startswith(magic):
                 raise LineError(1, f"this is not text: it is {what}. Unpack, fetch or export the data first.")
         mark = next((mark for mark in _MARKS if head.startswith(mark)), b"")
-        self.encoding = _MARKS.get(mark) or _unmarked_utf16(head)
+        self.encoding = _MARKS.get(mark) or ("utf-8" if is_utf8 else _unmarked_utf16(head))
         """None where only the content can tell."""
         self.text = b""
         self.line = 1
@@ -100,7 +101,8 @@ class Cutter:
 
     def take(self, size: int) -> Cut:
         text, self.text = self.text[:size], self.text[size:]
-        cut = Cut(self._start, self.line, text.decode().encode(str(self.encoding)) if self._wide else text)
+        raw = text.decode().encode(str(self.encoding)) if self._wide else text
+        cut = Cut(self._start, self.line, raw, self.ended and not self.text.strip())
         self._start += len(cut.raw)
         self.line += line_ends(text)
         return cut
@@ -155,11 +157,14 @@ def encoding_of(cut: Cut, declared: str | None) -> str | None:
         raise LineError(cut.line + line_ends(raw[:zeros]), cause)
     if raw.isascii():
         return declared
+    with contextlib.suppress(pa.ArrowInvalid):
+        string_of(raw).validate(full=True)  # Unlike Python, it needs neither the GIL nor a copy.
+        return "utf-8"
     try:
         raw.decode()
     except UnicodeDecodeError as error:
         if declared or _NOT_WESTERN.search(raw):
-            cause = f"byte 0x{raw[error.start]:02X} is not UTF-8, nor is the file Windows-1252. Save it as UTF-8."
+            cause = f"byte 0x{raw[error.start]:02X} is not UTF-8, nor is the file Windows-1252. Pass its encoding=."
             raise LineError(cut.line + line_ends(raw[: error.start]), cause) from error
         return WINDOWS
     return "utf-8"
@@ -191,6 +196,19 @@ def arrow_input(text: bytes) -> pa.BufferReader:
     view[0] = view[-1] = ord("\n")
     view[1:-1] = text
     return pa.BufferReader(buffer)
+
+
+def string_of(text: bytes) -> pa.Array:
+    """Return an array of one string, without a copy. `pa.array` would import pandas where it is installed."""
+    return pa.StringArray.from_buffers(1, pa.py_buffer(np.array([0, len(text)], np.int32)), pa.py_buffer(text))
+
+
+def without_lines(text: bytes, first: int, numbers: Collection[int]) -> bytes:
+    """Return a text that starts at line `first`, with the lines of these numbers made blank."""
+    if not numbers or not any(0 <= number - first <= line_ends(text) for number in numbers):
+        return text
+    lines = enumerate(text.splitlines(keepends=True), first)
+    return b"".join(line[len(line.rstrip(b"\r\n")) :] if number in numbers else line for number, line in lines)
 
 
 def excerpt(text: bytes | str) -> str:

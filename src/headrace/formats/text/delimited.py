@@ -1,10 +1,10 @@
-"""CSV and TSV: surveys a piece, settles the columns of all the files, and parses a piece."""
+"""CSV and TSV: surveys a piece, and parses a piece."""
 
+import contextlib
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -12,16 +12,15 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from headrace.datasets.open_budget import usual_pool
-from headrace.errors import InputError
-from headrace.formats.text import cells
-from headrace.formats.text.cutting import PIECE_BYTES, LineError, arrow_input, excerpt, line_ends
-from headrace.formats.text.dialect import DELIMITERS, Dialect
-from headrace.formats.text.index import PLACE_BYTES, PieceSurvey, Sighting, TextIndex, TextPiece
+from headrace.formats.text import cells, summary_rows
+from headrace.formats.text.cutting import PIECE_BYTES, LineError, arrow_input, excerpt, line_ends, string_of
+from headrace.formats.text.dialect import DELIMITERS, Dialect, QuoteError
+from headrace.formats.text.index import PLACE_BYTES, Doubt, PieceSurvey, Sighting, TextIndex, TextPiece
 from headrace.tables.blocks import ARRAY_BYTES
 from headrace.units import count
 
-Files = Sequence[tuple[Path, TextIndex]]
-_WORTH_SHOWING = ("text", "styled", "code", "bool", "comma", "comma or thousands", "point or thousands", "long")
+_LONGEST_EXACT = 1e15  # Fewer digits than this has are the same as a float.
+_CONVERTED = (pa.int64(), pa.float64(), pa.bool_())  # Arrow's reader makes these, where the cells are plain.
 _MANY_COLUMNS = 128
 _CELLS_AT_ONCE = 1 << 16  # Classifying takes about 60 bytes for each.
 _CONVERTER_BYTES = 8_000  # What Arrow's reader takes for each column that it converts.
@@ -76,31 +75,144 @@ class CsvLayout:
         self._needed = max(place for place, name in enumerate(index.header, 1) if name)
         self._kinds = index.kinds
 
-    def survey(self, text: bytes, line: int) -> PieceSurvey:
+    def boundary(self, text: bytes, line: int, ended: bool) -> int:
+        return self._dialect.boundary(text, line, ended)
+
+    def survey_memory(self, text: bytes, room: int) -> tuple[int, str]:
+        return survey_memory(len(text), len(self._names)), count(len(self._names), "column")
+
+    def survey(self, text: bytes, line: int, *, is_first: bool, is_last: bool) -> PieceSurvey:
         survey = PieceSurvey()
         as_text = dict.fromkeys(self._names, pa.string())
         try:
             columns = [] if self._dialect.padded else self._parse(text, as_text)
         except pa.ArrowInvalid:
             columns = []
-        if not columns or self._may_have_filler(columns):
-            tidied = b"\n".join(record for _, record in self._rows(text, line, survey.remarks))
+        self._refuse_stray_quotes(text, line, len(columns[0]) if columns else 0)
+        if not columns or self._may_have_filler(dict(zip(self._names, columns, strict=True))):
+            short: list[int] = []
+            tidied = b"\n".join(record for _, record in self._rows(text, line, survey.remarks, short))
             survey.untidy = not columns or bool(survey.remarks)
             columns = self._parse(tidied, as_text)
-        survey.rows = len(columns[0])
+            self._check_short_rows(text, line, short, columns[self._needed - 1], is_last=is_last)
+        survey.rows, named = len(columns[0]), dict(zip(self._names, columns, strict=True))
         if survey.rows:
-            survey.weights = {name: c.get_total_buffer_size() for name, c in zip(self._names, columns, strict=True)}
-            self._classify(dict(zip(self._names, columns, strict=True)), text, line, survey)
+            survey.weights = {name: column.get_total_buffer_size() for name, column in named.items()}
+            self._classify(named, text, line, survey)
+            some = dict(itertools.islice(named.items(), _MANY_COLUMNS))
+            survey.doubts = self._doubts(some, text, line, is_first=is_first, is_last=is_last)
         return survey
 
     def parse(self, text: bytes, piece: TextPiece, schema: pa.Schema) -> pa.RecordBatch:
         if piece.untidy:
             text = b"\n".join(record for _, record in self._rows(text, piece.line, {}))
+        own, plain = set(self._names), pa.string()
+        wanted = {field.name: field.type for field in schema if field.name in own}
+        read_as = {name: kind if self._arrow_can_convert(name, kind) else plain for name, kind in wanted.items()}
+        parsed = dict(zip(read_as, self._parse(text, read_as), strict=True))
+        columns = [
+            self._converted(parsed[field.name], field, piece.line)
+            if field.name in own
+            else pa.nulls(piece.rows, field.type)
+            for field in schema
+        ]
+        return pa.record_batch(columns, schema=schema)
+
+    def parse_unsurveyed(
+        self, text: bytes, schema: pa.Schema, settled: Collection[str], *, is_whole: bool
+    ) -> pa.RecordBatch | None:
+        """Return the rows, or None unless they surely fit the schema. No cell changes a `settled` column's type."""
         types = dict(zip(schema.names, schema.types, strict=True))
-        plain = pa.string()
-        read_as = {name: plain if cells.needs_cleaning(self._kinds[name,].keys()) else types[name] for name in types}
-        columns = zip(self._parse(text, read_as), types.values(), strict=True)
-        return pa.record_batch([got if got.type == to else cells.clean(got, to) for got, to in columns], schema=schema)
+        if self._dialect.padded or (is_whole and len(types) < self._needed) or not types.keys() <= set(self._names):
+            return None
+        numeric = [name for name, kind in types.items() if kind in _CONVERTED and name not in settled]
+        if types.keys() - {*numeric, *settled}:
+            return None
+        # Arrow reads 007 and +4915112345678 as numbers. Among much text it is quicker to look at the cells than at all.
+        is_dense = 2 * len(numeric) > len(self._names) and not _may_hide_codes(text)
+        read_as = {name: kind if is_dense and name in numeric else pa.string() for name, kind in types.items()}
+        with contextlib.suppress(pa.ArrowException, LineError):
+            columns = dict(zip(types, self._parse(text, read_as), strict=True))
+            self._refuse_stray_quotes(text, 1, len(columns[schema.names[0]]))
+            if self._may_have_filler(columns):
+                return None
+            for field in schema:
+                if (column := columns[field.name]).type != field.type:
+                    if field.name in numeric and not cells.are_plain(column, field.type):
+                        return None
+                    columns[field.name] = self._converted(column, field, 1)
+            if all(_is_exact(columns[name]) for name in numeric):
+                return pa.record_batch(list(columns.values()), schema=schema)
+        return None
+
+    def _arrow_can_convert(self, name: str, kind: pa.DataType) -> bool:
+        kinds = self._kinds.get((name,), {}).keys()
+        fits = not cells.obstacles(kinds - {"bool"}, False) and cells.type_of(kinds) in (kind, pa.string(), pa.int64())
+        return (
+            kind in _CONVERTED
+            and fits
+            and not cells.needs_cleaning(kinds)
+            and ("bool" in kinds) <= (kind == pa.bool_())
+        )
+
+    def _converted(self, column: pa.Array, field: pa.Field, line: int) -> pa.Array:
+        if column.type == field.type:
+            return column
+        try:
+            with contextlib.suppress(pa.ArrowInvalid):
+                return column.cast(field.type)
+            return cells.clean(column, field.type, decimal_commas=self._dialect.delimiter == ";")
+        except pa.ArrowException as error:
+            raise LineError(
+                line, f"from here on, column {field.name!r} is not {field.type} ({error}). Change schema=."
+            ) from error
+
+    def _refuse_stray_quotes(self, text: bytes, line: int, rows: int) -> None:
+        """Raise if quotes in a TSV file join lines that are each a whole row. There are `rows` with those quotes."""
+        if not self._dialect.may_be_unquoted or self._needed < 2 or b'"' not in text:
+            return
+        for match in self._dialect.records(text) if rows < line_ends(text) + (text[-1:] not in b"\r\n") else ():
+            if (lines := match[1].splitlines())[1:] and {each.count(b"\t") for each in lines if each} == {
+                self._needed - 1
+            }:
+                cause = "a quote joins lines that are each a whole row. Pass quoted=False, or quoted=True to join them."
+                raise QuoteError(line + line_ends(text[: match.start()]), cause)
+
+    def _check_short_rows(self, text: bytes, line: int, offsets: list[int], last: pa.Array, *, is_last: bool) -> None:
+        """Raise unless the rows that stop early seem to leave off optional columns, rather than to be damaged."""
+        records = [next(self._dialect.records(text, offset)) for offset in offsets]
+        filled = (cells.kind_of(cell.strip()) for cell in last.to_pylist()) if len(records) == 1 else ("text",) * 2
+        is_optional = len(list(itertools.islice((kind for kind in filled if kind not in cells.NUMBERS), 2))) > 1
+        for record, following in itertools.zip_longest(records, records[1:]):
+            fields = self._dialect.fields(record[1])
+            is_cut = is_last and record.end() == len(text) and record[0] == record[1]
+            rest = self._dialect.fields(following[1]) if following and following.start() == record.end() else []
+            is_broken = len(fields) + len(rest) - 1 == self._needed and not (
+                _is_number(fields[0]) and _is_number(rest[0])
+            )
+            if is_cut or is_broken or not is_optional or (len(fields) == 1 and not _is_number(fields[0])):
+                raise LineError(line + line_ends(text[: record.start()]), self._misfit(record[1], len(fields)))
+
+    def _doubts(
+        self, columns: dict[str, pa.Array], text: bytes, line: int, *, is_first: bool, is_last: bool
+    ) -> list[Doubt]:
+        top, worded = summary_rows.extra_header_rows(columns) if is_first else (0, [])
+        bottom, labelled = summary_rows.total_rows(columns, are_all=is_first) if is_last else (0, [])
+        rows = list(itertools.islice(self._rows(text, line, {}), None if bottom else top))
+
+        def doubt(found: list[tuple[int, bytes]], what: str, names: list[str]) -> Doubt:
+            numbers = [line + line_ends(text[:offset]) for offset, _ in found]
+            return Doubt(
+                numbers[0],
+                f"{excerpt(found[0][1])} looks like {what}, not like data. Leave it out with skip_lines={numbers} "
+                f"(--skip-lines), or keep it with schema={{{', '.join(f'{name!r}: str' for name in names)}}}.",
+                names,
+            )
+
+        return [
+            *([doubt(rows[:top], "units or a second header", worded)] if top else []),
+            *([doubt(rows[-bottom:], "a total", labelled)] if bottom else []),
+        ]
 
     def _parse(self, text: bytes, types: dict[str, pa.DataType]) -> list[pa.Array]:
         reading = csv.ReadOptions(use_threads=False, column_names=self._names)
@@ -139,15 +251,19 @@ class CsvLayout:
             pool.release_unused()
         return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
 
-    def _may_have_filler(self, columns: list[pa.Array]) -> bool:
-        """Return whether some row is blank, or repeats the header."""
-        if len(columns) == 1:
+    def _may_have_filler(self, columns: dict[str, pa.Array]) -> bool:
+        """Return whether some row is blank in these columns, or repeats the header."""
+        if len(self._names) == 1:
             return False
-        for filler in (itertools.repeat(b""), self._header):
+        header = dict(zip(self._names, self._header, strict=True))
+        numbers = [column for column in columns.values() if column.type != pa.string()]
+        if numbers:  # A name is no number.
+            return all(column.null_count for column in numbers)
+        for filler in (dict.fromkeys(columns, b""), header):
             rows = None
-            for column, value in zip(columns, filler, strict=False):
+            for name, column in columns.items():
                 trimmed = pc.utf8_trim(column if rows is None else column.take(rows), " \t\ufeff")
-                same = pc.indices_nonzero(pc.equal(trimmed, _scalar(value)))
+                same = pc.indices_nonzero(pc.equal(trimmed, string_of(filler[name])[0]))
                 rows = same if rows is None else rows.take(same)
                 if not len(rows):
                     break
@@ -155,8 +271,13 @@ class CsvLayout:
                 return True
         return False
 
-    def _rows(self, text: bytes, line: int, remarks: dict[str, int]) -> Iterator[tuple[int, bytes]]:
-        """Yield each row's offset, and the row as Arrow wants it. This is the slow way, for pieces that are untidy."""
+    def _rows(
+        self, text: bytes, line: int, remarks: dict[str, int], short: list[int] | None = None
+    ) -> Iterator[tuple[int, bytes]]:
+        """Yield each row's offset, and the row as Arrow wants it. This is the slow way, for pieces that are untidy.
+
+        The offsets of the rows that stop early are added to `short`.
+        """
         dialect, width, mark = self._dialect, len(self._header), self._dialect.delimiter.encode()
 
         def remark(what: str, offset: int) -> None:
@@ -174,8 +295,11 @@ class CsvLayout:
                 if [dialect.bare(field.removeprefix(b"\xef\xbb\xbf")) for field in fields] == self._header:
                     remark("rows that repeat the header are skipped", match.start())
                     continue
-            if len(fields) < self._needed or any(map(dialect.bare, fields[width:])):
+            if any(map(dialect.bare, fields[width:])):
                 raise LineError(line + line_ends(text[: match.start()]), self._misfit(record, len(fields)))
+            if len(fields) < self._needed and short is not None:
+                remark("rows that stop early have nothing in their last columns", match.start())
+                short.append(match.start())
             if dialect.padded or len(fields) != width:
                 fields = [field.strip(b" ") for field in fields] if dialect.padded else fields
                 record = mark.join(fields[:width]) + mark * (width - len(fields))
@@ -186,7 +310,7 @@ class CsvLayout:
         way_out = f"Put quotes round values that hold {marks}" if found > self._needed else "Complete or remove the row"
         return (
             f"the row has {count(found, 'value')} separated by {marks}, but the header has {self._needed:,}: "
-            f"{excerpt(record)}. {way_out}."
+            f"{excerpt(record)}. {way_out}, or pass skip_lines=."
         )
 
     def _classify(self, columns: dict[str, pa.Array], text: bytes, line: int, survey: PieceSurvey) -> None:
@@ -213,10 +337,34 @@ class CsvLayout:
             for name, each, any_ in zip(names, bits, np.bitwise_or.reduce(bits, axis=1).tolist(), strict=True):
                 known = self._kinds.get((name,), {})
                 survey.kinds[name,] = {
-                    kind: sighting(name, int(np.argmax(each & bit > 0))) if kind in _WORTH_SHOWING else Sighting(line)
+                    kind: sighting(name, int(np.argmax(each & bit > 0)))
+                    if kind in cells.WORTH_SHOWING
+                    else Sighting(line)
                     for kind, bit in _kinds_in(any_)
                     if kind not in known
                 }
+
+
+def _is_number(field: bytes) -> bool:
+    return cells.kind_of(field.strip(b' "').decode()) in cells.NUMBERS
+
+
+def _may_hide_codes(text: bytes) -> bool:
+    """Return whether some value may be one that Arrow takes for a number, and we do not: 007, 0x1F or +4915112345."""
+    codes = np.frombuffer(text, np.uint8)
+    digits = codes - np.uint8(ord("0")) < 10
+    leading = (codes[:-1] == ord("0")) & (digits[1:] | (codes[1:] | 0x20 == ord("x")))
+    leading[1:] &= ~(digits[:-2] | (codes[:-2] == ord(".")))
+    signs = np.flatnonzero(codes == ord("+")) if b"+" in text else np.empty(0, np.intp)
+    before = np.concatenate([np.flatnonzero(leading) - 2, signs - 1]) if leading.any() else signs - 1
+    return not (codes.take(before, mode="clip") | 0x20 == ord("e")).all()  # An exponent may be written so.
+
+
+def _is_exact(numbers: pa.Array) -> bool:
+    """Return whether no number is so large that it may have been rounded."""
+    return numbers.type != pa.float64() or all(
+        abs(v or 0) < _LONGEST_EXACT for v in pc.min_max(numbers).as_py().values()
+    )
 
 
 def _block_size(text: bytes, columns: int) -> int:
@@ -228,56 +376,3 @@ def _block_size(text: bytes, columns: int) -> int:
 @functools.cache
 def _kinds_in(bits: int) -> list[tuple[str, int]]:
     return [(kind, 1 << place) for place, kind in enumerate(cells.KINDS) if bits >> place & 1]
-
-
-def _scalar(value: bytes) -> pa.Scalar:
-    # `pa.scalar` would import pandas where it is installed.
-    offsets = pa.py_buffer(np.array([0, len(value)], np.int32))
-    return pa.StringArray.from_buffers(1, offsets, pa.py_buffer(value))[0]
-
-
-def settle(files: Files, names: Sequence[str], notes: list[str]) -> pa.Schema:
-    """Return the chosen columns' types, over all the files."""
-    files = [(path, index) for path, index in files if index.pieces]
-    for path, index in files:
-        own = set(index.names)
-        # A column with no name and no values is dropped from its file, but another file may fill it.
-        if absent := [name for name in names if name not in own and (name,) not in index.kinds]:
-            other = next((other for other, index in files if absent[0] in index.names), "another file")
-            raise InputError(
-                f"{path} has no column {absent[0]!r} in its header, but {other} has. "
-                "Choose the columns that all the files share with columns=, or read the files separately."
-            )
-    # Only semicolons vouch for decimal commas. Elsewhere "6,22" is as likely a list of two labels.
-    semicolons = [bool(index.dialect and index.dialect.delimiter == ";") for _, index in files]
-    commas = any(
-        "comma" in kinds and not cells.obstacles(kinds.keys(), True)
-        for _, index in itertools.compress(files, semicolons)
-        for kinds in index.kinds.values()
-    )
-    if commas:
-        notes.append(f"{next(itertools.compress(files, semicolons))[0]}: commas in numbers are read as decimal marks.")
-    return pa.schema([(name, _type(name, files, [commas and s for s in semicolons], notes)) for name in names])
-
-
-def _type(name: str, files: Files, decimal_commas: Sequence[bool], notes: list[str]) -> pa.DataType:
-    seen = [(path, index.kinds[name,]) for path, index in files]
-    kinds = {kind for _, found in seen for kind in found}
-    blame = [
-        (path, found[kind])
-        for (path, found), commas in zip(seen, decimal_commas, strict=True)
-        for kind in _WORTH_SHOWING
-        if kind in cells.obstacles(found.keys(), commas) and (kind != "bool" or kinds & cells.NUMBERS)
-    ]
-    chosen = pa.string() if blame else cells.type_of(kinds)
-    if chosen != pa.string():
-        if "missing" in kinds:
-            path = next(path for path, found in seen if "missing" in found)
-            notes.append(f"{path}: in column {name!r}, marks such as NA and null are read as missing values.")
-    elif kinds & {*cells.NUMBERS, "styled"}:
-        path, sighting = blame[0] if blame else next((path, found["long"]) for path, found in seen if "long" in found)
-        notes.append(
-            f"{path}, line {sighting.line}: column {name!r} is read as text, since {sighting.example} "
-            "would be changed or guessed at if it were read as a number."
-        )
-    return chosen

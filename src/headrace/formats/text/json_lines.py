@@ -1,12 +1,13 @@
-"""JSON Lines: surveys a piece, settles the columns of all the files, and parses a piece.
+"""JSON: surveys a piece, and parses a piece.
 
 Python's json module says what a line means. Arrow's parser stands in for it wherever the two are sure to agree.
 """
 
+import contextlib
+import itertools
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,13 @@ import pyarrow.compute as pc
 import pyarrow.json
 from numpy.typing import NDArray
 
-from headrace.errors import InputError
+from headrace.datasets.arrow import plain_type
+from headrace.formats.text import json_framing
 from headrace.formats.text.cutting import LineError, arrow_input, excerpt, last_line_end
-from headrace.formats.text.index import PLACE_BYTES, PieceSurvey, Place, Sighting, TextIndex, TextPiece
-
-Files = Sequence[tuple[Path, TextIndex]]
+from headrace.formats.text.index import PLACE_BYTES, PieceSurvey, Place, Sighting, Syntax, TextIndex, TextPiece
+from headrace.tables.dictionary_types import types_within
+from headrace.tables.flat_types import is_list
+from headrace.units import count
 
 MOST_KEYS = 5_000
 _DEEPEST = 60
@@ -31,31 +34,73 @@ KEY_BYTES = 3000  # What Arrow's parser takes for each different key.
 _CELL_BYTES = 18  # And for each key in each object, also where that object lacks it.
 _ITEM_BYTES = 40  # What Python's takes for an item of a list.
 
-_NUMBERS = {"int", "negative", "long", "unsigned", "huge", "float"}
-_UNREADABLE = {
+UNREADABLE = {
     "surrogate": "half of a UTF-16 pair, which is no character",
     "enormous": "an integer of more than 38 digits",
     "deep": f"values nested more than {_DEEPEST} deep",
     "sprawling": f"objects with more than {MOST_KEYS:,} different keys",
 }
-_WORDS = {"bool": "true or false", "text": "text", "list": "a list", "object": "an object"}
 
 
-def boundary(text: bytes, line: int, ended: bool) -> int:
-    return len(text) if ended else last_line_end(text, len(text))
+class JsonLayout:
+    """One file's way of holding objects. Any other than JSON Lines is made into that, a piece at a time."""
+
+    def __init__(self, syntax: Syntax) -> None:
+        self._is_framed, self._in_array = syntax != "jsonl", syntax == "json array"
+
+    def boundary(self, text: bytes, line: int, ended: bool) -> int:
+        if self._is_framed:
+            return json_framing.boundary(text, line, ended, in_array=self._in_array)
+        return len(text) if ended else last_line_end(text, len(text))
+
+    def survey_memory(self, text: bytes, room: int) -> tuple[int, str]:
+        size, keys = _survey_memory(text, room)
+        return size, count(keys, "key")
+
+    def survey(self, text: bytes, line: int, *, is_first: bool, is_last: bool) -> PieceSurvey:
+        lines, numbers = self._as_lines(text, line)
+        with contextlib.suppress(pa.ArrowException, RecursionError):
+            if found := _survey_by_arrow(lines, line):
+                return found
+        found = _survey_by_python(lines, numbers)
+        if found.rows:
+            slow = "NaN, Infinity, huge numbers or lines, mixed types or very many keys make the file slower to read"
+            found.remarks[slow] = line
+        return found
+
+    def survey_exactly(self, text: bytes, line: int) -> PieceSurvey:
+        """Survey a piece slowly, and exactly as to the line where each kind of value first shows."""
+        return _survey_by_python(*self._as_lines(text, line))
+
+    def parse(self, text: bytes, piece: TextPiece, schema: pa.Schema) -> pa.RecordBatch:
+        lines, numbers = self._as_lines(text, piece.line)
+        with contextlib.suppress(pa.ArrowException):
+            return _one_batch(_parse(lines, schema, "ignore"))
+        rows = [row for _, row in _objects(lines, numbers, json.JSONDecoder())]
+        return pa.record_batch([_column(field, rows, piece.line) for field in schema], schema=schema)
+
+    def parse_unsurveyed(
+        self, text: bytes, schema: pa.Schema, settled: Collection[str], *, is_whole: bool
+    ) -> pa.RecordBatch | None:
+        """Return the rows, or None unless they are sure to fit the schema. `is_whole` is whether that has every key."""
+        lines = self._as_lines(text, 1)[0] if self._is_framed else text
+        has_objects = any(pa.types.is_struct(kind) for field in schema for kind in types_within(field.type))
+        strict = is_whole or has_objects  # Arrow would drop an unknown key from a nested object too.
+        if not (rows := _count_objects(lines)) or (not strict and _nests_deeply(lines, rows)):
+            return None
+        with contextlib.suppress(pa.ArrowException):
+            batch = _one_batch(_parse(lines, schema, "error" if strict else "ignore"))
+            if batch.num_rows == rows and not any(map(_may_be_rounded, batch.columns)):
+                return batch
+        return None
+
+    def _as_lines(self, text: bytes, line: int) -> tuple[bytes, Iterable[int]]:
+        if self._is_framed:
+            return json_framing.as_lines(text, line, in_array=self._in_array)
+        return text, itertools.count(line)
 
 
-def check_start(text: bytes) -> None:
-    """Tell a JSON document from JSON Lines, before its one line is read to the end."""
-    start = text[:4096].lstrip()
-    line = len(text[: text.find(start[:1]) + 1].splitlines())
-    if start.startswith(b"[") and start[1:].lstrip()[:1] in (b"{", b"]"):
-        raise LineError(line, "the file holds one JSON array, not an object on each line. Convert it: jq -c '.[]'")
-    if start.splitlines()[:1] == [b"{"]:
-        raise LineError(line, "an object is spread over several lines, not written on one. Convert the file: jq -c .")
-
-
-def survey_memory(text: bytes, room: int) -> tuple[int, int]:
+def _survey_memory(text: bytes, room: int) -> tuple[int, int]:
     """Return the most that surveying takes beside copies of the text, and the most different keys that it may have.
 
     The quicker bounds are tried first, and the keys are counted only if those are more than `room`.
@@ -100,19 +145,6 @@ def _count_keys(codes: NDArray[np.uint8], quotes: NDArray[np.intp], colons: NDAr
             hashes = hashes * np.uint64(1_000_003) + codes[np.maximum(first, last - back)]
         seen = np.union1d(seen, hashes)
     return len(seen)
-
-
-def survey(text: bytes, line: int) -> PieceSurvey:
-    try:
-        if found := _survey_by_arrow(text, line):
-            return found
-    except (pa.ArrowException, RecursionError):
-        pass
-    found = survey_by_python(text, line)
-    if found.rows:
-        slow = "NaN, Infinity, huge numbers or lines, mixed types or very many keys make the file slower to read"
-        found.remarks[slow] = line
-    return found
 
 
 def _survey_by_arrow(text: bytes, line: int) -> PieceSurvey | None:
@@ -211,14 +243,13 @@ def _kinds_of_integer(value: int) -> list[str]:
     return [kind, "negative"] if value < 0 else [kind]
 
 
-def survey_by_python(text: bytes, line: int) -> PieceSurvey:
-    """Survey a piece slowly, and exactly as to the line where each kind of value first shows."""
-    found = PieceSurvey()
-    number = line - 1  # Of the last line that was visited.
+def _survey_by_python(text: bytes, numbers: Iterable[int]) -> PieceSurvey:
+    found, number = PieceSurvey(), 0
+    repeats: list[bool] = []
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(value := dict(pairs)) < len(pairs):
-            found.remarks.setdefault("where an object has a key twice, the last value is read", number + 1)
+            repeats.append(True)
         return value
 
     def visit(place: Place, value: Any) -> int:
@@ -244,13 +275,14 @@ def survey_by_python(text: bytes, line: int) -> PieceSurvey:
             weight = 4 + sum(visit((*place, None), item) for item in value)
         return weight
 
-    for number, row in enumerate(_objects(text, line, json.JSONDecoder(object_pairs_hook=unique)), line):
-        if row is not None:
-            found.rows += 1
-            for name, value in row.items():
-                if not _is_text(name):
-                    raise LineError(number, f"the key {name!r} holds {_UNREADABLE['surrogate']}. Rename it.")
-                found.weights[name] = found.weights.get(name, 0) + visit((name,), value)
+    for number, row in _objects(text, numbers, json.JSONDecoder(object_pairs_hook=unique)):
+        found.rows += 1
+        if repeats:
+            found.remarks.setdefault("where an object has a key twice, the last value is read", number)
+        for name, value in row.items():
+            if not _is_text(name):
+                raise LineError(number, f"the key {name!r} holds {UNREADABLE['surrogate']}. Rename it.")
+            found.weights[name] = found.weights.get(name, 0) + visit((name,), value)
     return found
 
 
@@ -265,12 +297,11 @@ def _is_text(value: str) -> bool:
     return value.isascii() or value.encode(errors="replace").decode() == value
 
 
-def _objects(text: bytes, line: int, decoder: json.JSONDecoder) -> Iterator[dict[str, Any] | None]:
-    """Yield each line's object, and None for a blank line."""
-    for number, written in enumerate(text.splitlines(), line):
+def _objects(text: bytes, numbers: Iterable[int], decoder: json.JSONDecoder) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield the number and the object of each line that is not blank."""
+    for number, written in zip(numbers, text.splitlines(), strict=False):
         # Files that were joined with `cat` keep their byte-order marks.
         if not (source := written.decode().lstrip("\ufeff")).strip():
-            yield None
             continue
         try:
             row = decoder.decode(source)
@@ -282,7 +313,7 @@ def _objects(text: bytes, line: int, decoder: json.JSONDecoder) -> Iterator[dict
             raise LineError(number, "a number is too long, or the nesting too deep. Remove the line.") from error
         if not isinstance(row, dict):
             raise LineError(number, f'{excerpt(source)} is not an object. Write each row like {{"value": ...}}.')
-        yield row
+        yield number, row
 
 
 def prune(index: TextIndex, line: int) -> None:
@@ -302,100 +333,49 @@ def prune(index: TextIndex, line: int) -> None:
                 del index.kinds[place]
 
 
-class Settler:
-    """What finds the chosen columns' types, over all the files."""
-
-    def __init__(self, files: Files, text_at: Callable[[int, int], bytes]) -> None:
-        """Gather the files' kinds. `text_at(file, line)` gives the piece that starts at that line."""
-        self._files = files
-        self._text_at = text_at
-        self._first: dict[Place, dict[str, int]] = {}
-        self._inner: dict[Place, list[Place]] = {}
-        for number, (_, index) in enumerate(files):
-            for place, kinds in index.kinds.items():
-                if place not in self._first:
-                    self._inner.setdefault(place[:-1], []).append(place)
-                first = self._first.setdefault(place, {})
-                for kind in kinds:
-                    first.setdefault(kind, number)
-
-    def settle(self, names: Sequence[str], notes: list[str]) -> pa.Schema:
-        for path, index in self._files:
-            if index.pieces and (absent := [name for name in names if (name,) not in index.kinds]):
-                other, first = next(file for file in self._files if file[1].names)
-                if index.names and set(index.names).isdisjoint(first.names):
-                    raise InputError(
-                        f"{path} has the keys {', '.join(map(excerpt, index.names[:8]))}, none of which {other} has. "
-                        "Leave it out, or read the files separately."
-                    )
-                notes.append(f"{path}: no row has the key {absent[0]!r}, so its values are missing.")
-        return pa.schema([(name, self._type((name,))) for name in names])
-
-    def _type(self, place: Place) -> pa.DataType:
-        kinds = [kind for kind in self._first.get(place, ()) if kind != "null"]
-        for kind in kinds:
-            if kind in _UNREADABLE:
-                raise self._refusal(place, kind, _UNREADABLE[kind])
-        for kind in kinds:
-            if _word(kind) != _word(kinds[0]):
-                where, example = self._locate(place, kinds[0])
-                raise self._refusal(place, kind, _word(kind), f", but {_word(kinds[0])} ({example}) at {where}")
-        if not kinds:
-            return pa.null()
-        if kinds == ["object"]:
-            return pa.struct([(inner[-1], self._type(inner)) for inner in self._inner.get(place, ())])
-        if kinds == ["list"]:
-            return pa.list_(self._type((*place, None)))
-        if kinds[0] not in _NUMBERS:
-            return pa.bool_() if kinds == ["bool"] else pa.string()
-        if "float" in kinds:
-            if large := next((kind for kind in kinds if kind in ("long", "unsigned", "huge")), None):
-                where, example = self._locate(place, "float")
-                raise self._refusal(place, large, "an integer too large for a float", f", but {example} at {where}")
-            return pa.float64()
-        if "huge" in kinds or {"unsigned", "negative"} <= set(kinds):
-            return pa.decimal128(38, 0)
-        return pa.uint64() if "unsigned" in kinds else pa.int64()
-
-    def _refusal(self, place: Place, kind: str, what: str, but: str = "") -> InputError:
-        where, example = self._locate(place, kind)
-        shown = "" if example == "..." else f" ({example})"
-        name = "".join("[]" if key is None else f".{key}" for key in place)[1:]
-        return InputError(
-            f"{where}: {excerpt(name)} holds {what}{shown}{but}. "
-            f"Mend the values, or leave out {place[0]!r} by choosing the others with columns=."
-        )
-
-    def _locate(self, place: Place, kind: str) -> tuple[str, str]:
-        number = self._first[place][kind]
-        path, index = self._files[number]
-        sighting = index.kinds[place][kind]
-        if not sighting.example:
-            try:
-                sighting = survey_by_python(self._text_at(number, sighting.line), sighting.line).kinds[place][kind]
-            except LineError as error:
-                raise error.at(path) from error
-        return f"{path}, line {sighting.line}", sighting.example
-
-
-def _word(kind: str) -> str:
-    return _WORDS.get(kind, "a number")
-
-
-def parse(text: bytes, piece: TextPiece, schema: pa.Schema) -> pa.RecordBatch:
+def _column(field: pa.Field, rows: Sequence[dict[str, Any]], line: int) -> pa.Array:
+    values = [_as_type(row.get(field.name), field.type) for row in rows]
     try:
-        (batch,) = _parse(text, schema).combine_chunks().to_batches()
-    except pa.ArrowException:
-        rows = [row for row in _objects(text, piece.line, json.JSONDecoder()) if row is not None]
-        return pa.RecordBatch.from_pylist(rows, schema)
+        if pa.types.is_temporal(field.type) or pa.types.is_integer(field.type):  # Only a cast is sure to check these.
+            with contextlib.suppress(OverflowError):
+                return pa.array(values).cast(field.type)
+        return pa.array(values, field.type)
+    except (pa.ArrowException, OverflowError, TypeError) as error:
+        cause = f"from here on, a value of {field.name!r} is no {field.type} ({error}). Change schema=."
+        raise LineError(line, cause) from error
+
+
+def _as_type(value: Any, kind: pa.DataType) -> Any:
+    """Return a value with JSON in place of whatever is no string where the type has one."""
+    if value is None or isinstance(value, str):
+        return value
+    if plain_type(kind) == pa.string():
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {field.name: _as_type(value.get(field.name), field.type) for field in kind}
+    if isinstance(value, list) and is_list(kind) and not pa.types.is_primitive(kind.value_type):
+        return [_as_type(item, kind.value_type) for item in value]
+    return value
+
+
+def _may_be_rounded(array: pa.Array) -> bool:
+    if pa.types.is_struct(array.type):
+        return any(map(_may_be_rounded, array.flatten()))
+    if pa.types.is_list(array.type):
+        return _may_be_rounded(array.values)
+    return pa.types.is_floating(array.type) and any(abs(v or 0) >= _EXACT for v in pc.min_max(array).as_py().values())
+
+
+def _one_batch(table: pa.Table) -> pa.RecordBatch:
+    (batch,) = table.combine_chunks().to_batches()
     return batch
 
 
-def _parse(text: bytes, schema: pa.Schema | None = None) -> pa.Table:
+def _parse(text: bytes, schema: pa.Schema | None = None, other_keys: str = "infer") -> pa.Table:
     table = pyarrow.json.read_json(
         arrow_input(text),
         pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 3),
-        pyarrow.json.ParseOptions(schema, unexpected_field_behavior="infer" if schema is None else "ignore"),
+        pyarrow.json.ParseOptions(schema, unexpected_field_behavior=other_keys),
     )
     table.validate()  # Some versions lose the nulls at the start of a list.
     return table

@@ -70,11 +70,15 @@ def connect(address: Address) -> ObjectStore:
 
 
 def _made(address: Address, kind: Any, options: dict[str, Any]) -> ObjectStore:
-    ours = ObjectStore
+    ours: type[ObjectStore] = ObjectStore
     if address.scheme in _S3:
         from headrace.storage.objects import s3
 
         ours, options = s3.S3Store, s3.settings(options)
+    elif address.scheme == "hf":
+        from headrace.storage.objects.hub import HubStore
+
+        ours = HubStore
     try:
         system = kind(**{**options, "skip_instance_cache": True, "use_listings_cache": False})
     except Exception as error:

@@ -112,6 +112,15 @@ def join_rows(addresses: Any, lengths: Any, value_bytes: Any, target: Any) -> No
         target += lengths[index] * value_bytes
 
 
+@Kernel
+def scatter_rows(addresses: Any, lengths: Any, places: Any, value_bytes: Any, target: Any) -> None:
+    """Copy runs of values, each to its own place in the target."""
+    for index in range(len(addresses)):
+        if index + _AHEAD < len(addresses):
+            _prefetch_row(addresses[index + _AHEAD], lengths[index + _AHEAD] * value_bytes)
+        _copy_bytes(target + places[index] * value_bytes, addresses[index], lengths[index] * value_bytes)
+
+
 @inline
 def _widen(target: Any, source: Any, count: Any, dtype: Any) -> None:
     wide, narrow = _at(target, np.int64), _at(source, dtype)

@@ -1,0 +1,137 @@
+"""Tells which split each file of a data set belongs to, by the conventions of Hugging Face's `datasets`.
+
+The first of these that applies decides: the list in the data set's card, the names that `datasets` gives to shards,
+the names of folders, and the names of files.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from headrace.errors import InputError, UsageError
+from headrace.storage.documents import Misfit, read_json, read_text
+from headrace.units import count
+
+ALL, UNNAMED = "all", ""
+_KEYWORDS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "dev", "val"),
+    "test": ("test", "testing", "eval", "evaluation"),
+}
+_SPLIT_OF = {word: split for split, words in _KEYWORDS.items() for word in words}
+_KEYWORD = re.compile(rf"(?<![^-._ 0-9=])({'|'.join(_SPLIT_OF)})(?![^-._ 0-9])", re.IGNORECASE)
+_SHARD = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-\d{5}.*\..*")
+_CARD = re.compile(r"\s*---\s*\n(.*?)\n---\s*(?:\n|\Z)", re.DOTALL)
+_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+
+Splits = dict[str, list[Path]]
+
+
+def named_splits(files: Mapping[Path, Sequence[str]]) -> Splits:
+    """Return the splits of files, each of which comes with its path's parts below the data set's folder."""
+    splits: Splits = {}
+    shards = {path: found[1] for path, parts in files.items() if (found := _SHARD.fullmatch(parts[-1]))}
+    # Any name may stand for a split there. Elsewhere it is as likely to be a corpus's, unless others are splits.
+    if not any(files[path][:-1] == ("data",) or name in _SPLIT_OF for path, name in shards.items()):
+        shards = {}
+    for path, parts in files.items():
+        in_folders = {split for folder in parts[:-1] for split in keywords_in(folder)}
+        names = [shards[path]] if path in shards and not in_folders else in_folders or keywords_in(parts[-1])
+        for name in sorted(names) or [UNNAMED]:
+            splits.setdefault(name, []).append(path)
+    return splits
+
+
+def keywords_in(name: str) -> set[str]:
+    """Return the usual splits that a file's or a folder's name speaks of."""
+    return {_SPLIT_OF[word.lower()] for word in _KEYWORD.findall(name)}
+
+
+def cached_splits(folder: Path, files: Sequence[Path]) -> Splits | None:
+    """Return the splits in a cache folder of `datasets`, whose files are named NAME-SPLIT.arrow."""
+    info = read_json(folder / "dataset_info.json", {"splits": {str: object}}) or {"splits": ()}
+    endings = {name: re.compile(rf".*-{re.escape(name)}(-\d+-of-\d+)?\.(arrow|parquet)") for name in info["splits"]}
+    splits = {name: [path for path in files if ending.fullmatch(path.name)] for name, ending in endings.items()}
+    return splits if sum(map(len, splits.values())) == len(files) else None
+
+
+def card_splits(folder: Path, files: Mapping[Path, Sequence[str]], config: str | None) -> Splits | None:
+    """Return the splits that the folder's README.md lists for one of its configurations, if it lists any."""
+    configs = _configs(folder / "README.md")
+    if not configs:
+        if config is not None:
+            raise UsageError(f"{folder} has no README.md that lists configurations. Leave out config=.")
+        return None
+    defaults = [name for name, each in configs.items() if each.get("default") or name == "default" or len(configs) == 1]
+    if (name := config or next(iter(defaults), None)) not in configs:
+        names = ", ".join(map(str, list(configs)[:40])) + ", ..." * (len(configs) > 40)
+        raise InputError(f"{folder} holds the configurations {names}. Choose one with config= (--config).")
+    base, listed = PurePosixPath(configs[name].get("data_dir") or ""), configs[name].get("data_files")
+    if not listed:
+        depth = len(base.parts)
+        return named_splits({path: parts[depth:] for path, parts in files.items() if parts[:depth] == base.parts})
+    entries = listed if isinstance(listed, list) else [listed]
+    if not all(isinstance(each, dict) for each in entries):
+        entries = [{"split": "train", "path": entries}]
+    elif isinstance(listed, dict) and "path" not in listed:
+        entries = [{"split": split, "path": patterns} for split, patterns in listed.items()]
+    splits: Splits = {}
+    for entry in entries:
+        patterns = entry.get("path") if isinstance(entry.get("path"), list) else [entry.get("path")]
+        for pattern in (_regex(str(base / str(each))) for each in patterns):
+            found = splits.setdefault(str(entry.get("split", "train")), [])
+            found += sorted({path for path, parts in files.items() if pattern.fullmatch("/".join(parts))} - {*found})
+    return {split: paths for split, paths in splits.items() if paths} or None
+
+
+def _configs(card: Path) -> dict[str, dict[str, Any]]:
+    if not card.is_file():
+        return {}
+    import yaml
+
+    try:
+        found = _CARD.match(read_text(card))
+        fields = yaml.safe_load(found[1]) if found else None
+    except (Misfit, yaml.YAMLError, RecursionError) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"{card} cannot be read ({cause}). Mend it, or name the files with a pattern.") from None
+    configs = fields.get("configs") if isinstance(fields, dict) else None
+    listed = [each for each in configs if isinstance(each, dict)] if isinstance(configs, list) else []
+    return {str(each.get("config_name", "default")): each for each in listed}
+
+
+def _regex(pattern: str) -> re.Pattern[str]:
+    def translated(part: re.Match[str]) -> str:
+        is_set = len(part[0]) > 2 and part[0][0] == "["
+        return part[0].replace("[!", "[^", 1) if is_set else _WILDCARDS.get(part[0], re.escape(part[0]))
+
+    return re.compile(re.sub(r"\*\*/|\*\*|\[!?\w[\w-]*\]|.", translated, pattern))
+
+
+def chosen_split(splits: Splits, split: str | None, origin: object) -> list[Path]:
+    """Return one split's files. With no choice there must be only one split, so that none is mixed into another."""
+    if split == ALL or (split is None and len(splits) <= 1):
+        return sorted({path for paths in splits.values() for path in paths})
+    if UNNAMED in splits and "train" not in splits:
+        splits = {"train" if name == UNNAMED else name: paths for name, paths in splits.items()}
+    if split is not None:
+        found: list[Path] = []
+        for wanted in str(split).split("+"):
+            alike = (name for name in splits if _usual(name) == _usual(wanted))
+            if (name := wanted if wanted in splits else next(alike, None)) is None:
+                break
+            found += splits[name]
+        else:
+            return list(dict.fromkeys(found))
+    listed = ", ".join(
+        f"{name or 'no split'} ({count(len(paths), 'file')}, such as {paths[0].name})"
+        for name, paths in sorted(splits.items())
+        if paths
+    )
+    problem = "holds several splits" if split is None else f"has no split {split!r}. It holds"
+    raise InputError(f'{origin} {problem}: {listed}. Choose one with split= (--split), or all with split="all".')
+
+
+def _usual(name: str) -> str:
+    return _SPLIT_OF.get(name.lower(), name.lower())

@@ -1,0 +1,237 @@
+"""`tokenize` and `pack`, against the tokenizer's own call and plain Python."""
+
+import itertools
+import struct
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import headrace as hr
+
+SEPARATOR, LENGTH = 70_000, 32
+
+
+def documents(count=700, longest=90, seed=0):
+    rng = np.random.default_rng(seed)
+    tokens = [rng.integers(1, 60_000, rng.integers(longest)).tolist() for _ in range(count)]
+    return [
+        {
+            "ids": ids,
+            "labels": [-100 if n % 3 == 0 else n for n in ids],
+            "loss_mask": [n % 2 for n in ids],
+            "source": "x",
+        }
+        for ids in tokens
+    ]
+
+
+def with_end(document, separator):
+    ids, labels, mask = document["ids"], document["labels"], document["loss_mask"]
+    if separator is None:
+        return list(zip(ids, labels, mask, strict=True))
+    end = (separator, separator if ids and labels[-1] == ids[-1] else -100, mask[-1] if mask else 0)
+    return [*zip(ids, labels, mask, strict=True), end]
+
+
+def packed_by_hand(rows, separator):
+    tokens = [(*token, at) for row in rows for at, token in enumerate(with_end(row, separator))]
+    for start in range(0, len(tokens) - LENGTH + 1, LENGTH):
+        ids, labels, mask, places = map(list, zip(*tokens[start : start + LENGTH], strict=True))
+        yield {
+            "ids": ids,
+            "labels": labels,
+            "loss_mask": mask,
+            "position_ids": [min(*each) for each in enumerate(places)],
+        }
+
+
+def plain(rows):
+    return [{name: np.asarray(values).tolist() for name, values in row.items()} for row in rows]
+
+
+@pytest.fixture(params=["items", "table", "parquet"])
+def source(request, tmp_path):
+    def source(rows):
+        table = pa.Table.from_pylist(rows)
+        table = table.set_column(0, "ids", table["ids"].cast(pa.list_(pa.uint16())))
+        pq.write_table(table, tmp_path / "in.parquet", row_group_size=3 if len(rows) < 50 else 61)
+        return {"items": hr.items(rows), "table": hr.records(table)}.get(
+            request.param, hr.records(tmp_path / "in.parquet")
+        )
+
+    return source
+
+
+@pytest.mark.parametrize("separator", [None, SEPARATOR])
+@pytest.mark.parametrize(("count", "longest"), [(700, 90), (40, 5)])
+def test_packed_rows_have_separators_positions_and_their_other_lists_in_step(
+    source, separator, count, longest, tmp_path
+):
+    rows = documents(count, longest)
+    packed, expected = (
+        source(rows).pack(LENGTH, column="ids", separator=separator, positions=True),
+        list(packed_by_hand(rows, separator)),
+    )
+    assert plain(packed) == plain(packed.batch(5).unbatch()) == expected
+    assert {array.dtype for array in next(iter(packed)).values()} == {np.dtype(np.int64)}
+    packed.write(tmp_path / "out.parquet")
+    written = pq.read_table(tmp_path / "out.parquet")
+    assert written.to_pylist() == expected
+    assert [str(field.type.value_type) for field in written.schema] == [
+        "int32" if separator else "uint16",
+        "int32",
+        "uint8",
+        "uint8",
+    ]
+
+
+def test_whole_rows_cut_no_document_lose_none_and_waste_under_two_percent(source, tmp_path):
+    rows = documents(3000, 100)
+    packed = source(rows).pack(256, column="ids", separator=SEPARATOR, positions=True, whole=True, pad=0)
+    found, given = [], plain(packed)
+    for row in given:
+        used = sum(row["attention_mask"])
+        tokens = list(zip(row["ids"], row["labels"], row["loss_mask"], strict=True))
+        assert tokens[used:] == [(0, -100, 0)] * (256 - used)
+        starts = [at for at in range(used) if row["position_ids"][at] == 0]
+        found += [tokens[start:stop] for start, stop in itertools.pairwise([*starts, used])]
+    assert sorted(found) == sorted(with_end(row, SEPARATOR) for row in rows)
+    assert sum(map(len, found)) > 0.98 * 256 * len(given)
+    assert given == plain(
+        hr.items(rows).pack(256, column="ids", separator=SEPARATOR, positions=True, whole=True, pad=0)
+    )
+    packed.write(tmp_path / "out.arrow")
+    assert pa.ipc.open_file(tmp_path / "out.arrow").read_all().to_pylist() == given
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_packing_resumes_exactly(source, whole):
+    packed = source(documents(2000, 30)).shuffle().pack(LENGTH, column="ids", separator=1, whole=whole).batch(3)
+    for stop in (1, 100, 200):
+        with packed.loader() as loader, packed.loader() as resumed:
+            batches = iter(loader)
+            list(itertools.islice(batches, stop))
+            resumed.load_state_dict(loader.state_dict())
+            assert plain(resumed) == plain(batches)
+
+
+def test_what_cannot_be_packed_is_named(source):
+    rows = documents(60)
+    with pytest.raises(hr.InputError, match=r"cuts nothing, and .* has \d+ tokens"):
+        list(source(rows).pack(LENGTH, column="ids", whole=True))
+    rows[40]["labels"].append(1)
+    with pytest.raises(hr.InputError, match="keeps the column 'labels' in step"):
+        list(source(rows).pack(LENGTH, column="ids"))
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("cache", [None, "memory"])
+def test_stored_tokens_have_a_length_a_shuffle_and_resume_on_other_ranks(cache, whole, tmp_path):
+    pq.write_table(pa.Table.from_pylist(documents(3000, 30)), tmp_path / "a.parquet", row_group_size=200)
+    packed = hr.records(tmp_path, ["ids"], cache=cache).pack(LENGTH, column="ids", separator=1, whole=whole)
+    every, seen = [row["ids"] for row in plain(packed)], []
+    assert len(packed.loader()) == len(every)
+    for rank in range(2):
+        with packed.shuffle().shard(rank, 2, mode="eval").batch(4).loader() as loader:
+            seen += [row for batch in itertools.islice(loader, 20) for row in batch["ids"].tolist()]
+            state = loader.state_dict()
+    for rank in range(3):
+        with packed.shuffle().shard(rank, 3, mode="eval").batch(4).loader() as loader:
+            loader.load_state_dict(state)
+            seen += [row for batch in loader for row in batch["ids"].tolist()]
+    assert (sorted(seen), seen[:50] != every[:50]) == (sorted(every), True)
+
+
+def write_megatron(prefix, documents):
+    """Each document is a list of sequences."""
+    sequences = [each for document in documents for each in document]
+    lengths = np.array(list(map(len, sequences)), "<i4")
+    np.concatenate(sequences).astype("<u2").tofile(f"{prefix}.bin")
+    head = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, len(sequences), len(documents) + 1)
+    tables = (
+        lengths,
+        2 * (np.cumsum(lengths, dtype="<i8") - lengths),
+        np.cumsum([0, *map(len, documents)], dtype="<i8"),
+    )
+    prefix.with_suffix(".idx").write_bytes(head + b"".join(table.tobytes() for table in tables))
+
+
+def test_megatrons_files_give_their_documents_by_any_of_their_names(tmp_path):
+    write_megatron(tmp_path / "text", [[[1, 2], [3]], [[65_535]], [[4, 5, 6]]])
+    for source in (tmp_path, tmp_path / "text", tmp_path / "text.idx", tmp_path / "text.bin", tmp_path / "*"):
+        assert [row["input_ids"] for row in hr.records(source)] == [[1, 2, 3], [65_535], [4, 5, 6]]
+    assert plain(hr.records(tmp_path).pack(5, column="input_ids", separator=0)) == [
+        {"input_ids": [1, 2, 3, 0, 65_535]},
+        {"input_ids": [0, 4, 5, 6, 0]},
+    ]
+    (tmp_path / "text.bin").write_bytes(bytes(12))
+    with pytest.raises(hr.InputError, match="counts 7 uint16 tokens, and there are 12 bytes"):
+        list(hr.records(tmp_path))
+
+
+@pytest.mark.parametrize("kind", ["npy", "llm.c", "raw"])
+def test_flat_files_are_one_run_of_tokens_that_holds_its_separators(kind, tmp_path):
+    tokens = (np.arange(10_000) % 7).astype("<u2")
+    for number, part in enumerate(np.split(tokens, [4999])):
+        header = np.array([20240520, 1, len(part), *[0] * 253], "<i4").tobytes() * (kind == "llm.c")
+        np.save(tmp_path / f"{number}.npy", part) if kind == "npy" else (tmp_path / f"{number}.bin").write_bytes(
+            header + part.tobytes()
+        )
+    if kind == "raw":
+        with pytest.raises(hr.InputError, match='schema="uint16"'):
+            list(hr.records(tmp_path))
+    rows = hr.records(tmp_path, schema="uint16" if kind == "raw" else None)
+    (batch,) = rows.pack(100, column="input_ids", separator=6, positions=True).batch(100)
+    assert np.array_equal(batch["input_ids"].ravel(), tokens)
+    assert np.array_equal(batch["position_ids"], np.minimum(tokens.reshape(100, 100), np.arange(100)))
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    tokenizers, transformers = pytest.importorskip("tokenizers"), pytest.importorskip("transformers")
+    vocabulary = {word: number for number, word in enumerate(["[UNK]", "[END]", *map(str, range(500))])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="[UNK]"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    backend.post_processor = tokenizers.processors.TemplateProcessing("$A [END]", special_tokens=[("[END]", 1)])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="[UNK]")
+
+
+TEXTS = [{"id": n, "text": " ".join(str(n * at % 600) for at in range(n % 40))} for n in range(900)]
+
+
+def test_tokenize_gives_what_the_tokenizers_own_call_does(tokenizer, tmp_path):
+    expected = [{"id": row["id"], "input_ids": tokenizer(row["text"])["input_ids"]} for row in TEXTS]
+    short = [tokenizer(row["text"], max_length=9, truncation=True)["input_ids"] for row in TEXTS]
+    tokenizer(
+        ["1", "1 2 3"], padding=True, truncation=True, max_length=2
+    )  # It keeps these settings until its next call.
+    tokenizer.save_pretrained(tmp_path)
+    for given in (tokenizer, tmp_path, str(tmp_path / "tokenizer.json")):
+        assert list(hr.items(TEXTS).tokenize(given)) == expected
+    assert [
+        row["input_ids"] for row in hr.items([row["text"] for row in TEXTS]).tokenize(tokenizer, max_length=9)
+    ] == short
+    batches = hr.items(TEXTS).tokenize(tokenizer, keep_text=True).batch(8, collate=list).loader()
+    assert (len(batches), [row for batch in batches for row in batch]) == (
+        113,
+        [a | b for a, b in zip(TEXTS, expected, strict=True)],
+    )
+
+
+def test_a_row_with_no_text_fails_alone(tokenizer):
+    rows = hr.items([*TEXTS, {"id": 0, "text": None}, *TEXTS]).tokenize(tokenizer)
+    for pipeline in (rows, rows.batch(8, pad=0)):
+        with pytest.raises(hr.StageError, match=r"tokenize failed on item 900: .*None, which is no text"):
+            list(pipeline)
+    with pytest.warns(hr.HeadraceWarning, match="Skipped 1 item"):
+        assert sum(1 for _ in rows.loader(on_error="skip")) == 1800
+
+
+def test_tokens_are_written_narrow_and_another_tokenizer_is_another_job(tokenizer, tmp_path):
+    hr.items(TEXTS).tokenize(tokenizer).write(tmp_path / "a.parquet")
+    assert pq.read_schema(tmp_path / "a.parquet").types == [pa.int64(), pa.list_(pa.field("element", pa.uint16()))]
+    assert hr.items(TEXTS).tokenize(tokenizer).write(tmp_path / "a.parquet").done == 0
+    with pytest.raises(hr.OutputError, match="overwrite"):
+        hr.items(TEXTS).tokenize(tokenizer, max_length=5).write(tmp_path / "a.parquet")
