@@ -84,5 +84,9 @@ def _source_digest(source: Path) -> str:
     That is the files beside it. A signal step's kernel calls only its own file and those in `kernels`.
     """
     folder = source.parent.with_name("kernels") if source.parent.name == "steps" else source.parent
-    files = [source, *sorted(folder.glob("*.py")), Path(__file__), Path(__file__).with_name("simd.py")]
+    files = [
+        source,
+        *sorted(folder.glob("*.py")),
+        *map(Path(__file__).with_name, ("compiler.py", "simd.py", "addresses.py")),
+    ]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

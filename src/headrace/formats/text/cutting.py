@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import InputError
+from headrace.formats.text import flat
 from headrace.formats.text.streams import ByteStream
 from headrace.storage.byte_source import ByteSource
 from headrace.units import format_size
@@ -54,6 +55,7 @@ class Cut(NamedTuple):
     start: int
     line: int
     raw: bytes
+    lines: int  # At most, counting one that does not end.
     is_last: bool = False
 
 
@@ -102,9 +104,9 @@ class Cutter:
     def take(self, size: int) -> Cut:
         text, self.text = self.text[:size], self.text[size:]
         raw = text.decode().encode(str(self.encoding)) if self._wide else text
-        cut = Cut(self._start, self.line, raw, self.ended and not self.text.strip())
+        cut = Cut(self._start, self.line, raw, 1 + line_ends(text), self.ended and not self.text.strip())
         self._start += len(cut.raw)
-        self.line += line_ends(text)
+        self.line += cut.lines - 1
         return cut
 
     def pieces(self, boundary: Callable[[bytes, int, bool], int]) -> Iterator[Cut]:
@@ -171,13 +173,9 @@ def encoding_of(cut: Cut, declared: str | None) -> str | None:
 
 
 def line_ends(text: bytes) -> int:
-    codes = np.frombuffer(text, np.uint8)
-    ends = codes == ord("\n")
-    if b"\r" in text:
-        returns = codes == ord("\r")
-        ends[1:] &= ~returns[:-1]
-        ends |= returns
-    return int(np.count_nonzero(ends))
+    if len(text) in flat.WORTH_A_KERNEL:
+        return flat.line_ends(text)
+    return text.count(b"\n") + (text.count(b"\r") - text.count(b"\r\n") if b"\r" in text else 0)
 
 
 def last_line_end(text: bytes, stop: int) -> int:

@@ -12,14 +12,13 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from headrace.datasets.open_budget import usual_pool
-from headrace.formats.text import cells, summary_rows
+from headrace.formats.text import cells, flat, summary_rows
 from headrace.formats.text.cutting import PIECE_BYTES, LineError, arrow_input, excerpt, line_ends, string_of
 from headrace.formats.text.dialect import DELIMITERS, Dialect, QuoteError
 from headrace.formats.text.index import PLACE_BYTES, Doubt, PieceSurvey, Sighting, TextIndex, TextPiece
 from headrace.tables.blocks import ARRAY_BYTES
 from headrace.units import count
 
-_LONGEST_EXACT = 1e15  # Fewer digits than this has are the same as a float.
 _CONVERTED = (pa.int64(), pa.float64(), pa.bool_())  # Arrow's reader makes these, where the cells are plain.
 _MANY_COLUMNS = 128
 _CELLS_AT_ONCE = 1 << 16  # Classifying takes about 60 bytes for each.
@@ -119,7 +118,7 @@ class CsvLayout:
         return pa.record_batch(columns, schema=schema)
 
     def parse_unsurveyed(
-        self, text: bytes, schema: pa.Schema, settled: Collection[str], *, is_whole: bool
+        self, text: bytes, lines: int, schema: pa.Schema, settled: Collection[str], *, is_whole: bool
     ) -> pa.RecordBatch | None:
         """Return the rows, or None unless they surely fit the schema. No cell changes a `settled` column's type."""
         types = dict(zip(schema.names, schema.types, strict=True))
@@ -128,21 +127,24 @@ class CsvLayout:
         numeric = [name for name, kind in types.items() if kind in _CONVERTED and name not in settled]
         if types.keys() - {*numeric, *settled}:
             return None
-        # Arrow reads 007 and +4915112345678 as numbers. Among much text it is quicker to look at the cells than at all.
-        is_dense = 2 * len(numeric) > len(self._names) and not _may_hide_codes(text)
-        read_as = {name: kind if is_dense and name in numeric else pa.string() for name, kind in types.items()}
-        with contextlib.suppress(pa.ArrowException, LineError):
-            columns = dict(zip(types, self._parse(text, read_as), strict=True))
-            self._refuse_stray_quotes(text, 1, len(columns[schema.names[0]]))
-            if self._may_have_filler(columns):
-                return None
-            for field in schema:
-                if (column := columns[field.name]).type != field.type:
-                    if field.name in numeric and not cells.are_plain(column, field.type):
-                        return None
-                    columns[field.name] = self._converted(column, field, 1)
-            if all(_is_exact(columns[name]) for name in numeric):
-                return pa.record_batch(list(columns.values()), schema=schema)
+        places = {name: place for place, name in enumerate(types)}
+        slots = [places.get(name, -1) for name in self._names]
+        if not (found := flat.csv_cells(text, lines, self._dialect.delimiter, self._dialect.quoted, slots)):
+            return None
+        columns = {}
+        with contextlib.suppress(LineError):
+            self._refuse_stray_quotes(text, 1, len(found[0].tags))
+            for field, each in zip(schema, found, strict=True):
+                column = each.numbers(field.type) if field.type in flat.NUMBER_TYPES else None
+                if column is None and (column := each.strings()) is None:
+                    return None
+                columns[field.name] = column
+                if column.type != field.type and field.name in numeric and not cells.are_plain(column, field.type):
+                    return None
+            if not self._may_have_filler(columns):
+                return pa.record_batch(
+                    [self._converted(columns[field.name], field, 1) for field in schema], schema=schema
+                )
         return None
 
     def _arrow_can_convert(self, name: str, kind: pa.DataType) -> bool:
@@ -347,24 +349,6 @@ class CsvLayout:
 
 def _is_number(field: bytes) -> bool:
     return cells.kind_of(field.strip(b' "').decode()) in cells.NUMBERS
-
-
-def _may_hide_codes(text: bytes) -> bool:
-    """Return whether some value may be one that Arrow takes for a number, and we do not: 007, 0x1F or +4915112345."""
-    codes = np.frombuffer(text, np.uint8)
-    digits = codes - np.uint8(ord("0")) < 10
-    leading = (codes[:-1] == ord("0")) & (digits[1:] | (codes[1:] | 0x20 == ord("x")))
-    leading[1:] &= ~(digits[:-2] | (codes[:-2] == ord(".")))
-    signs = np.flatnonzero(codes == ord("+")) if b"+" in text else np.empty(0, np.intp)
-    before = np.concatenate([np.flatnonzero(leading) - 2, signs - 1]) if leading.any() else signs - 1
-    return not (codes.take(before, mode="clip") | 0x20 == ord("e")).all()  # An exponent may be written so.
-
-
-def _is_exact(numbers: pa.Array) -> bool:
-    """Return whether no number is so large that it may have been rounded."""
-    return numbers.type != pa.float64() or all(
-        abs(v or 0) < _LONGEST_EXACT for v in pc.min_max(numbers).as_py().values()
-    )
 
 
 def _block_size(text: bytes, columns: int) -> int:

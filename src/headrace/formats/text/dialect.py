@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
+from headrace.formats.text import flat
 from headrace.formats.text.cutting import LineError, excerpt, last_line_end, line_ends
 
 DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "vertical bars"}
@@ -51,7 +50,7 @@ class Dialect:
             rf"(?!\Z)({loose}(?>{mark}{loose})*+)(?:\r\n|\n|\r|\Z)",
             rf"(?:\A|{mark})({loose})",
             rf"(?>{sound}(?>{mark}{sound})*+(?:\r\n|\n|\r(?!\Z)))*+",
-            rf"{sound}(?>{mark}{sound})*+[^\r\n]",
+            rf"{sound}(?>{mark}{sound})*+[^{mark}\r\n]",
         )
         return _Patterns(*(re.compile(source.encode()) for source in sources))
 
@@ -93,14 +92,5 @@ class Dialect:
 
     def _boundary_by_pairs(self, text: bytes) -> int | None:
         """Find the boundary quickly, or return None unless every quote is at the edge of a value or is doubled."""
-        codes = np.frombuffer(text, np.uint8)
-        quotes = np.flatnonzero(codes == ord('"'))
-        edges = np.zeros(256, bool)
-        edges[list(f'{self.delimiter}"\r\n'.encode())] = True
-        before, after = codes.take(quotes[::2] - 1, mode="clip"), codes.take(quotes[1::2] + 1, mode="clip")
-        if not (edges.take(before).all() and edges.take(after).all()):
-            return None
-        end = last_line_end(text, len(text))
-        while (earlier := np.searchsorted(quotes, end)) % 2:
-            end = last_line_end(text, int(quotes[earlier - 1]))
-        return end
+        is_quick = len(text) in flat.WORTH_A_KERNEL and b"\r" not in text[text.rfind(b"\n") + 1 :]
+        return (flat.csv_boundary(text, self.delimiter) or None) if is_quick else None

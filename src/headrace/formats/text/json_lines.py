@@ -17,8 +17,8 @@ import pyarrow.json
 from numpy.typing import NDArray
 
 from headrace.datasets.arrow import plain_type
-from headrace.formats.text import json_framing
-from headrace.formats.text.cutting import LineError, arrow_input, excerpt, last_line_end
+from headrace.formats.text import flat, json_framing
+from headrace.formats.text.cutting import LineError, arrow_input, excerpt, last_line_end, line_ends
 from headrace.formats.text.index import PLACE_BYTES, PieceSurvey, Place, Sighting, Syntax, TextIndex, TextPiece
 from headrace.tables.dictionary_types import types_within
 from headrace.tables.flat_types import is_list
@@ -80,16 +80,20 @@ class JsonLayout:
         return pa.record_batch([_column(field, rows, piece.line) for field in schema], schema=schema)
 
     def parse_unsurveyed(
-        self, text: bytes, schema: pa.Schema, settled: Collection[str], *, is_whole: bool
+        self, text: bytes, lines: int, schema: pa.Schema, settled: Collection[str], *, is_whole: bool
     ) -> pa.RecordBatch | None:
         """Return the rows, or None unless they are sure to fit the schema. `is_whole` is whether that has every key."""
-        lines = self._as_lines(text, 1)[0] if self._is_framed else text
+        if self._is_framed:
+            text = self._as_lines(text, 1)[0]
+            lines = 1 + line_ends(text)
+        if (batch := flat.json_batch(text, lines, schema, is_whole=is_whole)) is not None:
+            return batch
         has_objects = any(pa.types.is_struct(kind) for field in schema for kind in types_within(field.type))
         strict = is_whole or has_objects  # Arrow would drop an unknown key from a nested object too.
-        if not (rows := _count_objects(lines)) or (not strict and _nests_deeply(lines, rows)):
+        if not (rows := _count_objects(text)) or (not strict and _nests_deeply(text, rows)):
             return None
         with contextlib.suppress(pa.ArrowException):
-            batch = _one_batch(_parse(lines, schema, "error" if strict else "ignore"))
+            batch = _one_batch(_parse(text, schema, "error" if strict else "ignore"))
             if batch.num_rows == rows and not any(map(_may_be_rounded, batch.columns)):
                 return batch
         return None

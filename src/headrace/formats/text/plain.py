@@ -24,7 +24,7 @@ class PlainLayout:
         return pa.record_batch([_lines(text).cast(schema.types[0])], schema=schema)
 
     def parse_unsurveyed(
-        self, text: bytes, schema: pa.Schema, settled: Collection[str], *, is_whole: bool
+        self, text: bytes, lines: int, schema: pa.Schema, settled: Collection[str], *, is_whole: bool
     ) -> pa.RecordBatch | None:
         return pa.record_batch([_lines(text).cast(schema.types[0])], schema=schema)
 

@@ -69,9 +69,9 @@ class Layout(Protocol):
         """Return the rows of a piece that has been surveyed, and that the schema therefore fits."""
 
     def parse_unsurveyed(
-        self, text: bytes, schema: pa.Schema, settled: Collection[str], *, is_whole: bool
+        self, text: bytes, lines: int, schema: pa.Schema, settled: Collection[str], *, is_whole: bool
     ) -> pa.RecordBatch | None:
-        """Return the rows, or None unless a survey would surely leave the schema as it is."""
+        """Return the rows of up to so many lines, or None unless a survey would surely leave the schema as it is."""
 
 
 def layout_of(index: TextIndex) -> Layout:

@@ -24,10 +24,11 @@ from headrace.errors import BudgetError, InputError, warn
 from headrace.formats.text import cells, cutting
 from headrace.formats.text import index as text_index
 from headrace.formats.text.columns import settle
-from headrace.formats.text.cutting import Cut, LineError
+from headrace.formats.text.cutting import Cut, LineError, line_ends
 from headrace.formats.text.dialect import QuoteError
 from headrace.formats.text.index import TextIndex, identify, is_kept
 from headrace.formats.text.scanning import TEXT_TIMES, FileScan, Reading, Surveyed, in_order
+from headrace.formats.text.streams import codec_in
 from headrace.storage.byte_source import ByteSources
 from headrace.tables.blocks import Commit, DecodedBlock, Decodings
 from headrace.tables.schemas import widest
@@ -140,24 +141,30 @@ class UncountedText:
     def _try_spots(self) -> None:
         """Raise `_Unsettled` if rows from elsewhere in the files do not fit the schema."""
         sources, ends, tried = self.sources, self._ends, {0}
+        begun = functools.lru_cache(1)(self._begun)
         for place in (self._size * number // _SPOTS for number in range(1, _SPOTS + 1)):
             file = bisect.bisect_left(ends, place)
-            scan = FileScan(source := sources[file], self._reading, self._budget, quoted=self._quoted)
-            if scan.index.codec and (file in tried or (scan.index.codec in _SLOWNESS and len(tried) > 2)):
+            codec = codec_in(source := sources[file])
+            if codec and (file in tried or (codec in _SLOWNESS and len(tried) > 2)):
                 continue
-            with self._explaining(scan):
-                if (cut := next(scan.cuts(), None)) and file not in tried:
-                    self._decode(_Piece(scan, file, cut, 0))()
+            scan, cut = begun(file)
+            if cut and file not in tried:
+                self._decode(_Piece(scan, file, cut, 0))()
             tried.add(file)
             if cut and not (scan.index.codec or self._reading.recoded_from or scan.index.syntax.startswith("json ")):
                 offset = max(cut.start, place - (ends[file] - source.size) - _SPOT_BYTES)
                 self._try_spot(scan, file, source.read(offset, _SPOT_BYTES), at_end=place == ends[file])
 
+    def _begun(self, file: int) -> tuple[FileScan, Cut | None]:
+        scan = FileScan(self.sources[file], self._reading, self._budget, quoted=self._quoted)
+        with self._explaining(scan):
+            return scan, next(scan.cuts(), None)
+
     def _try_spot(self, scan: FileScan, file: int, text: bytes, *, at_end: bool) -> None:
         lines = text[text.find(b"\n") + 1 : None if at_end else text.rfind(b"\n") + 1]
         if scan.index.encoding in (None, "utf-8") and lines.strip():
             try:
-                commit = self._decode(_Piece(scan, file, Cut(-1, -len(text), lines, at_end), 0))
+                commit = self._decode(_Piece(scan, file, Cut(-1, -len(text), lines, 1 + line_ends(lines), at_end), 0))
             except (InputError, _Unquoted):  # It may have begun within a quoted value.
                 return
             commit()
@@ -187,7 +194,9 @@ class UncountedText:
                 text, encoding = scan.text_of(cut)
                 if len(text) > 2 * cutting.PIECE_BYTES:
                     scan.check_room(text, cut.line)
-                batch = scan.layout.parse_unsurveyed(text, known.schema, known.settled, is_whole=self._columns is None)
+                batch = scan.layout.parse_unsurveyed(
+                    text, cut.lines, known.schema, known.settled, is_whole=self._columns is None
+                )
                 if batch is not None:
                     return functools.partial(self._commit_parsed, piece, encoding, batch)
             return functools.partial(self._commit_surveyed, piece, scan.survey(cut))

@@ -11,6 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from headrace.jit.addresses import at, copy_bytes
 from headrace.jit.compiler import Kernel, inline
 from headrace.system.compat import ARRAY_DATA_OFFSET_BYTES
 
@@ -20,23 +21,6 @@ FIELDS = OFFSETS, OFFSET_BYTES, VALUES, VALUE_COUNT, VALIDITY, FIRST_BIT = range
 WIDENED = tuple(map(np.dtype, ("i1", "u1", "i2", "u2", "i4", "u4")))
 AS_IS = -1
 _AHEAD = 4  # Rows between a prefetch and its use.
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _at(_: Any, address: Any, dtype: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
-
-    return types.CPointer(dtype.instance_type)(types.int64, dtype), emit
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        to, origin = (builder.inttoptr(each, cgutils.voidptr_t) for each in arguments[:2])
-        cgutils.raw_memcpy(builder, to, origin, arguments[2], 1)
-
-    return types.void(types.int64, types.int64, types.int64), emit
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -52,7 +36,7 @@ def _prefetch(_: Any, address: Any) -> Any:
 
 @inline
 def _bit(address: Any, index: Any) -> Any:
-    return (_at(address + (index >> 3), np.uint8)[0] >> (index & 7)) & 1
+    return (at(address + (index >> 3), np.uint8)[0] >> (index & 7)) & 1
 
 
 @inline
@@ -87,10 +71,10 @@ def locate(
             elif not present:
                 first = last = 0
             elif table[entry, OFFSET_BYTES] == 4:
-                narrow = _at(table[entry, OFFSETS] + 4 * row, np.int32)
+                narrow = at(table[entry, OFFSETS] + 4 * row, np.int32)
                 first, last = np.int64(narrow[0]), np.int64(narrow[1])
             else:
-                wide = _at(table[entry, OFFSETS] + 8 * row, np.int64)
+                wide = at(table[entry, OFFSETS] + 8 * row, np.int64)
                 first, last = wide[0], wide[1]
             if not 0 <= first <= last <= table[entry, VALUE_COUNT]:
                 return column * len(rows) + index
@@ -108,7 +92,7 @@ def join_rows(addresses: Any, lengths: Any, value_bytes: Any, target: Any) -> No
     for index in range(len(addresses)):
         if index + _AHEAD < len(addresses):
             _prefetch_row(addresses[index + _AHEAD], lengths[index + _AHEAD] * value_bytes)
-        _copy_bytes(target, addresses[index], lengths[index] * value_bytes)
+        copy_bytes(target, addresses[index], lengths[index] * value_bytes)
         target += lengths[index] * value_bytes
 
 
@@ -118,19 +102,19 @@ def scatter_rows(addresses: Any, lengths: Any, places: Any, value_bytes: Any, ta
     for index in range(len(addresses)):
         if index + _AHEAD < len(addresses):
             _prefetch_row(addresses[index + _AHEAD], lengths[index + _AHEAD] * value_bytes)
-        _copy_bytes(target + places[index] * value_bytes, addresses[index], lengths[index] * value_bytes)
+        copy_bytes(target + places[index] * value_bytes, addresses[index], lengths[index] * value_bytes)
 
 
 @inline
 def _widen(target: Any, source: Any, count: Any, dtype: Any) -> None:
-    wide, narrow = _at(target, np.int64), _at(source, dtype)
+    wide, narrow = at(target, np.int64), at(source, dtype)
     for index in range(count):
         wide[index] = narrow[index]
 
 
 @inline
 def _fill(target: Any, count: Any, bits: Any, dtype: Any) -> None:
-    values = _at(target, dtype)
+    values = at(target, dtype)
     for index in range(count):
         values[index] = bits
 
@@ -151,11 +135,10 @@ def pad_rows(addresses: Any, lengths: Any, jobs: Any, size: Any, targets: Any, w
             batch = index // size
             width, source, count = widths[job, batch], addresses[column, index], lengths[column, index]
             target = (
-                _at(targets[job, batch] + ARRAY_DATA_OFFSET_BYTES, np.int64)[0]
-                + (index - batch * size) * width * stride
+                at(targets[job, batch] + ARRAY_DATA_OFFSET_BYTES, np.int64)[0] + (index - batch * size) * width * stride
             )
             if conversion == AS_IS:
-                _copy_bytes(target, source, count * stride)
+                copy_bytes(target, source, count * stride)
             elif conversion == 0:
                 _widen(target, source, count, np.int8)
             elif conversion == 1:
