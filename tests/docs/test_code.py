@@ -31,6 +31,7 @@ NEEDS = {
     "from-dataloader": ["torch"],
     "from-grain": ["array_record"],
     "spikeinterface": ["spikeinterface"],
+    "tokens": ["tokenizers"],
     "training": ["torch"],
 }
 
