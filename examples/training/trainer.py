@@ -14,14 +14,7 @@ import transformers
 from corpus import Classifier, write_corpus
 
 import headrace as hr
-
-
-class Trainer(transformers.Trainer):
-    """`train_dataset` is a Headrace loader."""
-
-    def get_train_dataloader(self):
-        return self.train_dataset
-
+from headrace.trainer import Trainer
 
 folder = Path(sys.argv[1])
 arguments = transformers.TrainingArguments(

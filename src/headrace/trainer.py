@@ -1,7 +1,8 @@
 """`Trainer`: Hugging Face's, for Headrace loaders. It is the one module that needs `transformers`."""
 
+import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,25 +26,25 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined,misc]
     """
 
     _is_resumed = False
+    _saved_to: str | None = None
     _evaluation: "_Evaluation | None" = None
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **named: Any) -> Any:
-        folder = resume_from_checkpoint
-        if folder is True:
-            folder = transformers.trainer_utils.get_last_checkpoint(self.args.output_dir)
+        folder = self._last_whole_checkpoint() if resume_from_checkpoint is True else resume_from_checkpoint
         # Without this method, a Trainer passes over the batches that it has had, whatever the loader's place is.
         can_jump = hasattr(transformers.Trainer, "get_resumed_dataloader") and not self.args.ignore_data_skip
         self._is_resumed = bool(folder) and can_jump and (state := Path(folder, STATE_FILE)).exists()
         if self._is_resumed and isinstance(self.train_dataset, Loader):
             self.train_dataset.load_state_dict(json.loads(state.read_text()))
-        return super().train(resume_from_checkpoint, *arguments, **named)
+        self.add_callback(saver := _AfterSave(self._save_loader))
+        try:
+            return super().train(folder or resume_from_checkpoint, *arguments, **named)
+        finally:
+            self.remove_callback(saver)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
-        if output_dir and _internal_call and self.args.should_save and isinstance(self.train_dataset, Loader):
-            replace_file(
-                Path(output_dir, STATE_FILE), json.dumps(self.train_dataset.state_dict()).encode(), durable=True
-            )
+        self._saved_to = output_dir
 
     def get_train_dataloader(self) -> Any:
         if not isinstance(loader := self.train_dataset, Loader):
@@ -87,6 +88,23 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined,misc]
             self._evaluation.awaits_loss = loss is not None
         return loss, *rest
 
+    def _save_loader(self) -> None:
+        """Add the loader's state to a checkpoint once all the ranks have written theirs, which marks it as whole."""
+        if self._saved_to and isinstance(self.train_dataset, Loader):
+            state = json.dumps(self.train_dataset.state_dict())
+            self.accelerator.wait_for_everyone()
+            if self.args.should_save and Path(self._saved_to).is_dir():
+                replace_file(Path(self._saved_to, STATE_FILE), state.encode(), durable=True)
+
+    def _last_whole_checkpoint(self) -> str | None:
+        """Return the newest checkpoint, or the one before if a kill has cut the newest short."""
+        steps = {}
+        for file in Path(self.args.output_dir).glob("checkpoint-*/trainer_state.json"):
+            with contextlib.suppress(ValueError):
+                steps[file.parent] = json.loads(file.read_bytes())["global_step"]
+        newest = sorted(steps, key=steps.__getitem__, reverse=True)[:2]
+        return next(map(str, [each for each in newest if (each / STATE_FILE).exists()] + newest), None)
+
     def _check_shards(self, loader: Loader, mode: str) -> None:
         shards = loader._logical_plan.shards()
         if self.args.world_size > 1 and not (shards and all(shard.equal == (mode == "train") for shard in shards)):
@@ -94,6 +112,14 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined,misc]
             raise UsageError(
                 f"On {self.args.world_size} ranks, each row must go to one. Give the {mode} loader {call}."
             )
+
+
+class _AfterSave(transformers.TrainerCallback):  # type: ignore[name-defined,misc]
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        self._action()
 
 
 class _Unsized:
@@ -130,9 +156,8 @@ class _Evaluation:
 
     def gather(self, value: Any) -> Any:
         """Return a step's results from all the ranks, with one entry for each real row."""
-        if (
-            self.awaits_loss
-        ):  # It is the batch's mean, and comes repeated for a batch size that may not be the loader's.
+        # The loss is the batch's mean, and comes repeated for a batch size that may not be the loader's.
+        if self.awaits_loss:
             self.awaits_loss, value = False, value[:1].repeat(max(self._sizes))
         return operations.recursively_apply(self._gathered, value)
 

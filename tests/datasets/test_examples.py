@@ -8,13 +8,13 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, started
+from tests.support import ROOT, started, wait_until
 
 pytest.importorskip("torch")
 
 
-def run(script, *arguments, ranks=None):
-    """What the first rank prints. Ranks get torchrun's variables, and meet on loopback."""
+def run(script, *arguments, ranks=None, killed_at=None):
+    """What the first rank prints. Ranks get torchrun's variables, meet on loopback, and die once a path exists."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
@@ -26,6 +26,10 @@ def run(script, *arguments, ranks=None):
             environment |= {name: str(value) for name, value in place.items()} | {"CUDA_VISIBLE_DEVICES": ""}
             command = [sys.executable, ROOT / "examples" / "training" / script, *arguments]
             processes.append(stack.enter_context(started(*command, env=environment)))
+        if killed_at:
+            wait_until(lambda: killed_at.exists() or processes[0].poll(), 300)
+            assert processes[0].poll() is None, processes[0].communicate()
+            return None
         results = [process.communicate() for process in processes]
         assert [process.returncode for process in processes] == [0] * len(places), results
     return results[0][0]
@@ -43,3 +47,12 @@ def test_two_ranks_learn_and_see_each_row_once_in_each_epoch(tmp_path, script):
         pytest.importorskip("accelerate")
     loss, seen = re.search(r"loss ([\d.]+), each row seen (.*) times", run(script, tmp_path, ranks=2)).groups()
     assert (float(loss) < 0.3, seen) == (True, "3 to 3")
+
+
+def test_pretraining_that_is_killed_while_it_saves_resumes_and_reaches_the_same_loss(tmp_path):
+    pytest.importorskip("accelerate")
+    whole = run("pretrain.py", tmp_path / "whole", ranks=2).splitlines()
+    run("pretrain.py", tmp_path / "killed", ranks=2, killed_at=tmp_path / "killed" / "model" / "checkpoint-60")
+    resumed = run("pretrain.py", tmp_path / "killed", ranks=2).splitlines()
+    assert (resumed[-1], len(resumed) < len(whole)) == (whole[-1], True)
+    assert float(whole[-1].split()[-1]) < 1.5  # A guess among the 320 tokens has a loss of 5.8.
