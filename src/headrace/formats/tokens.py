@@ -1,7 +1,8 @@
 """Files of tokens, which are read where they lie. A row is a document, in the column `input_ids`.
 
     Megatron    x.bin holds the tokens, and x.idx their type and where each document starts
-    datatrove   x.ds holds the tokens, and x.ds.index where each document ends
+    datatrove   x.ds holds the tokens, and x.ds.index where each document ends. With no index, x.ds is flat, and
+                x.ds.metadata has the size of a token
     flat        x.bin or x.npy holds tokens alone, with llm.c's header, NumPy's, or none
 
 A flat file has its separators among its tokens, and no index. Its rows are runs of 4,096 tokens.
@@ -35,6 +36,7 @@ _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LLMC_TYPES = {struct.pack("<2i", 20240520, 1): "<u2", struct.pack("<2i", 20240801, 7): "<u4"}
 _LLMC_HEADER_BYTES = 1024
 _NUMPY = b"\x93NUMPY"
+_METADATA = ".ds.metadata"
 _FLAT_ROW_TOKENS = 4096
 
 Documents = tuple[NDArray[Any], NDArray[np.int64]]  # The tokens, and the offsets at which rows start and end.
@@ -47,11 +49,11 @@ class Tokens(TableFormat):
     """What `pack` has called the one column."""
 
     def with_companions(self, paths: Sequence[Path]) -> Sequence[Path]:
-        """Return each file of tokens, followed by its index if it has one."""
+        """Return each file of tokens, followed by its index or else its metadata, if it has either."""
         data = dict.fromkeys(path.with_suffix(".bin") if path.suffix == ".idx" else path for path in paths)
         if gone := [path for path in data if not path.exists()]:
             raise InputError(f"{gone[0]} is missing, and its .idx file holds no tokens. Restore it.")
-        return [each for path in data for each in (path, _index_of(path)) if each is path or each.exists()]
+        return [each for path in data for each in (path, _companion_of(path)) if each]
 
     def as_tokens(self, paths: Sequence[Path], column: object) -> tuple[TableFormat, bool]:
         named = copy.copy(self)
@@ -72,23 +74,43 @@ class Tokens(TableFormat):
         name = self.column or name
         chosen([name], columns, sources)
         stated = kind and number_type(kind.value_type if is_list(kind) else kind)
-        files, batches = [source for source in sources if not _is_index(source.path)], []
+        files = [each for each in sources if not _is_index(each.path) and not each.path.name.endswith(_METADATA)]
+        documents = list[Documents]()
         for source in files:
             content, index = contents[source.path], contents.get(_index_of(source.path))
             if index is None:
-                tokens, offsets = _flat(source, content, stated)
+                tokens, offsets = _flat(source, content, _type_in(contents.get(_metadata_of(source.path))) or stated)
             else:
                 tokens, offsets = (_datatrove if source.path.suffix == ".ds" else _megatron)(source, content, index)
             budget.hold(offsets.nbytes, f"Indexing the documents of {source}")
-            batches.append(pa.record_batch({name: _lists(tokens, offsets)}))
-            if batches[-1].schema != batches[0].schema:
-                raise InputError(f"{source} holds {tokens.dtype} tokens, unlike {files[0]}. Read them with mix.")
+            documents.append((tokens, offsets))
+        first = next((at for at, (tokens, _) in enumerate(documents) if len(tokens)), 0)  # An empty file has no type.
+        dtype, batches = documents[first][0].dtype, []
+        for source, (tokens, offsets) in zip(files, documents, strict=True):
+            if len(tokens) and tokens.dtype != dtype:
+                raise InputError(f"{source} holds {tokens.dtype} tokens, unlike {files[first]}. Read them with mix.")
+            batches.append(pa.record_batch({name: _lists(tokens.view(dtype), offsets)}))
         rows = ArrowRows(batches[0].schema, batches, lambda chunk: str(files[chunk]))
         return RecordData.of_rows(rows, mapping, sources)
 
 
 def _index_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.index") if path.suffix == ".ds" else path.with_suffix(".idx")
+
+
+def _metadata_of(path: Path) -> Path:
+    return path.with_suffix(_METADATA)
+
+
+def _companion_of(path: Path) -> Path | None:
+    candidates = [_index_of(path), *[_metadata_of(path)] * (path.suffix == ".ds")]
+    return next((each for each in candidates if each.exists()), None)
+
+
+def _type_in(metadata: NDArray[np.uint8] | None) -> np.dtype[Any] | None:
+    """Return the type that datatrove's metadata gives. Its first line is the tokenizer's name, `|`, and the size."""
+    size = b"" if metadata is None else metadata.tobytes().partition(b"\n")[0].rpartition(b"|")[2].strip()
+    return np.dtype(f"<u{size.decode()}") if size in (b"2", b"4") else None
 
 
 def _is_index(path: Path) -> bool:
