@@ -11,6 +11,7 @@ from headrace.errors import InputError, UsageError
 from headrace.system.extras import need
 
 TOKENS = "input_ids"
+_TASK_SECONDS = 0.1  # Each call wakes the tokenizer's threads, and ends with them spinning for want of work.
 
 
 def tokenizing_stage(name: str, tokenizer: Any, column: Any, max_length: int | None, *, keep_text: bool) -> Stage:
@@ -18,7 +19,16 @@ def tokenizing_stage(name: str, tokenizer: Any, column: Any, max_length: int | N
     own = _own_copy(tokenizer, max_length)
     version = hashlib.sha256(f"{own.to_str()} {own.encode_special_tokens} {column!r} {keep_text}".encode()).hexdigest()
     function = Tokenize(own, column, keep_text=keep_text)
-    return Stage(name, function, memory=0, executor="thread", builtin=True, version=version, is_vectorized=True)
+    return Stage(
+        name,
+        function,
+        memory=0,
+        executor="thread",
+        builtin=True,
+        version=version,
+        is_vectorized=True,
+        least_task_seconds=_TASK_SECONDS,
+    )
 
 
 class Tokenize:

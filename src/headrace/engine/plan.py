@@ -96,6 +96,7 @@ class Stage:
     isolated: bool = False
     eager: bool = False  # "auto" starts in threads, since it is expected to release the GIL.
     is_vectorized: bool = False  # A "map" whose function gets a list of values, and returns as many.
+    least_task_seconds: float = 0  # For a function whose every call costs much, as waking its own threads does.
     takes_key: bool = False  # The function gets the value's key, and then the value.
     lends_values: bool = False  # It gives objects that the user keeps, so the first function after it gets copies.
     recorded: bool = False  # The files and variables that it reads are part of a job's identity.

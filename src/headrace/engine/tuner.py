@@ -140,7 +140,8 @@ class StageTuner:
 
     def task_seconds(self, placement: Placement) -> float:
         """Return how long a job should last in that place."""
-        return max(placement.task_seconds, 0 if placement.executor == "inline" else self.least_task_seconds)
+        least = max(self.least_task_seconds, self.stage.least_task_seconds)
+        return max(placement.task_seconds, 0 if placement.executor == "inline" else least)
 
     def move_to_processes(self) -> None:
         assert self.awaited
