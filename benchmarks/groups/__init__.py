@@ -6,6 +6,7 @@ NAMES = [
     "steps",
     "records",
     "text",
+    "tokens",
     "files",
     "executors",
     "channel",
