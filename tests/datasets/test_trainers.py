@@ -25,5 +25,7 @@ def test_a_resumed_run_has_the_batches_that_were_left(tmp_path, framework, launc
             assert runs[0] == whole[: len(runs[0])], name
             assert all(after == before[1:] or after == before[2:] for before, after in itertools.pairwise(runs)), name
             assert len(runs[-1]) in (1, 2)
-        counted = [row for rank in ranks for row in rank[name]["counted"]] if framework == "lightning" else found["counted"]
+        counted = (
+            [row for rank in ranks for row in rank[name]["counted"]] if framework == "lightning" else found["counted"]
+        )
         assert sorted(counted) == list(range(13))

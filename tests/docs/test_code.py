@@ -32,6 +32,7 @@ NEEDS = {
     "from-grain": ["array_record"],
     "spikeinterface": ["spikeinterface"],
     "tokens": ["tokenizers"],
+    "trainers": ["accelerate", "lightning", "transformers"],
     "training": ["torch"],
 }
 

@@ -118,7 +118,9 @@ for name, pipeline in PIPELINES.items():
     runs = [train(pipeline.loader(format="torch"), FOLDER / name, start) for start in range(STEPS)]
     results[name] = {"runs": [seen for seen, _ in runs], "counted": runs[0][1]}
     if train is with_transformers:
-        results[name]["accumulated"] = [train(pipeline.loader(format="torch"), FOLDER / "2", at, 2)[0] for at in range(5)]
+        results[name]["accumulated"] = [
+            train(pipeline.loader(format="torch"), FOLDER / "2", at, 2)[0] for at in range(5)
+        ]
     if train is with_lightning:  # A run that has stopped at its limit is given a higher one.
         stages = zip((0, 3, 4, 5, 7), (3, 4, 5, 7, STEPS), strict=True)
         results[name]["extended"] = [train(pipeline.loader(format="torch"), FOLDER / "2", *each)[0] for each in stages]
