@@ -1,5 +1,7 @@
 """The jobs whose stored state is in `fixtures/`. Their fingerprints are there too, so none of this may change."""
 
+import os
+
 import numpy as np
 
 import headrace as hr
@@ -51,3 +53,14 @@ def pipelines():
 
 def plain(value):
     return {name: plain(each) for name, each in value.items()} if isinstance(value, dict) else np.array(value).tolist()
+
+
+def blocks(folder):
+    """Pipelines over a file that is read by blocks, whose time must be the one that the fingerprints hold."""
+    os.utime(path := folder / "blocks.parquet", (1e9, 1e9))
+    return {
+        "shuffled": hr.records(path, ["n"]).shuffle(1),
+        "shared": hr.records(path, ["n"]).shuffle(1).shard(1, 2),
+        "packed": hr.records(path, ["ids"]).pack(16, column="ids").shard(1, 2),
+        "labelled": hr.records(path).map(dict).pack(16, column="ids"),
+    }

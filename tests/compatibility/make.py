@@ -15,6 +15,9 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 import headrace as hr
 from headrace.checkpoint.leases import Lease
 from headrace.checkpoint.staging import Staging
@@ -65,7 +68,22 @@ def reports(folder):
     return [f"{name}.json" for name in ("trace", "report", "doctor", "explain")]
 
 
+def make_blocks(folder):
+    columns = {"n": range(200), "ids": [[n] * 7 for n in range(200)], "labels": [[-n] * 7 for n in range(200)]}
+    pq.write_table(pa.table(columns), folder / "blocks.parquet", row_group_size=50)
+    states = {}
+    for name, pipeline in jobs.blocks(folder).items():
+        with pipeline.loader() as loader:
+            list(itertools.islice(values := iter(loader), 4))
+            states[name] = {"state": loader.state_dict(), "rest": list(map(jobs.plain, values))}
+        if name != "packed":
+            with mock.patch.object(Lease, "release"):
+                pipeline.write(folder / f"{name}.arrow", part=(0, 2), tasks=2, **OPTIONS)
+    (folder / "block_states.json").write_text(json.dumps(states))
+
+
 def make(folder):
+    make_blocks(folder)
     for name in jobs.RECORDINGS:
         jobs.short().write(folder / name, **OPTIONS)
     jobs.records().write(folder / "rows.parquet", **OPTIONS)

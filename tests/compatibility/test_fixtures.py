@@ -241,3 +241,21 @@ def test_the_fixtures_are_small_and_name_no_machine():
     assert sum(path.stat().st_size for path in fixture_contents()) < 100_000 * len(list(FIXTURES.iterdir()))
     traces = rf'/(tmp|home|root|Users)/|site-packages|"{re.escape(socket.gethostname())}"'.encode()
     assert not [path for path, text in fixture_contents().items() if re.search(traces, text.replace(b'"node"', b""))]
+
+
+@pytest.mark.filterwarnings("ignore:Because of pack")
+@pytest.mark.parametrize("name", ["shuffled", "shared", "packed", "labelled"])
+def test_a_state_over_blocks_gives_the_rows_that_were_left(stored, name):
+    saved = json.loads((stored / "block_states.json").read_text())[name]
+    with jobs.blocks(stored)[name].loader() as loader:
+        loader.load_state_dict(saved["state"])
+        assert [{key: jobs.plain(row[key]) for key in saved["rest"][0]} for row in iter(loader)] == saved["rest"]
+
+
+def test_an_unfinished_write_over_blocks_resumes_only_if_its_rows_are_what_they_were(tmp_path):
+    pipelines = jobs.blocks(stored := unpacked("1", tmp_path))
+    assert pipelines["shuffled"].write(stored / "shuffled.arrow", tasks=2, **OPTIONS).reused
+    assert list(hr.records(stored / "shuffled.arrow")) == list(pipelines["shuffled"])
+    for name in ("shared", "labelled"):
+        with pytest.raises(hr.OutputError, match="overwrite=True"):
+            pipelines[name].write(stored / f"{name}.arrow", tasks=2, **OPTIONS)

@@ -373,7 +373,7 @@ class Pipeline:
                 "For a new order each time, make loader = pipeline.loader() once, and loop over that."
             )
         self._loops[:] = [None]
-        return iter(self.loader())
+        return iter(Pipeline(subsets.for_a_look(self._logical_plan)).loader())
 
     def __repr__(self) -> str:
         return repr(self._logical_plan)

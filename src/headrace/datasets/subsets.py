@@ -14,12 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from headrace.datasets.logical_plan import LogicalPlan, Mixture, Repeat, Slice, SplitSource, Step
-from headrace.datasets.ordering import Shard, Shuffle
+from headrace.datasets.logical_plan import LogicalPlan, Mixture, Repeat, Slice, SlowToCount, SplitSource, Step
+from headrace.datasets.ordering import Ordering, Shard, Shuffle
 from headrace.datasets.permutation import key_of
 from headrace.datasets.selection import Choice, Draws, Listed, Part, SelectedSource, Span
 from headrace.engine.plan import Stage
 from headrace.errors import UsageError
+
+_MOST_LOOKED_AT = 10_000
 
 
 def sliced(plan: LogicalPlan, start: int, stop: int | None) -> LogicalPlan:
@@ -55,6 +57,18 @@ def part_of(plan: LogicalPlan, low: float, high: float, seed: int) -> LogicalPla
     stage = Stage(name, keep, "filter", memory=0, executor="inline", builtin=True, version=version)
     after += sum(isinstance(step, Stage) and step.name.startswith("split") for step in plan.steps[after:])
     return replace(plan, steps=(*plan.steps[:after], stage, *plan.steps[after:]))
+
+
+def for_a_look(plan: LogicalPlan) -> LogicalPlan:
+    """Return a plan of the same values, in which a `take` of the first few records does not need them counted."""
+    source = plan.source
+    if not isinstance(source, SelectedSource) or plan.ordering != Ordering() or not all(map(_is_map, plan.steps)):
+        return plan
+    span = source.choice
+    is_look = isinstance(span, Span) and span == Span(0, span.stop) and 0 < (span.stop or 0) <= _MOST_LOOKED_AT
+    if isinstance(span, Span) and is_look and isinstance(source.source, SlowToCount):
+        return LogicalPlan(source.source, steps=(Slice(0, span.stop), *plan.steps))
+    return plan
 
 
 def with_rounds(plan: LogicalPlan) -> LogicalPlan:

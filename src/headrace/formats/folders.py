@@ -104,7 +104,7 @@ def _data_among(files: Sequence[Path], stated: RecordFormat | None) -> list[Path
 def _likeliest(files: Sequence[Path]) -> list[Path]:
     """Return the data among files whose suffixes leave that open. Numbered shards and splits come before the rest."""
     marked = [path for path in files if _pattern(path.name) != path.name or keywords_in(path.name)] or files
-    kinds = {format_by_name(path) for path in marked}
+    kinds = {format_by_name(path) for path in [each for each in marked if each.name.lower() != "notes.txt"] or marked}
     data = [path for path in files if format_by_name(path) in kinds]
     described = [path for path in data if _stem(path) not in ("metadata", "meta", "info", "manifest", "stats", "state")]
     return described or data

@@ -30,6 +30,7 @@ from headrace.storage.urls import is_object
 from headrace.tables.encoders import SinkEncoder
 from headrace.tables.fragments import FORMAT
 from headrace.tables.sink import RecordSink
+from headrace.tables.source import Records
 
 
 def input_files(logical_plan: LogicalPlan) -> InputFiles:
@@ -65,9 +66,7 @@ class WriteIdentity:
     ) -> None:
         self._sink, self._trace = sink, trace
         self._has_version, self._code = version is not None, list[CodeIdentity]()
-        self._stored: list[
-            tuple[PlanSource, Any]
-        ] = []  # The sources that read files of their own, with their identities.
+        self._stored: list[tuple[PlanSource, Any]] = []  # The sources that have files, with their identities.
         self._in_the_way: list[Path] = []
         self.files = input_files(logical_plan)
         inputs = [self._source(base_of(source)) for source, _ in logical_plan.sources()]
@@ -84,7 +83,7 @@ class WriteIdentity:
             chosen = [[step[which] for step in each] + [shard] for each, shard in steps]
             return {
                 "input": digest([*(each[which] for each in inputs), *more]),
-                "steps": digest([repr(chosen), stream.fingerprint["order"]]),
+                "steps": digest([repr(chosen), stream.fingerprint["order"], *_rules_of(logical_plan)]),
                 "tasks": digest(list(grid)),
                 "format": digest([sink.suffix, sink.shard_bytes, FORMAT.version, *plugin]),
             } | ({} if version is None else {"version": digest(str(version))})
@@ -169,6 +168,20 @@ class WriteIdentity:
             self._in_the_way[:] = [path for path in self._in_the_way if path.resolve().parent == output.parent]
             entries = [entry for entry in entries if entry[0] not in ours]
         return digest(entries)
+
+
+def _rules_of(logical_plan: LogicalPlan) -> Iterator[str]:
+    """Yield the rules that shape a plan's rows though no step states them. A journal from other rules must not match."""
+    is_packed = any(isinstance(step, Pack) for step in logical_plan.all_steps())
+    for source, ordering in logical_plan.sources():
+        if not isinstance(records := base_of(source), Records):
+            continue
+        if ordering.shuffle and records.layout and ordering.place()[1] > 1:
+            yield "ranks share blocks"
+        if records.data.partitions:
+            yield "partitions are columns"
+        if is_packed and sum(hasattr(field.type, "value_field") for field in records.row_types.schema or ()) > 1:
+            yield "lists are packed in step"
 
 
 def _named_by(source: PlanSource) -> Iterator[str]:

@@ -123,3 +123,8 @@ def test_a_fault_far_into_a_file_is_named_by_its_line(fault, save):
     text = "a,b\n" + "x,1\n" * 3000 + fault + "x,1\n" * 3000 * (fault != "Total,9\n")
     with pytest.raises(hr.InputError, match=r"a\.csv, line 3002"):
         list(hr.records(save("a.csv", text)))
+
+
+def test_a_look_at_the_first_rows_needs_no_scan(save, scans):
+    rows = hr.records(save("a.jsonl", as_lines(ROWS).encode()))
+    assert (list(rows.take(3)), list(rows.map(lambda row: row["n"]).take(2)), scans) == (ROWS[:3], [0, 1], [])
