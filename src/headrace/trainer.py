@@ -33,7 +33,7 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined,misc]
         folder = self._last_whole_checkpoint() if resume_from_checkpoint is True else resume_from_checkpoint
         # Without this method, a Trainer passes over the batches that it has had, whatever the loader's place is.
         can_jump = hasattr(transformers.Trainer, "get_resumed_dataloader") and not self.args.ignore_data_skip
-        self._is_resumed = bool(folder) and can_jump and (state := Path(folder, STATE_FILE)).exists()
+        self._is_resumed = bool(folder) and can_jump and (state := Path(str(folder), STATE_FILE)).exists()
         if self._is_resumed and isinstance(self.train_dataset, Loader):
             self.train_dataset.load_state_dict(json.loads(state.read_text()))
         self.add_callback(saver := _AfterSave(self._save_loader))

@@ -1,4 +1,4 @@
-"""Each framework resumes from its own checkpoints with exactly the batches that were left, and evaluates each row once."""
+"""Each framework resumes from its checkpoints with exactly the batches that were left, and evaluates each row once."""
 
 import importlib.util
 import itertools

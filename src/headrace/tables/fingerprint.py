@@ -171,7 +171,7 @@ class WriteIdentity:
 
 
 def _rules_of(logical_plan: LogicalPlan) -> Iterator[str]:
-    """Yield the rules that shape a plan's rows though no step states them. A journal from other rules must not match."""
+    """Yield the rules that shape a plan's rows though no step states them. A journal must have the same rules."""
     is_packed = any(isinstance(step, Pack) for step in logical_plan.all_steps())
     for source, ordering in logical_plan.sources():
         if not isinstance(records := base_of(source), Records):
