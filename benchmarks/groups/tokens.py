@@ -76,13 +76,13 @@ def digests(batches):
     f"Shuffled batches of {BATCH} packed rows of {LENGTH:,} stored tokens",
     at_least=1.5,
     aim=3,
-    seconds=25,
+    seconds=50,
     needs=["tokenizers", "torch", "litdata"],
     isolated=True,
 )
 def packed(bench):
     """Every side gives an epoch of int64 batches from uint16 in the page cache. Headrace's file has the documents."""
-    documents, repeats = corpus(bench)[2], bench.size(50, 2)
+    documents, repeats = corpus(bench)[2], bench.size(150, 2)
     once = np.fromiter(itertools.chain.from_iterable(documents), np.uint16)
     tokens = np.tile(once, repeats)[: len(once) * repeats // LENGTH * LENGTH]
     flat, chunks, stored = (bench.folder / name for name in ("flat.bin", "litdata", "tokens.arrow"))
@@ -130,7 +130,7 @@ def store(bench):
     def timed(function, shards, **settings):
         def run():
             shutil.rmtree(target := bench.folder / function.__name__, ignore_errors=True)
-            target.mkdir()
+            (target / "cache").mkdir(parents=True)
             threads = {"TOKENIZERS_PARALLELISM": "false"} if settings.get("workers", 1) > 1 else {}
             with mock.patch.dict(os.environ, HEADRACE_CACHE_DIR=str(target / "cache"), **threads):
                 return seconds_of(function, shards, tokenizer, target, **settings)
@@ -146,6 +146,7 @@ def store(bench):
         return {name: timed(function, whole, **settings[name])}
 
     peers = best_of("datatrove", work.store_by_datatrove) | best_of("`datasets.map`", work.store_by_datasets)
+    timed(store_by_headrace, excerpt)()  # It imports and compiles, as the peers have done in their trials.
     seconds = bench.interleave({"ours": timed(store_by_headrace, whole), **peers})
     ours = pa.ipc.open_file(bench.folder / "store_by_headrace" / "tokens.arrow").read_all()["input_ids"]
     agree(ours.type.value_type == pa.uint16() and ours.to_pylist() == expected, "Headrace's tokens differ")

@@ -1,7 +1,9 @@
 """`tokenize` and `pack`, against the tokenizer's own call and plain Python."""
 
 import itertools
+import os
 import struct
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -142,6 +144,47 @@ def test_stored_tokens_have_a_length_a_shuffle_and_resume_on_other_ranks(cache, 
             loader.load_state_dict(state)
             seen += [row for batch in loader for row in batch["ids"].tolist()]
     assert (sorted(seen), seen[:50] != every[:50]) == (sorted(every), True)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"])
+@pytest.mark.parametrize(("separator", "positions"), [(None, False), (None, True), (SEPARATOR, False), (0, True)])
+@pytest.mark.parametrize("length", [1, 7, 600])
+def test_stored_tokens_of_any_type_pack_as_plain_python_does(dtype, separator, positions, length):
+    rng, limits = np.random.default_rng(0), np.iinfo(dtype)
+    sizes = [0, 0, 7, 6, 0, 1300, *rng.integers(20, size=60), 0]
+    stored = [rng.integers(limits.min, min(limits.max, 1 << 62), size, endpoint=True).tolist() for size in sizes]
+    table = pa.table({"ids": pa.array(stored, pa.list_(pa.from_numpy_dtype(np.dtype(dtype))))})
+    table = pa.concat_tables([table[30:], table[:0], table[:30]])
+    ended = [each + [separator] * (separator is not None) for each in stored[30:] + stored[:30]]
+    tokens, places = [token for each in ended for token in each], [at for each in ended for at in range(len(each))]
+    expected = [
+        {"ids": tokens[start : start + length]}
+        | ({"position_ids": [min(at, places[start + at]) for at in range(length)]} if positions else {})
+        for start in range(0, len(tokens) - length + 1, length)
+    ]
+    packed = hr.records(table).pack(length, column="ids", separator=separator, positions=positions)
+    assert plain(packed) == expected
+    assert sorted(map(str, plain(packed.shuffle().batch(5).unbatch()))) == sorted(map(str, expected))
+
+
+@pytest.mark.parametrize("format", ["numpy", "torch", "arrow"])
+def test_batches_that_the_loop_finishes_resume_and_notice_a_file_that_is_cut(tmp_path, format):
+    np.arange(60_000, dtype=np.uint16).tofile(path := tmp_path / "train.bin")
+    batches = hr.records(path, schema={"input_ids": "uint16"}).pack(10, column="input_ids").batch(7)
+
+    def rows_of(some):
+        return [row for each in some for row in np.array(each["input_ids"].tolist()).tolist()]
+
+    with batches.loader(format=format) as loader, batches.loader(format=format) as resumed:
+        first = rows_of(itertools.islice(loader, 300))
+        resumed.load_state_dict(loader.state_dict())
+        assert first + rows_of(resumed) == np.arange(60_000).reshape(-1, 10).tolist()
+        next(rest := iter(resumed))
+        os.truncate(path, 100)
+        time.sleep(0.01)
+        if format != "arrow":  # Workers make those, and may have made them all.
+            with pytest.raises(hr.InputError, match="has changed since it was opened"):
+                next(rest)
 
 
 def write_megatron(prefix, documents):

@@ -51,7 +51,9 @@ class Loader:
         self._tensors = Tensors(device, logical_plan) if format == "torch" else None
         last = [self._tensors.stage] if self._tensors else _arrow_stages(logical_plan) if format == "arrow" else []
         self._logical_plan = logical_plan
-        self._make_plan = functools.partial(PhysicalPlan, options=options, shape=Shape(format), last=last)
+        self._make_plan = functools.partial(
+            PhysicalPlan, options=options, shape=Shape(format), last=last, for_loop=device is None
+        )
         self._place: Callable[[], LoaderPosition] = LoaderPosition
         self._resumes = True  # Whether the next pass goes on from the place, rather than to the next epoch.
         self._loaded = False  # Whether the place is from `load_state_dict`.
@@ -234,7 +236,7 @@ class Loader:
             self._pass.end(because)
 
     def _iterators(self, place: LoaderPosition, current: "_Pass") -> Generator[Iterator[Any], None, None]:
-        """Yield an iterator over each chunk, so that no code of ours runs between two of its values."""
+        """Yield an iterator over each chunk, so that only the plan's finishers run between two of its values."""
         place = place if place.epoch >= self._least_epoch else LoaderPosition(self._least_epoch)
         self._settle(place, resumes=False)
         current.start = place
@@ -258,7 +260,7 @@ class Loader:
                     self._place, steps = progress.place, steps + len(given)
                     trace.emit(Holding(True))
                     try:
-                        yield progress.iterator
+                        yield functools.reduce(_mapped, physical_plan.finishers, progress.iterator)
                         trace.emit(Holding(False))
                     finally:
                         progress.stop()
@@ -301,6 +303,10 @@ class _Batches:
 class _Identity:
     def __getitem__(self, batch: Any) -> Any:
         return batch
+
+
+def _mapped(values: Iterator[Any], function: Callable[[Any], Any]) -> Iterator[Any]:
+    return map(function, values)
 
 
 def _circumstances() -> tuple[int, int]:

@@ -136,6 +136,7 @@ class Request:
     column: Any = None  # The one that is to be packed. Only it and other lists of numbers are needed, as arrays.
     scattered: bool = False
     uncounted: bool = False  # The records are read in order, as `open_uncounted` has allowed.
+    for_loop: bool = False  # The batches go straight to a loop, which can call the reader's `finish`.
 
 
 class Picked(NamedTuple):
@@ -172,6 +173,7 @@ class SourceReader:
     least_rows = 1  # For one call to be worth its cost.
     most_rows = 1 << 30  # A call cannot be cut short, so it must be small enough for the largest rows.
     collates = False  # Whether it gives finished batches; with `bucket_by`, lists of them.
+    finish: Callable[[Any], Any] | None = None  # Makes a batch of each value, in the loop's own thread.
     notes: Sequence[str] = ()
     decoders = 1 << 30  # For a source that is read by blocks: how many the budget lets it decode at once.
     spill_folder: str | None = None  # Where its windows go, if the budget has no room for them.

@@ -11,6 +11,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from headrace.checkpoint.fingerprints.digests import digest
 from headrace.datasets.batching import Buckets, Grouping, GroupingInPlace
@@ -75,6 +76,7 @@ class PhysicalPlan:
     """The nodes and runs that carry out a logical plan. `node` gives its values.
 
     `last` are stages to follow the plan's own. `writing` gives a write's own memory, once the sources are open.
+    With `for_loop`, the caller passes each value through `finishers`, which may then take the place of `last`.
     """
 
     def __init__(
@@ -84,8 +86,11 @@ class PhysicalPlan:
         shape: Shape,
         last: Sequence[Stage] = (),
         writing: Callable[[], int] = lambda: 0,
+        *,
+        for_loop: bool = False,
     ) -> None:
         self.logical_plan, self._options, self._shape = logical_plan, options, shape
+        self._for_loop, self.finishers = for_loop, list[Callable[[Any], Any]]()
         self._runs: list[StagedNode] = []
         self._in_windows = 0  # The bytes that are set aside for shuffle windows.
         self._given_seeds: set[StagedNode] = set()
@@ -104,7 +109,9 @@ class PhysicalPlan:
         if builtin and (room := self._room() - _SPARE_BYTES - self._writing) < 0:
             raise too_small(self.budget - room, self._allowance, self.before)
         self._lean = lean_if_tight(self.budget, self.budget - self._room())
-        if last:
+        if self.finishers:
+            self.finishers += [stage.function for stage in last]
+        elif last:
             self.node = self._staged(self.node, ())
             self.node.stages += last
         on_gpus = [names[0] for run in self._runs if (names := [stage.name for stage in run.stages if stage.gpus])]
@@ -246,6 +253,7 @@ class PhysicalPlan:
                 steps[0].column if steps and isinstance(steps[0], Pack) and not batch else None,
                 scattered=bool(logical_plan.ordering.shuffle),
                 uncounted=estimate is not None,
+                for_loop=self._for_loop and not (path or maps or steps),
             )
             node = self._fed(source, logical_plan.ordering, request, seed)
             node.stages += [dataclasses.replace(stage, grouped=True) for stage in maps]
@@ -283,6 +291,7 @@ class PhysicalPlan:
     ) -> StagedNode:
         """Return the run that reads a source's records."""
         reader = source.reader(request)
+        self.finishers += [reader.finish] if reader.finish else []
         for note in reader.notes:
             self.relay.notes.note(note)
         feed: SourceFeed

@@ -28,8 +28,10 @@ from headrace.storage.byte_source import SourceRange
 from headrace.storage.objects.store import concurrently
 from headrace.tables.data import RecordData
 from headrace.tables.flat_types import is_list, numbers_within
-from headrace.tables.rows import ArrowRows, scatter_rows
+from headrace.tables.gather import kernels
+from headrace.tables.rows import ArrowRows, Selection, scatter_rows
 from headrace.tables.source import Records
+from headrace.tables.stores import in_groups
 
 _AT_ONCE = 1 << 20
 
@@ -75,7 +77,8 @@ class PackedRecords(Records):
         if data.rows or not data.length:
             budget.hold((24 if self.pack.whole else 16) * data.length, f"Finding where the documents of {name} end")
             data.mapping.fill(data.sources.whole())
-            store = _PackedStore(data.rows, columns)
+            is_plain = data.length > 0 and len(columns.names) == 1 and not self.pack.whole
+            store = _TokenStore(data.rows, columns) if data.rows and is_plain else _PackedStore(data.rows, columns)
             made = dataclasses.replace(
                 empty, length=store.length, store=store, store_bytes=store.length * columns.row_bytes
             )
@@ -130,6 +133,16 @@ class _Columns:
         values = {name: batch[name].flatten().to_numpy(zero_copy_only=False) for name in self.names}
         return packing.separated(self.pack, Documents(lengths, values))
 
+    def located(self, rows: ArrowRows) -> Iterator[Selection]:
+        """Yield where all the documents lie, many at a time. `rows` has the packed columns alone."""
+        for start in range(0, rows.length, _AT_ONCE):
+            found = rows.select(np.arange(start, min(start + _AT_ONCE, rows.length)))
+            if len(rows.forms) < len(self.names) or not found.valid.all():
+                raise InputError(f"pack needs lists of numbers, and {self.origin} has a null. Filter it out.")
+            if len(odd := np.flatnonzero((found.lengths != found.lengths[0]).any(axis=1))):
+                raise packing.out_of_step(self.pack, self.names[odd[0]], self.origin)
+            yield found
+
     def pools(self, lengths: Indices) -> Iterator[tuple[int, list[list[int]]]]:
         """Yield the first document of each pool, and the documents of each of its rows, counted from that."""
         ends, first = np.cumsum(lengths), 0
@@ -150,8 +163,11 @@ class _MatrixStore:
         return self._cut(rows, range(len(rows)))
 
     def batches(self, rows: Indices, batch: Batch, shape: Shape) -> list[Any]:
-        batches = self._cut(rows, [slice(start, start + batch.size) for start in range(0, len(rows), batch.size)])
+        batches = self._batches(rows, batch.size)
         return list(map(record_batch, batches)) if shape.kind == "arrow" else batches
+
+    def _batches(self, rows: Indices, size: int) -> list[Any]:
+        return self._cut(rows, [slice(start, start + size) for start in range(0, len(rows), size)])
 
     def _cut(self, rows: Indices, parts: Any) -> list[Any]:
         """Return parts of the matrices. Each array is an allocation of its own, so that keeping one keeps no other."""
@@ -159,19 +175,61 @@ class _MatrixStore:
         return [{name: matrix[part].astype(dtype) for name, matrix, dtype in columns} for part in parts]
 
 
+@functools.cache
+def _token_kernels() -> tuple[Callable[..., int], Callable[..., int]]:
+    lines = [np.empty(0, np.int64)] * 5
+    return kernels.pack_rows.prepare(*lines, 0, 0), kernels.touch_rows.prepare(*lines)
+
+
+class _TokenStore(_MatrixStore):
+    """The packed rows of tokens alone, which one kernel finds, widens and writes into a batch. It is a `QuickStore`."""
+
+    def __init__(self, rows: ArrowRows, columns: _Columns) -> None:
+        super().__init__(self.batch)
+        pack, added, dtype = columns.pack, packing.added_tokens(columns.pack), columns.types[columns.pack.column]
+        assert dtype is not None
+        self._rows, self._width = rows, pack.length  # The rows keep the addresses valid.
+        self._names = [pack.column, *[packing.POSITIONS] * pack.positions]
+        self._bounds, self._addresses, start = np.zeros(rows.length + 1, np.int64), np.empty(rows.length, np.int64), 0
+        for found in columns.located(rows.with_columns(columns.names)):
+            stop = start + len(found.rows)
+            self._bounds[start + 1 : stop + 1] = self._bounds[start] + np.cumsum(found.lengths[0] + added)
+            self._addresses[start:stop], start = found.addresses[0], stop
+        self.length = int(self._bounds[-1]) // pack.length
+        if not added and (pack.is_separated or not pack.positions):  # Documents that lie end to end are then one run.
+            origins = self._addresses - self._bounds[:-1] * dtype.itemsize
+            firsts = np.flatnonzero(np.append(True, origins[1:] != origins[:-1]))
+            self._bounds, self._addresses = self._bounds[np.append(firsts, -1)], self._addresses[firsts]
+        conversion = kernels.WIDENED.index(dtype) if dtype.itemsize < 8 else kernels.AS_IS
+        self._job = np.array([pack.length, dtype.itemsize, conversion, pack.separator or 0, added, pack.is_separated])
+        self._pack_rows, self._touch_rows = _token_kernels()
+
+    def fetch(self, rows: Indices) -> None:
+        self._checked(self._touch_rows, rows)
+
+    def batch(self, rows: Indices) -> Columns:
+        arrays = [np.empty((len(rows), self._width), np.int64) for _ in self._names]
+        self._checked(self._pack_rows, rows, id(arrays[0]), id(arrays[1]) if arrays[1:] else 0)
+        return dict(zip(self._names, arrays, strict=True))
+
+    def _batches(self, rows: Indices, size: int) -> list[Any]:
+        return list(map(self.batch, in_groups(rows, size)))
+
+    def _checked(self, kernel: Callable[..., Any], rows: Indices, *targets: int) -> None:
+        rows = np.array(rows, np.int64)
+        if kernel(self._bounds, self._addresses, rows, np.empty_like(rows), self._job, *targets) < 0:
+            raise IndexError(f"There are {self.length:,} packed rows, and {rows.min()} to {rows.max()} were asked for.")
+
+
 class _PackedStore(_MatrixStore):
-    """The packed rows of documents that can be read at random."""
+    """The packed rows of documents that can be read at random, where they are kept whole or have other columns."""
 
     def __init__(self, rows: ArrowRows | None, columns: _Columns) -> None:
         super().__init__(self._whole if columns.pack.whole else self._gathered)
         self._columns, self._pack, self._added = columns, columns.pack, packing.added_tokens(columns.pack)
         self._rows = rows = rows.with_columns(columns.names) if rows and rows.length else None
-        parts = (
-            (np.arange(start, min(start + _AT_ONCE, rows.length)) for start in range(0, rows.length, _AT_ONCE))
-            if rows
-            else ()
-        )
-        self._lengths = np.concatenate([np.empty(0, np.int64), *map(self._lengths_of, parts)]) + self._added
+        lengths = (found.lengths[0] for found in columns.located(rows)) if rows else ()
+        self._lengths = np.concatenate([np.empty(0, np.int64), *lengths]) + self._added
         if self._pack.whole:
             fits = [first + np.array(row) for first, pool in columns.pools(self._lengths) for row in pool]
             self._members, self._firsts = (
@@ -182,15 +240,6 @@ class _PackedStore(_MatrixStore):
         else:
             self._ends = np.cumsum(self._lengths)
             self.length = int(self._lengths.sum()) // self._pack.length
-
-    def _lengths_of(self, documents: Indices) -> Indices:
-        assert self._rows
-        if len(self._rows.forms) < len(self._columns.names) or not (found := self._rows.select(documents)).valid.all():
-            raise InputError(f"pack needs lists of numbers, and {self._columns.origin} has a null. Filter it out.")
-        if len(odd := np.flatnonzero((found.lengths != found.lengths[0]).any(axis=1))):
-            raise packing.out_of_step(self._pack, self._columns.names[odd[0]], self._columns.origin)
-        lengths: Indices = found.lengths[0]
-        return lengths
 
     def _whole(self, rows: Indices) -> Columns:
         assert self._rows

@@ -1,28 +1,32 @@
 """The first stage of a pipeline over records: all of a task's rows or batches in one call."""
 
-from collections.abc import Sequence
-from typing import Any
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 
 from headrace.datasets.batching import arrange
-from headrace.datasets.logical_plan import Picked, Request, SourceReader
+from headrace.datasets.logical_plan import Picked, Request, Shape, SourceReader
 from headrace.datasets.orders import Order
 from headrace.datasets.permutation import Indices
 from headrace.engine.plan import Stage
 from headrace.storage.mmap_advice import pages_fetched
 from headrace.tables.blocks import UncountedBlocks
 from headrace.tables.data import RecordData
+from headrace.tables.mapping import MappedFiles
 from headrace.tables.picked import PickedBlocks
 from headrace.tables.rows import ArrowRows
-from headrace.tables.stores import RowStore, TableStore, in_groups, pad_kernel
+from headrace.tables.stores import QuickStore, RowStore, TableStore, in_groups, pad_kernel
 from headrace.tables.uncounted import UncountedReader
 from headrace.tables.windows import WindowReader
 
 _LEAST_BYTES = 1 << 20  # Padded and widened, they may take ten times that.
 _LEAST_BARE = 3 << 20
 _MOST_BYTES = 4 << 20
+_GLANCE_SECONDS = 0.0005
+_FETCHED_ROWS = range(2048, 8192)  # For a task that only fetches them.
 
 
 class _TableReader(SourceReader):
@@ -77,6 +81,12 @@ class RecordReader(_TableReader):
         )
         self._data, self._order = data, Order(())
         self._windows: WindowReader | None = None
+        is_plain = (
+            self.collates and request.batch and request.batch.bucket_by is None and request.shape != Shape("arrow")
+        )
+        if request.for_loop and is_plain and isinstance(data.store, QuickStore):
+            self.finish = _finisher(data.mapping, data.store)
+            self.least_rows, self.most_rows = _FETCHED_ROWS.start, _FETCHED_ROWS.stop
         if data.store and request.scattered:
             self.notes = data.sources.expect_shuffle(size)
 
@@ -101,12 +111,29 @@ class RecordReader(_TableReader):
         if self._windows:
             return self._windows.read(start, stop, lambda rows, at: self._made(data.store_for(rows), at))
         assert data.store
+        if self.finish and batch:
+            cast(QuickStore, data.store).fetch(rows := self._order.records(start, stop))
+            return in_groups(rows, batch.size)
         if not (data.rows and self._request.scattered):
             return self._made(data.store, self._order.records(start, stop))
         before = pages_fetched()
         made = self._made(data.store, self._order.records(start, stop))
         data.rows.cold = pages_fetched() - before > (stop - start) / 20
         return made
+
+
+def _finisher(mapping: MappedFiles, store: QuickStore) -> Callable[[Indices], Any]:
+    """Return what makes a batch of some rows. It looks for a file that was cut short as often as tasks would."""
+    due = 0.0
+
+    def finish(rows: Indices) -> Any:
+        nonlocal due
+        if time.monotonic() >= due:
+            mapping.glance()
+            due = time.monotonic() + _GLANCE_SECONDS
+        return store.batch(rows)
+
+    return finish
 
 
 class UncountedRecordReader(_TableReader):

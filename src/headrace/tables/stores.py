@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +26,16 @@ class RowStore(Protocol):
     def values(self, rows: Indices) -> list[Any]: ...
 
     def batches(self, rows: Indices, batch: Batch, shape: Shape) -> list[Any]: ...
+
+
+@runtime_checkable
+class QuickStore(RowStore, Protocol):
+    """A store that makes a batch in less time than the batch would take to come from another CPU's cache."""
+
+    def fetch(self, rows: Indices) -> None:
+        """Have the rows read from storage, so that making their batch does not wait."""
+
+    def batch(self, rows: Indices) -> Any: ...
 
 
 class BytesStore:

@@ -17,10 +17,12 @@ from headrace.system.compat import ARRAY_DATA_OFFSET_BYTES
 
 # What `locate` knows of one column in one record batch.
 FIELDS = OFFSETS, OFFSET_BYTES, VALUES, VALUE_COUNT, VALIDITY, FIRST_BIT = range(6)
-# How `pad_rows` converts: not at all, or from one of these to int64.
+# How `pad_rows` and `pack_rows` convert: not at all, or from one of these to int64.
 WIDENED = tuple(map(np.dtype, ("i1", "u1", "i2", "u2", "i4", "u4")))
 AS_IS = -1
 _AHEAD = 4  # Rows between a prefetch and its use.
+_PART_TOKENS = 256
+_PAGE_BYTES = 4096  # No system has smaller pages.
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -113,6 +115,24 @@ def _widen(target: Any, source: Any, count: Any, dtype: Any) -> None:
 
 
 @inline
+def _convert(target: Any, source: Any, count: Any, stride: Any, conversion: Any) -> None:
+    if conversion == AS_IS:
+        copy_bytes(target, source, count * stride)
+    elif conversion == 0:
+        _widen(target, source, count, np.int8)
+    elif conversion == 1:
+        _widen(target, source, count, np.uint8)
+    elif conversion == 2:
+        _widen(target, source, count, np.int16)
+    elif conversion == 3:
+        _widen(target, source, count, np.uint16)
+    elif conversion == 4:
+        _widen(target, source, count, np.int32)
+    else:
+        _widen(target, source, count, np.uint32)
+
+
+@inline
 def _fill(target: Any, count: Any, bits: Any, dtype: Any) -> None:
     values = at(target, dtype)
     for index in range(count):
@@ -137,20 +157,7 @@ def pad_rows(addresses: Any, lengths: Any, jobs: Any, size: Any, targets: Any, w
             target = (
                 at(targets[job, batch] + ARRAY_DATA_OFFSET_BYTES, np.int64)[0] + (index - batch * size) * width * stride
             )
-            if conversion == AS_IS:
-                copy_bytes(target, source, count * stride)
-            elif conversion == 0:
-                _widen(target, source, count, np.int8)
-            elif conversion == 1:
-                _widen(target, source, count, np.uint8)
-            elif conversion == 2:
-                _widen(target, source, count, np.int16)
-            elif conversion == 3:
-                _widen(target, source, count, np.uint16)
-            elif conversion == 4:
-                _widen(target, source, count, np.int32)
-            else:
-                _widen(target, source, count, np.uint32)
+            _convert(target, source, count, stride, conversion)
             target, count = target + count * stride, width - count
             if stride == 8:
                 _fill(target, count, bits, np.int64)
@@ -160,3 +167,80 @@ def pad_rows(addresses: Any, lengths: Any, jobs: Any, size: Any, targets: Any, w
                 _fill(target, count, bits, np.int16)
             else:
                 _fill(target, count, bits, np.int8)
+
+
+@inline
+def _search(bounds: Any, rows: Any, length: Any, found: Any) -> Any:
+    """Find the document in which each row starts, and return whether all the rows exist.
+
+    All go down a level together, so that their cache misses overlap.
+    """
+    size = len(bounds) - 1
+    for index in range(len(rows)):
+        found[index] = 0
+        if not 0 <= rows[index] < bounds[size] // length:
+            return False
+    while size > 1:
+        half = size >> 1
+        for index in range(len(rows)):
+            found[index] += half * (bounds[found[index] + half] <= rows[index] * length)
+        size -= half
+    return True
+
+
+@Kernel
+def pack_rows(bounds: Any, addresses: Any, rows: Any, firsts: Any, job: Any, batch: Any, places: Any) -> Any:
+    """Copy packed rows of tokens, as int64, into a batch, or return -1 if one does not exist.
+
+    Document i lies at `addresses[i]`, and takes the places from `bounds[i]` to `bounds[i + 1]`. `firsts` is scratch
+    space, a number for each row. `job` has a row's length, a token's bytes, its conversion, the separator, and whether
+    that is added or is among the tokens. `batch` is the `id` of the array of tokens, and `places` that of the array of
+    positions, or 0.
+    """
+    length, value_bytes, conversion, separator, added, is_separated = job[0], job[1], job[2], job[3], job[4], job[5]
+    if not _search(bounds, rows, length, firsts):
+        return -1
+    for index in range(len(rows)):
+        ahead = min(index + 1, len(rows) - 1)
+        coming = addresses[firsts[ahead]] + (rows[ahead] * length - bounds[firsts[ahead]]) * value_bytes
+        tokens = at(batch + ARRAY_DATA_OFFSET_BYTES, np.int64)[0] + index * length * 8
+        positions = at(at((places or batch) + ARRAY_DATA_OFFSET_BYTES, np.int64)[0] + index * length * 8, np.int64)
+        document, start, done = firsts[index], rows[index] * length, 0
+        while done < length:
+            left = bounds[document + 1] - start - done
+            count = min(left - added, length - done)
+            source = addresses[document] + (start + done - bounds[document]) * value_bytes
+            for part in range(0, count, _PART_TOKENS):  # The next row is fetched bit by bit, while this is written.
+                some = min(_PART_TOKENS, count - part)
+                _prefetch_row(coming + (done + part) * value_bytes, some * value_bytes)
+                _convert(tokens + 8 * (done + part), source + part * value_bytes, some, 8, conversion)
+            if added and done + count < length:
+                at(tokens, np.int64)[done + count] = separator
+                count += 1
+            if places:
+                for place in range(count):
+                    positions[done + place] = place
+            document, done = document + 1, done + count
+        if places and is_separated:
+            for place in range(1, length):
+                positions[place] = 0 if at(tokens, np.int64)[place - 1] == separator else positions[place - 1] + 1
+    return 0
+
+
+@Kernel
+def touch_rows(bounds: Any, addresses: Any, rows: Any, firsts: Any, job: Any) -> Any:
+    """Read a byte from each page that `pack_rows` would read, and return their sum, or -1 if a row does not exist."""
+    length, value_bytes, added, total = job[0], job[1], job[4], 0
+    if not _search(bounds, rows, length, firsts):
+        return -1
+    for index in range(len(rows)):
+        document, place, stop = firsts[index], rows[index] * length, (rows[index] + 1) * length
+        while place < stop:
+            source = addresses[document] + (place - bounds[document]) * value_bytes
+            end = source + (min(bounds[document + 1] - added, stop) - place) * value_bytes
+            while source < end:
+                total += at(source, np.uint8)[0]
+                source = (source | _PAGE_BYTES - 1) + 1
+            document += 1
+            place = bounds[document]
+    return total
