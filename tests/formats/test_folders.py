@@ -180,3 +180,49 @@ def test_a_write_is_another_job_when_what_is_stated_changes(tmp_path):
 def test_empty_objects_are_written_to_parquet(tmp_path):
     hr.items([{"n": 1, "meta": {}, "in": [{"x": {}}]}]).write(tmp_path / "a.parquet")
     assert pq.read_table(tmp_path / "a.parquet").to_pylist() == [{"n": 1, "meta": [], "in": [{"x": []}]}]
+
+
+def test_shards_are_not_left_out_for_their_names_or_for_a_table_about_them(tmp_path):
+    names = ["authors_0.json", "citation_0.json", "license_1.json", "notice-1.json", "papers_0.json"]
+    assert names_in(make(tmp_path / "a", *names)) == names
+    shards = ["c4-train.00000-of-00002.json", "c4-train.00001-of-00002.json"]
+    (make(tmp_path / "b", *shards) / "sizes.csv").write_text("shard,rows\na,1\n")
+    assert names_in(tmp_path / "b", split="train") == shards
+    (make(tmp_path / "c", "part-0.json", "part-1.json") / "sizes.csv").write_text("shard,rows\na,1\n")
+    with pytest.raises(hr.InputError, match="may each be the data"):
+        hr.records(tmp_path / "c")
+
+
+def test_missing_shards_are_named(tmp_path):
+    with hr.records(make(tmp_path / "a", "x-00000-of-00003.jsonl", "x-00002-of-00003.jsonl")).loader() as loader:
+        assert len(list(loader)) == 2
+        assert any("Of the 3 shards" in note and "only 2" in note for note in loader.report().notes)
+    card = "---\nconfigs:\n- config_name: default\n  data_files: [a.jsonl, gone.jsonl]\n---\n"
+    (make(tmp_path / "b", "a.jsonl") / "README.md").write_text(card)
+    with pytest.raises(hr.InputError, match=r"lists gone\.jsonl"):
+        hr.records(tmp_path / "b")
+
+
+def test_two_builds_in_a_cache_folder_are_not_merged(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    datasets.load_dataset(str(make(tmp_path / "set", "train-0.jsonl")), cache_dir=tmp_path / "cache")
+    assert names_in(tmp_path / "cache", split="train") == ["train-0.jsonl"]
+    datasets.load_dataset(str(make(tmp_path / "set", "train-1.jsonl")), cache_dir=tmp_path / "cache")
+    with pytest.raises(hr.InputError, match="2 data sets, or builds of one"):
+        hr.records(tmp_path / "cache", split="train")
+
+
+def test_shards_that_number_their_classes_differently_are_refused(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    for number, names in enumerate([["neg", "pos"], ["pos", "neg"]]):
+        features = datasets.Features({"label": datasets.ClassLabel(names=names)})
+        datasets.Dataset.from_dict({"label": ["pos"]}, features).to_parquet(tmp_path / f"{number}.parquet")
+    with pytest.raises(hr.InputError, match="numbers its classes"):
+        list(hr.records(tmp_path))
+
+
+@pytest.mark.parametrize(("value", "kind"), [(1e300, pa.float32()), (2, pa.bool_()), ([1e300], pa.list_(pa.float32()))])
+def test_a_stated_type_that_would_change_a_value_is_refused(tmp_path, value, kind):
+    pq.write_table(pa.table({"x": [value]}), tmp_path / "a.parquet")
+    with pytest.raises(hr.InputError, match="cannot be read as"):
+        list(hr.records(tmp_path, schema={"x": kind}))

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.errors import InputError, UsageError
-from headrace.formats.folders import data_in, is_cache, walk
+from headrace.formats.folders import data_in, is_cache, missing_shards, walk
 from headrace.formats.splits import UNNAMED, chosen_split, keywords_in, named_splits
 from headrace.storage.objects import listing as objects
 from headrace.storage.objects.paths import ObjectPath, locate
@@ -102,7 +102,7 @@ class _Search:
         if split is not None and list(splits) == [UNNAMED] and (own := keywords_in(folder.name)):
             splits = dict.fromkeys(own, splits[UNNAMED])
         chosen = chosen_split(splits, split, folder)
-        self.columns, self.notes = columns or self.columns, [*self.notes, *notes]
+        self.columns, self.notes = columns or self.columns, [*self.notes, *notes, *missing_shards(chosen)]
         if left := sorted(set(splits.get(UNNAMED, ())) - set(chosen)):
             self.notes.append(f"In {folder}, {len(left):,} of the files are of no split, such as {left[0].name}.")
         is_dict = (folder / "dataset_dict.json").exists()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -20,11 +21,14 @@ from headrace.tables.sidecar import read_sidecar
 
 _CACHE = re.compile(rf"{CACHE_PREFIX}.*|cache-[0-9a-f]{{16}}(_\d+_of_\d+)?\.arrow")
 _DESCRIPTION = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|authors|changelog|requirements|(md5|sha\d*|check)sums?)([._ -].*)?"
+    r"(readme|licen[cs]e|copying|(md5|sha\d*|check)sums?)(?![._ -]\d+\.json)([._ -].*)?"
+    r"|(notice|citation|authors|changelog|requirements)([._ -]\D*)?"
     r"|(.*[._-])?(config|schema|dataset_infos?|dataset_dict|croissant|datapackage|tokenizer)\.json",
     re.IGNORECASE,
 )
 _ANY_CONTENT = (".json", ".txt", ".text", ".bin", ".idx")  # As often a description, or a model, as data.
+_ABOUT_DATA = ("metadata", "meta", "info", "manifest", "stats", "state")
+_SHARD_COUNT = re.compile(r"\d+-of-(\d+)")
 _KEY = re.compile(rb'"([^"\\]{1,80})"\s*:')
 _MOST_LOOKS = 16
 
@@ -83,7 +87,8 @@ def _data_among(files: Sequence[Path], stated: RecordFormat | None) -> list[Path
     if stated:
         data = [path for path in {*plain, *doubtful} if stated.has_name(path.name)] or doubtful
     else:
-        data = plain or _likeliest([path for path in doubtful if format_by_name(path)])
+        unsure = [path for path in doubtful if format_by_name(path)]
+        data = _shards_beside(plain, unsure) or plain or _likeliest(unsure)
     taken, looks = set(data), 0
     names = {(path.parent, name) for path in data for name in (path.name.lower(), _stem(path))}
     patterns = {(folder, _pattern(name)) for folder, name in names}
@@ -101,12 +106,32 @@ def _data_among(files: Sequence[Path], stated: RecordFormat | None) -> list[Path
     return sorted(taken)
 
 
+def _shards_beside(plain: Sequence[Path], files: Sequence[Path]) -> list[Path]:
+    """Return files of a doubtful suffix that are named as shards or splits, where none of a surer suffix is."""
+    if not plain or any(_is_marked(path) for path in plain):
+        return []
+    counted = [path for path in files if _SHARD_COUNT.search(path.name)]
+    shards = counted or [path for path in files if _is_marked(path) and ".json" in path.suffixes]
+    if not counted and len(shards) == 1 and not keywords_in(shards[0].name):
+        return []
+    others = [path for path in plain if _stem(path) not in _ABOUT_DATA]
+    if shards and others and not counted and format_by_name(others[0]) is not format_by_name(shards[0]):
+        raise InputError(
+            f"{shards[0]} and {others[0]} may each be the data. Choose one kind, with a pattern or format=."
+        )
+    return [] if others and not counted else shards
+
+
+def _is_marked(path: Path) -> bool:
+    return _pattern(_stem(path)) != _stem(path) or bool(keywords_in(path.name))
+
+
 def _likeliest(files: Sequence[Path]) -> list[Path]:
     """Return the data among files whose suffixes leave that open. Numbered shards and splits come before the rest."""
-    marked = [path for path in files if _pattern(path.name) != path.name or keywords_in(path.name)] or files
+    marked = [path for path in files if _is_marked(path)] or files
     kinds = {format_by_name(path) for path in [each for each in marked if each.name.lower() != "notes.txt"] or marked}
     data = [path for path in files if format_by_name(path) in kinds]
-    described = [path for path in data if _stem(path) not in ("metadata", "meta", "info", "manifest", "stats", "state")]
+    described = [path for path in data if _stem(path) not in _ABOUT_DATA]
     return described or data
 
 
@@ -148,6 +173,15 @@ def _check_complete(data: Sequence[Path]) -> None:
                     f"{path.with_name(Path(gone[0]).name)} was written with {path.name}, and is missing. "
                     "Restore it, or read the files that are left with a pattern."
                 )
+
+
+def missing_shards(paths: Sequence[Path]) -> Iterator[str]:
+    """Yield a sentence for each set of shards whose names count more of them than there are."""
+    matches = ((path, _SHARD_COUNT.search(path.name)) for path in paths)
+    sets = Counter((path.parent / path.name[: found.start()], int(found[1])) for path, found in matches if found)
+    for (start, wanted), present in sets.items():
+        if present < wanted:
+            yield f"Of the {wanted:,} shards {start}*, only {present:,} are there, and are read."
 
 
 def _saved_dataset(folder: Path) -> tuple[list[Path], list[str] | None] | None:

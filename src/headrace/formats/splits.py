@@ -4,6 +4,7 @@ The first of these that applies decides: the list in the data set's card, the na
 the names of folders, and the names of files.
 """
 
+import glob
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
@@ -50,7 +51,14 @@ def keywords_in(name: str) -> set[str]:
 
 def cached_splits(folder: Path, files: Sequence[Path]) -> Splits | None:
     """Return the splits in a cache folder of `datasets`, whose files are named NAME-SPLIT.arrow."""
-    info = read_json(folder / "dataset_info.json", {"splits": {str: object}}) or {"splits": ()}
+    parents = dict.fromkeys(path.parent for path in files if path.suffix == ".arrow")
+    builds = [each for each in parents if (each / "dataset_info.json").exists() and not (each / "state.json").exists()]
+    if len(builds) > 1:
+        raise InputError(
+            f"{folder} holds {len(builds):,} data sets, or builds of one, that `datasets` has cached, such as "
+            f"{builds[0]} and {builds[1]}. Name the folder of one."
+        )
+    info = read_json((builds or [folder])[0] / "dataset_info.json", {"splits": {str: object}}) or {"splits": ()}
     endings = {name: re.compile(rf".*-{re.escape(name)}(-\d+-of-\d+)?\.(arrow|parquet)") for name in info["splits"]}
     splits = {name: [path for path in files if ending.fullmatch(path.name)] for name, ending in endings.items()}
     return splits if sum(map(len, splits.values())) == len(files) else None
@@ -79,9 +87,14 @@ def card_splits(folder: Path, files: Mapping[Path, Sequence[str]], config: str |
     splits: Splits = {}
     for entry in entries:
         patterns = entry.get("path") if isinstance(entry.get("path"), list) else [entry.get("path")]
+        found = splits.setdefault(str(entry.get("split", "train")), [])
         for pattern in (_regex(str(base / str(each))) for each in patterns):
-            found = splits.setdefault(str(entry.get("split", "train")), [])
             found += sorted({path for path, parts in files.items() if pattern.fullmatch("/".join(parts))} - {*found})
+        named = (str(base / str(each)) for each in patterns if not glob.has_magic(str(each)))
+        if found and (gone := sorted({*named} - {"/".join(files[path]) for path in found})):
+            raise InputError(
+                f"README.md lists {gone[0]} with {found[0]}, and it is missing. Fetch it, or give a pattern."
+            )
     return {split: paths for split, paths in splits.items() if paths} or None
 
 

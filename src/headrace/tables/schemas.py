@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -38,6 +39,7 @@ class CommonSchema:
         self._columns, self._stated = columns, stated
         self._first: ByteSource | None = None
         self._origins: dict[str, ByteSource] = {}  # The first file that has each column, chosen or not.
+        self._classes: dict[str, tuple[ByteSource, list[str]]] = {}  # By column, with the first file that names them.
         self._variants: dict[str, pa.Schema] = {}  # The chosen columns as each kind of file has them.
 
     def add(self, source: ByteSource, schema: pa.Schema, *, has_rows: bool) -> list[int]:
@@ -49,6 +51,13 @@ class CommonSchema:
         if not has_rows:  # Its types may never have been settled, and it may have no columns at all.
             self.schema = own if len(own) and not self._first else self.schema
             return []
+        for name, classes in _classes_in(schema).items():
+            first, known = self._classes.setdefault(name, (source, classes))
+            if name in own.names and any(one != other for one, other in zip(known, classes, strict=False)):
+                raise InputError(
+                    f"Column {name!r} numbers its classes as {classes[:5]} in {source}, and as {known[:5]} in {first}. "
+                    "Read the files separately, and map their numbers to one list."
+                )
         if self._first and names != list(self._origins):
             check_alike(source, names, self._origins, self._columns)
         self._origins = {name: self._origins.get(name, source) for name in (*self._origins, *names)}
@@ -95,6 +104,16 @@ class CommonSchema:
                 fields.append(field.with_type(kind).with_nullable(field.nullable or theirs[name].nullable))
         order = list(ours | theirs)
         return pa.schema(sorted(fields, key=lambda field: order.index(field.name)), self.schema.metadata)
+
+
+def _classes_in(schema: pa.Schema) -> dict[str, list[str]]:
+    """Return the names of the classes of each column that `datasets` has stored as a `ClassLabel`."""
+    stored = (schema.metadata or {}).get(b"huggingface", b"")
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        features = json.loads(stored)["info"]["features"] if b"ClassLabel" in stored else {}
+        labels = {name: each for name, each in features.items() if isinstance(each, dict) and "names" in each}
+        return {name: list(each["names"]) for name, each in labels.items() if each.get("_type") == "ClassLabel"}
+    return {}
 
 
 def check_alike(
@@ -160,13 +179,30 @@ def conformed(batch: pa.RecordBatch, schema: pa.Schema, origin: object) -> pa.Re
     for field in schema:
         column = batch.column(field.name) if field.name in names else pa.nulls(batch.num_rows, field.type)
         try:
-            columns.append(column if column.type == field.type else column.cast(field.type))
+            columns.append(column if column.type == field.type else _cast(column, field.type))
         except pa.ArrowException as error:
             raise InputError(
                 f"{origin}: column {field.name!r} is {column.type}, and cannot be read as {field.type} ({error}). "
                 "Choose its type with schema=, or leave it out with columns=."
             ) from error
     return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def _cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Cast a column, with the checks that Arrow leaves out: a float that overflows, and a number that is no truth."""
+    import pyarrow.compute as pc
+
+    before, after = column, (converted := column.cast(kind))
+    while is_list(before.type) and is_list(after.type):
+        before, after = before.flatten(), after.flatten()
+    if number_type(before.type) is not None and _types.is_boolean(after.type):
+        if pc.any(pc.not_equal(after.cast(before.type), before)).as_py():
+            raise pa.ArrowInvalid("it holds other numbers than 0 and 1")
+    elif number_type(before.type) is not None and _types.is_floating(after.type):
+        old, new = (np.isinf(each.to_numpy(zero_copy_only=False)) for each in (before, after))
+        if (new > old).any():
+            raise pa.ArrowInvalid("a number is too large")
+    return converted
 
 
 @contextlib.contextmanager

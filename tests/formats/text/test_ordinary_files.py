@@ -168,3 +168,25 @@ def test_stated_types_are_obeyed_or_refused_by_column(save):
             values(save(name, text), schema={"n": "int8"})
     with pytest.raises(hr.UsageError, match="delimiter= means nothing"):
         hr.records(save("d.jsonl", "{}"), delimiter=";")
+
+
+def test_stray_quotes_round_a_tab_merge_no_cells_and_swallow_no_rows(save):
+    rest = [(0, f"one {n}", "two") for n in range(50)]
+    rows = [(1, '"Hi.', 'No."'), *rest]
+    assert values(save("a.tsv", table([("label", "s1", "s2"), *rows], "\t").encode())) == rows
+    with pytest.raises(hr.InputError, match="line 2: quotes round a tab"):
+        values(save("b.tsv", b'id\ttext\tnote\n1\t"Hi there\n2\tplain\tn\n3\tbye"\n4\tx\ty\n'))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "way_out"),
+    [
+        ("prose.csv", "text\nhello, world\nfoo, bar\n", "Put quotes round"),
+        ("pairs.tsv", "Go.\tVa !\nRun now!\tCours !\nWho is it?\tQui ?\nStop.\tStop !\n", "header=False"),
+        ("triples.tsv", "/m/a\t/film/by\t/m/xy\n/m/bc\t/tv/on\t/m/z\n/m/d\t/art/of\t/m/w\n", "header=False"),
+        ("edges.tsv", "0\t1\n0\t2\n1\t5\n2\t3\n4\t9\n", "header=False"),
+    ],
+)
+def test_a_first_row_is_not_lost_to_a_guess(name, text, way_out, save):
+    with pytest.raises(hr.InputError, match=way_out):
+        values(save(name, text.encode()))

@@ -187,6 +187,10 @@ class CsvLayout:
         is_optional = len(list(itertools.islice((kind for kind in filled if kind not in cells.NUMBERS), 2))) > 1
         for record, following in itertools.zip_longest(records, records[1:]):
             fields = self._dialect.fields(record[1])
+            if self._dialect.may_be_unquoted and any(b"\t" in field for field in fields):
+                is_whole = record[1].count(b"\t") == self._needed - 1 and not line_ends(record[1])
+                cause = "quotes round a tab leave the row short. Pass quoted=False, or quoted=True to keep the tab."
+                raise (QuoteError if is_whole else LineError)(line + line_ends(text[: record.start()]), cause)
             is_cut = is_last and record.end() == len(text) and record[0] == record[1]
             rest = self._dialect.fields(following[1]) if following and following.start() == record.end() else []
             is_broken = len(fields) + len(rest) - 1 == self._needed and not (

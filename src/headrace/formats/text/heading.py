@@ -55,7 +55,7 @@ def find_heading(text: bytes, ended: bool, usual: Dialect, options: ReadOptions)
             return None
         if not rows:
             continue
-        skipped = _title_rows(rows, delimiter == usual.delimiter) if options.header in (None, True) else 0
+        skipped = _title_rows(rows, delimiter == usual.delimiter, options) if options.header in (None, True) else 0
         header, *body = rows[skipped:]
         fits = [header.used <= len(row.cells) and row.used <= len(header.cells) for row in body] or [True]
         share = sum(fits) / len(fits)
@@ -104,7 +104,7 @@ def _sample(text: bytes, start: int, ended: bool, dialect: Dialect) -> list[_Row
     return rows
 
 
-def _title_rows(rows: list[_Row], usual: bool) -> int:
+def _title_rows(rows: list[_Row], usual: bool, options: ReadOptions) -> int:
     """Return how many rows stand above the header.
 
     In doubt none, so that a row that does not fit is an error, not a loss.
@@ -131,6 +131,8 @@ def _title_rows(rows: list[_Row], usual: bool) -> int:
     if header.after_blank or _over_numbers(header, body) or all(row.cells[0].startswith(b"#") for row in above):
         return place
     # With nothing but text, the top row may as well be the header of rows that hold the delimiter.
+    if len(above[0].cells) == 1 and (options.header or (b" " in header.openings and b" " not in above[0].cells[0])):
+        return 0
     regular = all(len(row.cells) == width for row in body) and all(sum(map(bool, row.cells)) == 1 for row in above)
     return place if regular and (usual or len(above[0].cells) > 1 or b" " in above[0].cells[0]) else 0
 
@@ -150,6 +152,8 @@ def _is_data(header: _Row, body: list[_Row]) -> bool:
     numbers = list(map(_value, written))
     starts = (0,) if len(written) == header.used else (0, 1) if len(written) > 1 else ()
     positions = any(written == [b"%d" % (start + n) for n in range(len(written))] for start in starts)
+    if positions and len(written) == header.used <= 3 and body and all(map(bytes.isdigit, body[0].cells)):
+        positions = not 0 <= int(body[0].cells[0]) - numbers[0] <= 1  # A graph's sorted edges begin so too.
     rising = all(left < right for left, right in itertools.pairwise(numbers))
     years = len(numbers) > 1 and all(1800 <= number < 2200 and number.is_integer() for number in numbers)
     return not (positions or (rising and (years or len(numbers) > 8)))
@@ -171,7 +175,10 @@ def _is_like_the_rest(header: _Row, body: list[_Row]) -> bool:
         typical = statistics.median(len(cell.split()) for cell in cells)
         is_sentence = len(name.split()) > 4 and typical > 4 and not name.rstrip().endswith((b"?", b":", b")"))
         shapes = {_DIGITS.sub(b"0", cell) for cell in (name, *cells)}
-        if is_label or is_sentence or (len(shapes) == 1 and _DIGITS.search(name)):
+        is_stopped = name.endswith((b".", b"!")) and name.lower() != b"no."
+        is_sentence |= is_stopped and 5 * sum(cell.endswith((b".", b"!", b"?")) for cell in cells) > 4 * len(cells)
+        is_path = b"/" in name and all(cell.startswith(name[: name.index(b"/") + 1]) for cell in cells)
+        if is_label or is_sentence or is_path or (len(shapes) == 1 and _DIGITS.search(name)):
             return True
     return False
 
