@@ -278,3 +278,45 @@ def test_tokens_are_written_narrow_and_another_tokenizer_is_another_job(tokenize
     assert hr.items(TEXTS).tokenize(tokenizer).write(tmp_path / "a.parquet").done == 0
     with pytest.raises(hr.OutputError, match="overwrite"):
         hr.items(TEXTS).tokenize(tokenizer, max_length=5).write(tmp_path / "a.parquet")
+
+
+def test_a_flat_file_gains_no_separator_after_any_step(tmp_path):
+    np.ones(10_000, np.uint16).tofile(tmp_path / "flat.bin")
+    flat = hr.records(tmp_path / "flat.bin", schema="uint16")
+    for rows, size in [(flat.repeat(2), 200), (flat.filter(bool).map(dict), 100), (hr.mix([flat], [1]), 100)]:
+        assert plain(rows.pack(100, column="input_ids", separator=0)) == [{"input_ids": [1] * 100}] * size
+    with pytest.raises(hr.UsageError, match="pack it before you mix it"):
+        hr.mix([flat, hr.items([{"input_ids": [1]}])], [1, 1]).pack(100, column="input_ids", separator=0)
+
+
+@pytest.mark.parametrize("kind", [bool, int, float])
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_mask_keeps_its_type_beside_empty_documents(tmp_path, kind, whole):
+    empty, full = {"ids": [], "mask": []}, {"ids": [1, 2, 3], "mask": [kind(1), kind(0), kind(1)]}
+    rows = [empty, full, *[empty] * 3, full]
+    settings = {"column": "ids", "separator": 9, "whole": whole}
+    expected = [([9, 1, 2, 3], [0, 1, 0, 1]), ([9, 9, 9, 9], [1, 0, 0, 0]), ([1, 2, 3, 9], [1, 0, 1, 1])]
+    expected = [([9] * 4, [0] * 4), expected[2], expected[2]] if whole else expected
+    for number, source in enumerate([hr.items(rows), hr.records(pa.Table.from_pylist(rows))]):
+        source.pack(4, **settings).write(path := tmp_path / f"{number}.parquet")
+        for found in (plain(source.pack(4, **settings)), pq.read_table(path).to_pylist()):
+            assert [(row["ids"], row["mask"]) for row in found] == expected
+            assert {type(value) for row in found for value in row["mask"]} == {kind}
+
+
+def test_a_place_among_tokens_is_refused_for_another_tokenizer():
+    tokenizers = pytest.importorskip("tokenizers")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="a"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    one, other = (
+        hr.items(["a " * 20] * 9).tokenize(tokenizer, max_length=most).pack(4, column="input_ids") for most in (None, 3)
+    )
+    with one.loader() as first, other.loader() as second:
+        next(iter(first))
+        with pytest.raises(hr.HeadraceError, match="order"):
+            second.load_state_dict(first.state_dict())
+
+
+def test_weights_are_not_taken_from_a_column_that_a_map_may_have_changed():
+    with pytest.raises(hr.UsageError, match="Call sample before map"):
+        hr.records(pa.table({"w": [1.0, 0.0]})).map(lambda row: {"w": 1 - row["w"]}).sample("w")

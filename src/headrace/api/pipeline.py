@@ -239,13 +239,16 @@ class Pipeline:
         separator, pad = (None if each is None else whole_number(each, "A token") for each in (separator, pad))
         pack = Pack(whole_number(length, "length", least=1), column, separator, bool(positions), bool(whole), pad)
         source = base_of(plan.source)
-        if plan.steps or not hasattr(source, "as_tokens") or not (stored := source.as_tokens(column)):
+        stored = source.as_tokens(column) if hasattr(source, "as_tokens") and not plan.steps else None
+        if (are_runs := {stored[1]} if stored else _are_runs_of_tokens(plan)) != {False}:
+            if whole or (positions and separator is None) or (False in are_runs and separator is not None):
+                raise UsageError(
+                    "A flat file is one run of tokens. Leave out whole=, for positions= name its separator=, and pack "
+                    "it before you mix it with documents."
+                )
+            pack = replace(pack, is_separated=True)
+        if not stored:
             return self._then(pack)
-        if stored[1] and (whole or (positions and separator is None)):
-            raise UsageError(
-                f"{source!r} is one run of tokens. Leave out whole=, and for positions= name its separator=."
-            )
-        pack = replace(pack, is_separated=stored[1])
         if plan.ordering != Ordering() or plan.source is not source:
             return Pipeline(replace(plan, source=stored[0]) if plan.source is source else plan)._then(pack)
         from headrace.tables.packed import PackedRecords
@@ -425,6 +428,15 @@ class Pipeline:
             rng=sum(each.rng is not None for each in earlier) if one_of(rng, "rng", (True, False)) else None,
         )
         return self._then(stage)
+
+
+def _are_runs_of_tokens(plan: LogicalPlan) -> set[bool]:
+    """Return whether the plan's rows are stretches of a flat file of tokens, and no documents. A mix may be both."""
+    if any(isinstance(step, Pack) or (isinstance(step, Stage) and step.kind == "flat_map") for step in plan.steps):
+        return {False}
+    if isinstance(plan.source, Mixture):
+        return {each for part in plan.source.logical_plans for each in _are_runs_of_tokens(part)}
+    return {getattr(base_of(plan.source), "is_run_of_tokens", False)}
 
 
 def _unused_name(name: str, stages: Sequence[Stage]) -> str:

@@ -189,9 +189,9 @@ class Packing:
             for key, array, length in zip(keys, arrays, lengths.tolist(), strict=True):
                 if array is None or len(array) != length:
                     raise out_of_step(pack, name, f"item {key}")
-            columns[name] = np.concatenate(
-                [each for each in arrays if each is not None and len(each)] or [np.empty(0, np.int64)]
-            )
+            filled = [each for each in arrays if each is not None and len(each)]
+            # With no value to tell the type, it is one that gives way to any other.
+            columns[name] = np.concatenate(filled or [np.empty(0, np.int64 if is_labels(name) else bool)])
         return separated(pack, Documents(lengths, columns))
 
     def _cut(self, tap: Tap, used: int) -> Iterator[StreamChunk]:

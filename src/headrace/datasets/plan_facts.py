@@ -18,6 +18,7 @@ from headrace.datasets.mixing import mixed_length
 from headrace.datasets.ordering import Ordering, Shard, Shuffle
 from headrace.datasets.selection import SelectedSource
 from headrace.datasets.subsets import with_rounds
+from headrace.datasets.tokenizing import Tokenize
 from headrace.engine.plan import Stage
 
 
@@ -59,6 +60,9 @@ def seed_of(logical_plan: LogicalPlan) -> tuple[int, ...]:
 def order_digest(logical_plan: LogicalPlan) -> str:
     """Return a digest of all that decides which values a plan gives in which order, apart from functions and ranks."""
     order, sizes = [_order_settings(each) for each in logical_plan.walk()], []
+    if any(isinstance(step, Pack) for step in logical_plan.all_steps()):  # Its place counts a tokenizer's tokens.
+        stages = (step for step in logical_plan.all_steps() if isinstance(step, Stage))
+        order += [[stage.version] for stage in stages if isinstance(stage.function, Tokenize)]
     for step in logical_plan.all_steps():
         if isinstance(step, Batch):
             sizes.append(step.size)

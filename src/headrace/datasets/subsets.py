@@ -36,6 +36,12 @@ def selected(plan: LogicalPlan, choice: Listed | Draws) -> LogicalPlan:
     name = choice.settings()[0]
     if obstacle := _obstacle(plan):
         raise UsageError(f"{name} chooses among a source's records by their numbers, so it cannot follow {obstacle}.")
+    has_function = any(isinstance(step, Stage) and not step.builtin for step in plan.steps)
+    if isinstance(choice, Draws) and isinstance(choice.weights, str) and has_function:
+        raise UsageError(
+            f"sample reads the stored column {choice.weights!r}, which the map before it may change. Call sample "
+            "before map, or give it the weights as an array."
+        )
     if isinstance(choice, Listed) and (shuffle := _shuffle_of(plan)):
         plan = _chosen(plan, Span(0, None, shuffle))
     return _chosen(plan, choice)

@@ -4,6 +4,7 @@ import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -46,7 +47,7 @@ class Joined:
         self.rows = range(self._starts[-1] // self._width)
         self.schema = self._stored
         if packed:
-            types = {field.name: field.type for field in self._stored} or {str(packed.column): pa.int64()}
+            types = {field.name: _known(field.type) for field in self._stored} or {str(packed.column): pa.int64()}
             types |= {POSITIONS: pa.from_numpy_dtype(np.min_scalar_type(packed.length - 1))} if packed.positions else {}
             self.schema = pa.schema([(name, pa.list_(kind)) for name, kind in types.items()])
 
@@ -83,9 +84,20 @@ class Joined:
     def _sequences(self, tokens: pa.Table) -> pa.Table:
         offsets = pa.array(np.arange(0, tokens.num_rows + 1, self._width), pa.int32())
         assert self._packed
-        rows = in_rows(self._packed, {name: tokens[name].to_numpy() for name in tokens.column_names})
+        rows = in_rows(self._packed, {name: _filled(tokens[name]) for name in tokens.column_names})
         values = (pa.array(rows[field.name].ravel(), field.type.value_type) for field in self.schema)
         return pa.table([pa.ListArray.from_arrays(offsets, each) for each in values], schema=self.schema)
+
+
+def _known(kind: pa.DataType) -> pa.DataType:
+    return pa.bool_() if pa.types.is_null(kind) else kind
+
+
+def _filled(column: pa.ChunkedArray) -> Any:
+    """Return a column of tokens as an array. A null stands for the zero of a mask whose type was not yet known."""
+    if column.null_count:
+        column = column.cast(kind := _known(column.type)).fill_null(pa.scalar(0).cast(kind))
+    return column.to_numpy()
 
 
 def _along(value: int, these: Sequence[int], those: Sequence[int]) -> int:

@@ -77,6 +77,9 @@ class PackedRecords(Records):
         if data.rows or not data.length:
             budget.hold((24 if self.pack.whole else 16) * data.length, f"Finding where the documents of {name} end")
             data.mapping.fill(data.sources.whole())
+            if data.rows and (masks := [name for name in columns.names if columns.types[name] == np.bool_]):
+                bits = sum(batch[name].nbytes for batch in data.rows.batches for name in masks)
+                budget.hold(8 * bits, f"Packing the truth values of {name}")
             is_plain = data.length > 0 and len(columns.names) == 1 and not self.pack.whole
             store = _TokenStore(data.rows, columns) if data.rows and is_plain else _PackedStore(data.rows, columns)
             made = dataclasses.replace(
@@ -225,9 +228,9 @@ class _PackedStore(_MatrixStore):
     """The packed rows of documents that can be read at random, where they are kept whole or have other columns."""
 
     def __init__(self, rows: ArrowRows | None, columns: _Columns) -> None:
-        super().__init__(self._whole if columns.pack.whole else self._gathered)
+        super().__init__(self._with_masks)
         self._columns, self._pack, self._added = columns, columns.pack, packing.added_tokens(columns.pack)
-        self._rows = rows = rows.with_columns(columns.names) if rows and rows.length else None
+        self._rows = rows = _bits_as_bytes(rows.with_columns(columns.names)) if rows and rows.length else None
         lengths = (found.lengths[0] for found in columns.located(rows)) if rows else ()
         self._lengths = np.concatenate([np.empty(0, np.int64), *lengths]) + self._added
         if self._pack.whole:
@@ -240,6 +243,11 @@ class _PackedStore(_MatrixStore):
         else:
             self._ends = np.cumsum(self._lengths)
             self.length = int(self._lengths.sum()) // self._pack.length
+
+    def _with_masks(self, rows: Indices) -> Columns:
+        made, types = (self._whole if self._pack.whole else self._gathered)(rows), self._columns.types
+        masks = {name for name in self._columns.names if types[name] == np.bool_}
+        return {name: each.astype(bool) if name in masks else each for name, each in made.items()}
 
     def _whole(self, rows: Indices) -> Columns:
         assert self._rows
@@ -396,6 +404,15 @@ class _PackedBlocks:
         told = getattr(self._blocks, "count_values", lambda *_: None)(block, self._pack.column)
         added = self._blocks.counts[block] * packing.added_tokens(self._pack)
         return int(self._lengths_in(block).sum() if told is None else told + added)
+
+
+def _bits_as_bytes(rows: ArrowRows) -> ArrowRows:
+    """Return the rows with lists of truth values as lists of bytes, which have addresses."""
+    if not any(masks := [pa.types.is_boolean(field.type.value_type) for field in rows.schema]):
+        return rows
+    fields = zip(rows.schema, masks, strict=True)
+    schema = pa.schema([field.with_type(pa.large_list(pa.uint8())) if is_mask else field for field, is_mask in fields])
+    return ArrowRows(schema, [batch.cast(schema) for batch in rows.batches], rows.origin, rows.order)
 
 
 def _is_numbers(kind: pa.DataType) -> bool:

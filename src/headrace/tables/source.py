@@ -29,6 +29,7 @@ from headrace.tables.dictionary_types import has_dictionary, types_within
 from headrace.tables.formatted import FormattedStore, formatted_columns
 from headrace.tables.live import Transformed, files_of, is_dataset, open_live
 from headrace.tables.mapping import MappedFiles
+from headrace.tables.read_options import TOKEN_COLUMN
 from headrace.tables.reading import RecordReader, UncountedRecordReader
 from headrace.tables.record_format import RecordFiles, TableFormat
 from headrace.tables.stored_types import columns_of_schema, stored_columns
@@ -162,6 +163,12 @@ class Records:
             assert alone.store
             return np.array([row[name] for row in alone.store.values(np.arange(alone.length))])
         return np.concatenate([[], *(batch[0].to_numpy(zero_copy_only=False) for batch in alone.batches())])
+
+    @property
+    def is_run_of_tokens(self) -> bool:
+        """Whether its rows are stretches of a file of tokens that does not say where documents end."""
+        is_tokens = isinstance(self._origin, RecordFiles) and self._origin.format.name == "tokens"
+        return bool(is_tokens and (found := self.as_tokens(TOKEN_COLUMN)) and found[1])
 
     def as_tokens(self, column: Any) -> tuple["Records", bool] | None:
         """Return the source as one whose documents can be packed by arithmetic, and whether it is one run of tokens."""

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.datasets.logical_plan import Batch, LogicalPlan, Pack, PlanSource
-from headrace.datasets.packing import Packing
+from headrace.datasets.packing import POSITIONS, Packing, added_tokens
 from headrace.datasets.physical_plan import PhysicalPlan
 from headrace.datasets.sections import Grid, Sections
 from headrace.datasets.selection import base_of
@@ -125,8 +125,13 @@ class Fragments:
 
     def _table(self, keys: list[Any], values: list[Any]) -> pa.Table | None:
         if self._pack and values:
-            columns = self._documents(keys, values).columns
-            table = pa.table(list(columns.values()), names=list(map(str, columns)))
+            lengths, columns = self._documents(keys, values)
+            is_blank = lengths.max() <= added_tokens(self._pack)  # Empty documents do not tell a mask's type.
+            arrays = [
+                pa.nulls(len(each)) if is_blank and each.dtype == bool and name != POSITIONS else each
+                for name, each in columns.items()
+            ]
+            table = pa.table(arrays, names=list(map(str, columns)))
         else:
             table = table_of(values, batched=self._batched, schema=self._kept, types=self._types)
         return narrowed(table, self._token_columns) if table is not None and len(table) else None
