@@ -44,3 +44,26 @@ def first_of(_: Any, address: Any, one: Any, other: Any, below: Any) -> Any:
         return builder.zext(builder.cttz(found, ir.IntType(1)(0)), ir.IntType(64))
 
     return types.int64(types.int64, types.int64, types.int64, types.int64), emit
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def bits_of(_: Any, address: Any, value: Any) -> Any:
+    """Return a word whose bit i says whether byte i of 64 has a value."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        byte, word = ir.IntType(8), ir.IntType(32)
+        vector = ir.VectorType(byte, 64)
+        loaded = builder.load(builder.inttoptr(arguments[0], vector.as_pointer()), align=1)
+        single = builder.insert_element(vector(None), builder.trunc(arguments[1], byte), word(0))
+        spread = builder.shuffle_vector(single, single, ir.VectorType(word, 64)(None))
+        return builder.bitcast(builder.icmp_unsigned("==", loaded, spread), ir.IntType(64))
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def count_bits(_: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ctpop(arguments[0])
+
+    return types.int64(types.int64), emit

@@ -55,3 +55,17 @@ def test_csv_comes_back(rows, delimiter, quoting):
 @given(st.lists(st.sampled_from([b"\r", b"\n", b"x" * 31]), min_size=1, max_size=200).map(b"".join))
 def test_line_ends_are_counted_as_splitlines_counts_them(text):
     assert flat.line_ends(text) == len((text + b".").splitlines()) - 1
+
+
+@given(st.lists(st.sampled_from(['"', '""', ",", "\n", "\r\n", "a", ',"', '",', "a" * 29, "a" * 61]), min_size=1))
+def test_the_boundary_is_the_one_that_a_loop_over_the_quotes_finds(parts):
+    text, end, inside = "".join(parts), 0, False
+    for at, letter in enumerate(text):
+        if letter == '"':
+            inside = not inside
+            if (text[max(0, at - 1) : at] if inside else text[at + 1 : at + 2]) == "a":
+                end = None
+                break
+        end = at + 1 if letter == "\n" and not inside else end
+    assert flat.csv_boundary(text.encode(), ",") == end
+    assert flat.line_ends(text.encode()) == text.count("\n")

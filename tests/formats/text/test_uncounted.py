@@ -10,7 +10,7 @@ import pytest
 import zstandard
 
 import headrace as hr
-from headrace.formats.text import index, scanning, uncounted
+from headrace.formats.text import index, scanning, spans, uncounted
 
 
 @pytest.fixture(autouse=True)
@@ -128,3 +128,23 @@ def test_a_fault_far_into_a_file_is_named_by_its_line(fault, save):
 def test_a_look_at_the_first_rows_needs_no_scan(save, scans):
     rows = hr.records(save("a.jsonl", as_lines(ROWS).encode()))
     assert (list(rows.take(3)), list(rows.map(lambda row: row["n"]).take(2)), scans) == (ROWS[:3], [0, 1], [])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_guessed_cuts_within_quoted_values_change_no_row(seed, save, scans, monkeypatch):
+    """Some values are longer than a piece, and hold lines that look just like rows."""
+    monkeypatch.setattr(spans, "_WINDOWS", (16, 4))
+    monkeypatch.setattr(uncounted, "_SPOTS", 1)
+    recut, again = [], spans.Spans.cut_again
+    monkeypatch.setattr(spans.Spans, "cut_again", lambda self, span: recut.append(span) or again(self, span))
+    rng, ending = random.Random(seed), ["\n", "\r\n"][seed % 2]
+    texts = ["plain", 'a "b",\nc', "é" * 700, f"7,like a row{ending}" * 20, f'8,""{ending}' * 300]
+    drawn = ["plain"] * 400 + rng.choices(texts, [200, 100, 1, 2, 1], k=1500) + ["plain"] * 50
+    rows = [{"n": n, "text": text} for n, text in enumerate(drawn)]
+    for name, text in [("a.csv", as_csv(rows, lineterminator=ending)), ("a.jsonl", as_lines(rows))]:
+        assert [row for row in hr.records(save(name, text))] == rows  # noqa: C416
+        line = len(text.encode().splitlines()) + 1
+        damaged = text + '1,"x"y,z\n' + text[text.index("\n") + 1 :][:3000].rpartition("\n")[0] + "\n"
+        with pytest.raises(hr.InputError, match=f"line {line}:"):
+            [row for row in hr.records(save("b" + name, damaged))]  # noqa: C416
+    assert len(recut) > 4

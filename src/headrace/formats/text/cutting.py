@@ -62,10 +62,12 @@ class Cut(NamedTuple):
 class Cutter:
     """A cursor whose `text` has been read and not yet taken. ASCII's characters are single bytes there."""
 
-    def __init__(self, stream: ByteStream, allow: Callable[["Cutter", int], None], *, is_utf8: bool = False) -> None:
-        """Read the start of the stream. `allow` is told how large the text is about to grow, and may raise."""
-        self._allow = allow
-        head = stream.read(256)
+    def __init__(
+        self, stream: ByteStream, allow: Callable[["Cutter", int], None], *, is_utf8: bool = False, line: int = 1
+    ) -> None:
+        """Begin at a line of the stream. `allow` is told how large the text is about to grow, and may raise."""
+        self._allow, start = allow, stream.position
+        head = b"" if start else stream.read(256)
         for magic, what in _NOT_TEXT.items():
             if head.startswith(magic):
                 raise LineError(1, f"this is not text: it is {what}. Unpack, fetch or export the data first.")
@@ -73,10 +75,10 @@ class Cutter:
         self.encoding = _MARKS.get(mark) or ("utf-8" if is_utf8 else _unmarked_utf16(head))
         """None where only the content can tell."""
         self.text = b""
-        self.line = 1
+        self.line = line
         self.ended = False
         self._stream = stream
-        self._start = len(mark)
+        self._start = start + len(mark)
         self._wide = codecs.getincrementaldecoder(self.encoding)() if self.encoding not in (None, "utf-8") else None
         self._add(head[len(mark) :])
         self._fill()

@@ -178,6 +178,12 @@ class FileScan:
     def may_be_unquoted(self) -> bool:
         return bool(self.index.dialect and self.index.dialect.may_be_unquoted)
 
+    @property
+    def is_read_as_stored(self) -> bool:
+        """Whether any piece's text is just the file's bytes, and its lines need no numbers to be parsed."""
+        is_changed = self.index.codec or self._reading.recoded_from or self._reading.options.skip_lines
+        return not is_changed and self._declared in (None, "utf-8") and not self.index.syntax.startswith("json ")
+
     def run(self, threads: int) -> TextIndex:
         threads = threads if self.index.codec or self.index.size > 1 << 21 else 1
         with contextlib.closing(in_order(self.survey, self.cuts(), threads)) as surveys:
@@ -188,7 +194,7 @@ class FileScan:
     def cuts(self) -> Iterator[Cut]:
         """Read the header, if there is one, and yield the pieces."""
         index, options = self.index, self._reading.options
-        cutter = Cutter(self.stream, self._allow_growth, is_utf8=options.encoding is not None)
+        cutter = Cutter(self.stream, self.allow_growth, is_utf8=options.encoding is not None)
         index.encoding = self._declared = cutter.encoding
         if index.syntax == "csv" and not self._read_header(cutter):
             return
@@ -329,7 +335,8 @@ class FileScan:
     def _need(self, size: int, of: str) -> None:
         self._budget.need(size + self.index.nbytes, f"Scanning {self.source}, which has {of},")
 
-    def _allow_growth(self, cutter: Cutter, size: int) -> None:
+    def allow_growth(self, cutter: Cutter, size: int) -> None:
+        """Raise if the budget has no room for a record that makes the cutter's text this long."""
         if TEXT_TIMES * size > self._budget.room:
             length = len(cutter.text) + cutter.rest_of_line()
             size = max(size, 2 * length + PIECE_BYTES)  # The text doubles until it holds the record.

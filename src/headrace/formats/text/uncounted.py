@@ -14,7 +14,7 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -28,6 +28,7 @@ from headrace.formats.text.cutting import Cut, LineError, line_ends
 from headrace.formats.text.dialect import QuoteError
 from headrace.formats.text.index import TextIndex, identify, is_kept
 from headrace.formats.text.scanning import TEXT_TIMES, FileScan, Reading, Surveyed, in_order
+from headrace.formats.text.spans import Spans
 from headrace.formats.text.streams import codec_in
 from headrace.storage.byte_source import ByteSources
 from headrace.tables.blocks import Commit, DecodedBlock, Decodings
@@ -72,6 +73,17 @@ class _Piece(NamedTuple):
     progress: float
 
 
+class _Span(NamedTuple):
+    """A piece that is yet to be read, and whose ends are guesses."""
+
+    scan: FileScan
+    file: int
+    spans: Spans
+    span: range
+    progress: float
+    check: Callable[[], None]  # It raises if the file has changed.
+
+
 class _Known(NamedTuple):
     """What the surveys so far have shown. It is replaced whole, since threads read it."""
 
@@ -97,6 +109,7 @@ class UncountedText:
         self._budget, self._size, self._pid = budget, self._ends[-1], os.getpid()
         self._evidence: dict[int, TextIndex] = {}  # By file, for those that have shown something new.
         self._known, self._is_open = _Known(pa.schema([]), frozenset()), False
+        self._tidy_pieces = 0  # How many in a row have needed no survey.
         self.notes: list[str] = []
         self.held = self.decoding_bytes = 0
         self._first_pass = self._look_ahead(max(1, min(threads, budget.room // (4 * TEXT_TIMES * cutting.PIECE_BYTES))))
@@ -109,14 +122,15 @@ class UncountedText:
             yield functools.partial(_decoded_already, blocks.pop(0))
         yield from (functools.partial(self._decode, piece) for piece in pieces)
 
-    def _look_ahead(self, threads: int) -> tuple[list[DecodedBlock], Iterator[_Piece]] | None:
+    def _look_ahead(self, threads: int) -> tuple[list[DecodedBlock], Iterator[_Piece | _Span]] | None:
         """Settle the schema, and return the first blocks and the pieces after them, unless the budget has no room."""
         pieces, blocks, rows, size, progress = self._pieces(), list[DecodedBlock](), 0, 0, 0.0
 
-        def early(left: int) -> Iterator[_Piece]:
+        def early(left: int) -> Iterator[_Piece | _Span]:
             while left > 0 and (piece := next(pieces, None)):
-                self.decoding_bytes = max(self.decoding_bytes, TEXT_TIMES * len(piece.cut.raw))
-                left -= len(piece.cut.raw) * _SLOWNESS.get(piece.scan.index.codec or "", 1)
+                size = len(piece.span if isinstance(piece, _Span) else piece.cut.raw)
+                self.decoding_bytes = max(self.decoding_bytes, TEXT_TIMES * size)
+                left -= size * _SLOWNESS.get(piece.scan.index.codec or "", 1)
                 yield piece
 
         for most, workers in ((1, 1), (LOOK_AHEAD_BYTES, threads)):
@@ -169,37 +183,78 @@ class UncountedText:
                 return
             commit()
 
-    def _pieces(self) -> Iterator[_Piece]:
+    def _pieces(self) -> Iterator[_Piece | _Span]:
         sources, before, expected = self.sources, 0, 0
         with contextlib.ExitStack() as fetching:
-            for file, source in enumerate(sources):
+            for file in range(len(sources)):
                 if sources.prefetcher and file == expected:
                     expected = 1 + min(bisect.bisect(self._ends, before + _PREFETCH_BYTES), len(sources) - 1)
                     fetching.close()
                     ahead = map(sources.__getitem__, range(file, expected))
                     fetching.enter_context(sources.expecting((each, 0, each.size) for each in ahead))
-                identity, scan = identify(source), FileScan(source, self._reading, self._budget, quoted=self._quoted)
-                with self._explaining(scan):
-                    for cut in scan.cuts():
-                        done = identity.size if cut.is_last else min(scan.stream.stored_position, identity.size - 1)
-                        yield _Piece(scan, file, cut, (before + done) / self._size)
-                if identify(source)[:4] != identity[:4]:
-                    raise InputError(f"{source} changed while it was being read. Wait until it has been written.")
-                before += identity.size
+                yield from self._pieces_of(file, before)
+                before = self._ends[file]
 
-    def _decode(self, piece: _Piece) -> Commit:
-        scan, cut, known = piece.scan, piece.cut, self._known
+    def _pieces_of(self, file: int, before: int) -> Iterator[_Piece | _Span]:
+        source = self.sources[file]
+        identity, scan = identify(source), FileScan(source, self._reading, self._budget, quoted=self._quoted)
+
+        def check() -> None:
+            if identify(source)[:4] != identity[:4]:
+                raise InputError(f"{source} changed while it was being read. Wait until it has been written.")
+
         with self._explaining(scan):
-            if len(known.schema) and not scan.is_at_an_end(cut):
-                text, encoding = scan.text_of(cut)
-                if len(text) > 2 * cutting.PIECE_BYTES:
-                    scan.check_room(text, cut.line)
-                batch = scan.layout.parse_unsurveyed(
-                    text, cut.lines, known.schema, known.settled, is_whole=self._columns is None
-                )
-                if batch is not None:
-                    return functools.partial(self._commit_parsed, piece, encoding, batch)
-            return functools.partial(self._commit_surveyed, piece, scan.survey(cut))
+            for cut in scan.cuts():
+                done = identity.size if cut.is_last else min(scan.stream.stored_position, identity.size - 1)
+                yield _Piece(scan, file, cut, (before + done) / self._size)
+                is_quick = self._tidy_pieces > 1 and scan.is_read_as_stored and not self.sources.prefetcher
+                if is_quick and cut.raw.endswith(b"\n") and identity.size - done > cutting.PIECE_BYTES:
+                    for span in (spans := Spans(scan, cut)):
+                        yield _Span(scan, file, spans, span, (before + span.stop) / self._size, check)
+                    return
+        check()
+
+    def _decode(self, piece: _Piece | _Span) -> Commit:
+        if isinstance(piece, _Span):
+            return self._decode_span(piece)
+        with self._explaining(piece.scan):
+            parsed = self._parsed(piece.scan, piece.cut)
+            if not piece.scan.is_at_an_end(piece.cut):
+                self._tidy_pieces = self._tidy_pieces + 1 if parsed else 0
+            if parsed:
+                return functools.partial(self._commit_parsed, piece, *parsed)
+            return functools.partial(self._commit_surveyed, piece, piece.scan.survey(piece.cut))
+
+    def _parsed(self, scan: FileScan, cut: Cut) -> tuple[str | None, pa.RecordBatch] | None:
+        """Return a piece's encoding and its rows, unless it needs a survey."""
+        known = self._known
+        if not len(known.schema) or scan.is_at_an_end(cut):
+            return None
+        text, encoding = scan.text_of(cut)
+        if len(text) > 2 * cutting.PIECE_BYTES:
+            scan.check_room(text, cut.line)
+        is_whole = self._columns is None
+        batch = scan.layout.parse_unsurveyed(text, cut.lines, known.schema, known.settled, is_whole=is_whole)
+        return None if batch is None else (encoding, batch)
+
+    def _decode_span(self, piece: _Span) -> Commit:
+        cut, parsed = piece.spans.read(piece.span), None
+        if cut.is_last:
+            piece.check()
+        elif cut.raw.endswith(b"\n"):
+            with contextlib.suppress(LineError):  # It is met again, once the line's number is known.
+                parsed = self._parsed(piece.scan, cut)
+        return functools.partial(self._commit_span, piece, cut._replace(raw=b""), parsed)
+
+    def _commit_span(self, piece: _Span, cut: Cut, parsed: tuple[str | None, pa.RecordBatch] | None) -> DecodedBlock:
+        scan, file, spans, span, progress, _ = piece
+        if parsed and (line := spans.accept(span, cut.lines)):
+            return self._commit_parsed(_Piece(scan, file, cut._replace(line=line), progress), *parsed)
+        with self._explaining(scan):
+            again = spans.cut_again(span)
+        if again:
+            return self._decode(_Piece(scan, file, again, progress))()
+        return DecodedBlock(pa.RecordBatch.from_pylist([], self._known.schema), file, progress)
 
     def _commit_parsed(self, piece: _Piece, encoding: str | None, batch: pa.RecordBatch) -> DecodedBlock:
         with self._explaining(piece.scan):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.jit.addresses import SEARCHED_BYTES, at, copy_bytes, first_of
+from headrace.jit.addresses import SEARCHED_BYTES, at, bits_of, copy_bytes, count_bits, first_of
 from headrace.jit.compiler import Kernel, inline
 
 # A cell is absent or null, bare as a number is, a string, or a string with escapes.
@@ -254,29 +254,47 @@ def to_strings(text: Any, starts: Any, stops: Any, tags: Any, is_json: Any, offs
     return size
 
 
+@inline
+def _bits(text: Any, place: Any, size: Any, value: Any) -> Any:
+    """Return a bit for each of the next 64 bytes, which is set where the byte has a value."""
+    if place + 64 <= size:
+        return bits_of(text + place, value)
+    bits = np.int64(0)
+    for offset in range(size - place):
+        bits |= np.int64(_byte(text, place + offset) == value) << offset
+    return bits
+
+
 @Kernel
 def csv_boundary(text: Any, size: Any, delimiter: Any) -> Any:
     """Return the place after the last line feed outside quotes, if each quote is at a value's edge or doubled."""
-    place = end = 0
-    while place < size:
-        place = _find(text, place, size, _QUOTE, _LF, 0)
-        if place < size and _byte(text, place) == _LF:
-            end = place + 1
-        elif place < size:
-            if place and _byte(text, place - 1) not in (delimiter, _QUOTE, _LF, _CR):
-                return GAVE_UP
-            place = _find(text, place + 1, size, _QUOTE, _QUOTE, 0)
-            if place + 1 < size and _byte(text, place + 1) not in (delimiter, _QUOTE, _LF, _CR):
-                return GAVE_UP
-        place += 1
-    return end
+    inside, edge_before, closed_before, wrong, last, last_feeds = 0, 1, 0, 0, 0, 0
+    for place in range(0, size, 64):
+        quotes, feeds = _bits(text, place, size, _QUOTE), _bits(text, place, size, _LF)
+        edges = quotes | feeds | _bits(text, place, size, delimiter) | _bits(text, place, size, _CR)
+        edges |= -1 << (size - place) if size - place < 64 else 0
+        odd = quotes ^ quotes << 1  # In the end, each bit says whether the quotes up to it are odd in number.
+        odd ^= odd << 2
+        odd ^= odd << 4
+        odd ^= odd << 8
+        odd ^= odd << 16
+        inside = odd ^ odd << 32 ^ inside >> 63
+        closing = quotes & ~inside
+        wrong |= quotes & inside & ~(edges << 1 | edge_before) | (closing << 1 | closed_before) & ~edges
+        edge_before, closed_before, feeds = edges >> 63 & 1, closing >> 63 & 1, feeds & ~inside
+        last, last_feeds = (place, feeds) if feeds else (last, last_feeds)
+    end = 0
+    for offset in range(64):
+        end = last + offset + 1 if last_feeds >> offset & 1 else end
+    return GAVE_UP if wrong else end
 
 
 @Kernel
 def line_ends(text: Any, size: Any) -> Any:
-    """Return how many lines end, at LF, CR or CRLF, in a text of at least one byte and under 2 GB."""
-    codes = at(text, np.uint8)
-    count = np.int32(codes[0] == _LF or codes[0] == _CR)
-    for place in range(1, size):
-        count = np.int32(count + ((codes[place] == _CR) | (codes[place] == _LF) & (codes[place - 1] != _CR)))
+    """Return how many lines end, at LF, CR or CRLF."""
+    count = return_before = 0
+    for place in range(0, size, 64):
+        returns = _bits(text, place, size, _CR)
+        count += count_bits(returns | _bits(text, place, size, _LF) & ~(returns << 1 | return_before))
+        return_before = returns >> 63 & 1
     return count
