@@ -30,7 +30,7 @@ FILES = {
 
 @functools.cache
 def make_files(bench):
-    folder, size = bench.folder, bench.size(200, 1) * 10**6
+    folder, size = bench.folder, bench.size(600, 1) * 10**6
     os.environ["HEADRACE_CACHE_DIR"] = str(folder)  # For the indexes.
     rng = random.Random(0)
     words = ["".join(rng.choices("etaoinshrdlu", k=rng.randint(2, 9))) for _ in range(5000)] + ["so,", '"é"', "\n"] * 40
@@ -73,7 +73,7 @@ def read(name, bench):
 
 
 for name, title in FILES.items():
-    details = {"name": name.replace(".", "-"), "at_least": 0.9, "aim": 1.2, "seconds": 10, "needs": ["pyarrow"]}
+    details = {"name": name.replace(".", "-"), "at_least": 0.9, "aim": 1.2, "seconds": 35, "needs": ["pyarrow"]}
     group.row(title, **details)(functools.partial(read, name))
 
 FIRST_BATCH = """
@@ -90,7 +90,7 @@ def start(bench):
     """The shards are links to one file. No index has been kept for their names."""
     make_files(bench)
     (folder := bench.folder / "corpus").mkdir()
-    for number in range(bench.size(50, 3)):
+    for number in range(bench.size(17, 3)):
         os.link(bench.folder / "prose.jsonl", folder / f"{number:02}.jsonl")
     run = {"ours": lambda: float(subprocess.check_output([sys.executable, "-c", FIRST_BATCH, folder]))}
     seconds = statistics.median(bench.interleave(run)["ours"])

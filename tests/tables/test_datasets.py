@@ -40,7 +40,7 @@ def test_a_saved_folder_is_read_without_the_caches_that_lie_in_it(folder, tmp_pa
     data.select([]).save_to_disk(folder.parent / "none")
     assert list(hr.records(folder.parent / "none")) == []
     assert list(hr.records(folder)) == list(hr.records(folder.parent)) == tokens(500).to_pylist()
-    datasets.DatasetDict(train=data.with_format(columns=["id"])).save_to_disk(tmp_path)
+    datasets.DatasetDict(train=data.with_format(columns=["id"]), test=data).save_to_disk(tmp_path)
     assert list(hr.records(tmp_path / "train")) == [{"id": n} for n in range(500)]
     with pytest.raises(hr.InputError, match="several splits"):
         hr.records(tmp_path)

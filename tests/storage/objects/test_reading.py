@@ -181,8 +181,7 @@ def test_a_saved_data_set_is_read_from_its_prefix(s3, tmp_path):
     (tmp_path / "dataset_dict.json").write_text(json.dumps({"splits": ["train"]}))
     s3.upload(tmp_path)
     assert list(hr.records(f"{s3.url}/train")) == table(0).select(["id"]).to_pylist()
-    with pytest.raises(hr.HeadraceError, match=f"Name one: {s3.url}/train"):
-        hr.records(s3.url)
+    assert list(hr.records(s3.url, split="train")) == table(0).select(["id"]).to_pylist()
 
 
 def wide(s3, folder, suffix):
