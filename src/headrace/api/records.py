@@ -14,6 +14,8 @@ from headrace.datasets.logical_plan import LogicalPlan
 from headrace.errors import UsageError
 from headrace.formats.concatenated import concatenated
 from headrace.formats.discovery import find
+from headrace.formats.media_folder.layout import MediaFiles
+from headrace.formats.media_folder.source import MediaRecords
 from headrace.storage.urls import refuse_url, text_of
 from headrace.tables.live import is_dataset, runs_code
 from headrace.tables.read_options import ReadOptions
@@ -42,6 +44,7 @@ def records(
     `source` is a file, a folder, a pattern, a list of those, a `pyarrow.Table` or a `datasets.Dataset`. A name may be a
     URL, such as "s3://bucket/reviews/", and `storage_options` go to fsspec. `split` and `config` choose among the files
     of a folder. `cache` is "memory", or a folder for an Arrow copy: either lets any layout be shuffled in full.
+    A folder of images or audio gives a row for each file, with the number of its subfolder as `label`.
 
     The other arguments state what would be guessed. `schema` gives the types of some or all columns. `header` is True,
     False, or the names of the columns of a file that has none. `skip_lines` counts from 1, and -1 is the last line.
@@ -74,6 +77,12 @@ def records(
         names = _names(source)
         warn_if_unused(storage_options, names)
         source = find(names, storage_options, split=split, config=config, format=format, options=options)
+        if isinstance(source, MediaFiles):
+            if cache is not None:
+                raise UsageError(
+                    f"A folder of {source.kind} files cannot be cached. Write it to .arrow, and read that."
+                )
+            return Pipeline(LogicalPlan(MediaRecords(source, columns)))
         if not isinstance(source.format, TableFormat):
             if cache is not None:
                 raise UsageError(f"Files of the format {source.format.title} cannot be cached. Leave out cache=.")

@@ -12,11 +12,13 @@ import pyarrow as pa
 
 from headrace.errors import InputError, UsageError
 from headrace.formats.folders import data_in, is_cache, missing_shards, walk
+from headrace.formats.media_folder.layout import MediaFiles, arranged
+from headrace.formats.media_folder.listing import SUFFIXES, MediaListing, kind_of, list_folder, list_paths
 from headrace.formats.splits import UNNAMED, chosen_split, keywords_in, named_splits
 from headrace.storage.objects import listing as objects
 from headrace.storage.objects.paths import ObjectPath, locate
 from headrace.storage.objects.store import concurrently
-from headrace.storage.urls import is_url
+from headrace.storage.urls import is_object, is_url
 from headrace.tables.partitions import Partitions, partition_of
 from headrace.tables.read_options import ReadOptions
 from headrace.tables.record_format import (
@@ -29,6 +31,7 @@ from headrace.tables.record_format import (
 )
 
 _NO_OPTIONS = ReadOptions()
+_MEDIA_FORMATS = {"imagefolder": "image", "audiofolder": "audio"}
 
 
 def find(
@@ -39,18 +42,59 @@ def find(
     config: str | None = None,
     format: str | None = None,
     options: ReadOptions = _NO_OPTIONS,
-) -> RecordFiles:
-    """Return the files that these paths, patterns and URLs name, which must all have one format."""
+) -> RecordFiles | MediaFiles:
+    """Return the images or the audio that these paths, patterns and URLs name, or else the files of records."""
+    places, stated = _places(sources, storage_options), _MEDIA_FORMATS.get(str(format).lower())
+    may_be_media = bool(stated or format is None)
+    if may_be_media and len(places) == 1 and (listing := _media_in(places[0], stated)):
+        return arranged(listing, split, config, options)
+    matches = concurrently(_matches, places) if isinstance(places[0], ObjectPath) else list(map(_matches, places))
+    named = [path for found in matches for path in found]
+    if may_be_media and (listing := list_paths(named, stated)):
+        return arranged(listing, split, config, options, is_picked=True)
+    if may_be_media and len(named) > 1 and named[0].is_dir() and _media_in(named[0], stated):
+        raise UsageError(
+            f"{named[0]} is a folder of images or audio, and must be named alone. Name the folder that holds all the "
+            "classes and splits, name the files with a pattern, or combine several sources with mix."
+        )
+    if stated:
+        raise InputError(f"{places[0]} holds no {stated} file. Their names end in {', '.join(SUFFIXES[stated])}.")
+    return _files_of(places, matches, split, config, format, options)
+
+
+def _places(sources: Sequence[str | os.PathLike[str]], storage_options: Mapping[str, Any] | None) -> list[str | Path]:
     places = [locate(each, storage_options) if is_url(each) else os.path.expanduser(each) for each in sources]
-    if (remote := {isinstance(place, ObjectPath) for place in places}) == {True, False}:
+    if {isinstance(place, ObjectPath) for place in places} == {True, False}:
         raise UsageError("The list holds both URLs and local paths. Give one kind, or combine two sources with mix.")
-    search = _Search(None if format is None else format_named(format), split, config)
-    matches = concurrently(_matches, places) if True in remote else map(_matches, places)
+    return places
+
+
+def _media_in(place: str | Path, stated: str | None) -> MediaListing | None:
+    """Return the listing of a folder of media. An object whose name says what it is costs no request."""
+    if not isinstance(place, ObjectPath):
+        return list_folder(Path(os.path.abspath(place)), stated) if os.path.isdir(place) else None
+    if "://" in place.key or glob.has_magic(place.key) or format_by_name(place):
+        return None
+    try:
+        return list_folder(place, stated)
+    except PermissionError:  # It may be an object that can be read, in a bucket that cannot be listed.
+        return None
+
+
+def _files_of(
+    places: Sequence[str | Path],
+    matches: Sequence[Sequence[Path]],
+    split: str | None,
+    config: str | None,
+    format: str | None,
+    options: ReadOptions,
+) -> RecordFiles:
+    search, is_remote = _Search(None if format is None else format_named(format), split, config), is_object(places[0])
     for place, found in zip(places, matches, strict=True):
         search.add(place, found)
     if not (paths := search.finish(places[0])):  # A saved data set with no rows has no files.
         return RecordFiles(format_named("arrow"), ())
-    kind = search.format or _one_format(objects.telling(paths, format_by_name) if True in remote else paths)
+    kind = search.format or _one_format(objects.telling(paths, format_by_name) if is_remote else paths)
     if kind.name == "text" and not search.format and (options.delimiter or options.header is not None):
         kind = format_named("csv")
     partitions = Partitions.of([partition_of(search.parts[path][:-1]) for path in paths], options.types)
@@ -98,11 +142,13 @@ class _Search:
         return [path for path in self._paths if path in kept or path not in self._named]
 
     def _in_folder(self, folder: Path, split: str | None) -> list[Path]:
-        splits, columns, notes = data_in(folder, self.format, self._config)
+        splits, columns, notes, unused = data_in(folder, self.format, self._config)
         if split is not None and list(splits) == [UNNAMED] and (own := keywords_in(folder.name)):
             splits = dict.fromkeys(own, splits[UNNAMED])
         chosen = chosen_split(splits, split, folder)
         self.columns, self.notes = columns or self.columns, [*self.notes, *notes, *missing_shards(chosen)]
+        if media := next(filter(None, (kind_of(path.name) for path in unused)), None):
+            self.notes.append(f'{folder} is read as tables. format="{media}folder" reads its {media} files instead.')
         if left := sorted(set(splits.get(UNNAMED, ())) - set(chosen)):
             self.notes.append(f"In {folder}, {len(left):,} of the files are of no split, such as {left[0].name}.")
         is_dict = (folder / "dataset_dict.json").exists()
@@ -123,7 +169,9 @@ def looks_like_records(path: Path) -> bool:
     """Return whether it holds records rather than a recording, whose folder may well hold JSON and `.npy` files too."""
     if path.is_dir():
         names = (Path(name) for _, _, names in walk(path, None) for name in names)
-        suffixes = {name.suffix.lower(): format_by_name(name) for name in itertools.islice(names, 10_000)}
+        suffixes = {
+            name.suffix.lower(): format_by_name(name) or kind_of(name.name) for name in itertools.islice(names, 10_000)
+        }
         recorded = path.suffix == ".zarr" or not suffixes.keys().isdisjoint((".bin", ".dat", ".raw", ".cbin", ".meta"))
         is_megatron = {".bin", ".idx"} <= suffixes.keys()
         return (path / "dataset_dict.json").exists() or is_megatron or (not recorded and any(suffixes.values()))
@@ -132,7 +180,9 @@ def looks_like_records(path: Path) -> bool:
     if not path.exists():
         return glob.has_magic(str(path)) or format_by_name(path) is not None
     try:
-        return bool(format_of(path)) and not path.name.endswith((".bin.json", ".dat.json", "binary.json"))
+        return bool(kind_of(path.name) or format_of(path)) and not path.name.endswith(
+            (".bin.json", ".dat.json", "binary.json")
+        )
     except InputError:
         return False
 

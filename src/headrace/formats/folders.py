@@ -26,7 +26,7 @@ _DESCRIPTION = re.compile(
     r"|(.*[._-])?(config|schema|dataset_infos?|dataset_dict|croissant|datapackage|tokenizer)\.json",
     re.IGNORECASE,
 )
-_ANY_CONTENT = (".json", ".txt", ".text", ".bin", ".idx")  # As often a description, or a model, as data.
+ANY_CONTENT = (".json", ".txt", ".text", ".bin", ".idx")  # As often a description, or a model, as data.
 _ABOUT_DATA = ("metadata", "meta", "info", "manifest", "stats", "state")
 _SHARD_COUNT = re.compile(r"\d+-of-(\d+)")
 _KEY = re.compile(rb'"([^"\\]{1,80})"\s*:')
@@ -37,11 +37,17 @@ class FolderData(NamedTuple):
     splits: Splits
     columns: list[str] | None = None  # Those that a saved data set was set to show.
     notes: Sequence[str] = ()
+    unused: Sequence[Path] = ()  # The files that were not taken for data.
 
 
 def is_cache(name: str) -> bool:
     """Return whether a file is a copy that `cache=` or a `datasets` transform has left beside the data."""
     return bool(_CACHE.fullmatch(name))
+
+
+def is_description(name: str) -> bool:
+    """Return whether a file's name says that it describes data, as a README or a list of checksums does."""
+    return bool(_DESCRIPTION.fullmatch(without_compression(name)))
 
 
 def data_in(folder: Path, stated: RecordFormat | None, config: str | None) -> FolderData:
@@ -62,7 +68,8 @@ def data_in(folder: Path, stated: RecordFormat | None, config: str | None) -> Fo
     _check_complete(data)
     left = sorted(set(files) - set(data))
     notes = [f"In {folder}, {len(left):,} of the files were not taken for data, such as {it.name}." for it in left[:1]]
-    return FolderData(cached_splits(folder, data) or named_splits({path: parts[path] for path in data}), None, notes)
+    splits = cached_splits(folder, data) or named_splits({path: parts[path] for path in data})
+    return FolderData(splits, None, notes, left)
 
 
 def _files(folder: Path) -> Iterator[Path]:
@@ -82,8 +89,8 @@ def _files(folder: Path) -> Iterator[Path]:
 def _data_among(files: Sequence[Path], stated: RecordFormat | None) -> list[Path]:
     """Return the files whose suffixes say that they are data, and any that are shards of the same data."""
     known = [path for path in files if format_by_name(path)]
-    plain = [path for path in known if not without_compression(path.name).lower().endswith(_ANY_CONTENT)]
-    doubtful = [path for path in files if not _DESCRIPTION.fullmatch(without_compression(path.name))]
+    plain = [path for path in known if not without_compression(path.name).lower().endswith(ANY_CONTENT)]
+    doubtful = [path for path in files if not is_description(path.name)]
     if stated:
         data = [path for path in {*plain, *doubtful} if stated.has_name(path.name)] or doubtful
     else:

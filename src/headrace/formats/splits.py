@@ -4,11 +4,12 @@ The first of these that applies decides: the list in the data set's card, the na
 the names of folders, and the names of files.
 """
 
+import functools
 import glob
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 from headrace.errors import InputError, UsageError
 from headrace.storage.documents import Misfit, read_json, read_text
@@ -26,7 +27,9 @@ _SHARD = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-\d{5}.*\..*")
 _CARD = re.compile(r"\s*---\s*\n(.*?)\n---\s*(?:\n|\Z)", re.DOTALL)
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
+T = TypeVar("T")
 Splits = dict[str, list[Path]]
+CardRule = Callable[[Mapping[Path, Sequence[str]]], Splits | None]
 
 
 def named_splits(files: Mapping[Path, Sequence[str]]) -> Splits:
@@ -49,6 +52,11 @@ def keywords_in(name: str) -> set[str]:
     return {_SPLIT_OF[word.lower()] for word in _KEYWORD.findall(name)}
 
 
+def is_keyword(name: str) -> bool:
+    """Return whether a name is that of a usual split, and nothing more."""
+    return name.lower() in _SPLIT_OF
+
+
 def cached_splits(folder: Path, files: Sequence[Path]) -> Splits | None:
     """Return the splits in a cache folder of `datasets`, whose files are named NAME-SPLIT.arrow."""
     parents = dict.fromkeys(path.parent for path in files if path.suffix == ".arrow")
@@ -66,6 +74,11 @@ def cached_splits(folder: Path, files: Sequence[Path]) -> Splits | None:
 
 def card_splits(folder: Path, files: Mapping[Path, Sequence[str]], config: str | None) -> Splits | None:
     """Return the splits that the folder's README.md lists for one of its configurations, if it lists any."""
+    return rule(files) if (rule := card_rule(folder, config)) else None
+
+
+def card_rule(folder: Path, config: str | None) -> CardRule | None:
+    """Return a function that divides files as the folder's README.md says, if that lists configurations."""
     configs = _configs(folder / "README.md")
     if not configs:
         if config is not None:
@@ -75,7 +88,11 @@ def card_splits(folder: Path, files: Mapping[Path, Sequence[str]], config: str |
     if (name := config or next(iter(defaults), None)) not in configs:
         names = ", ".join(map(str, list(configs)[:40])) + ", ..." * (len(configs) > 40)
         raise InputError(f"{folder} holds the configurations {names}. Choose one with config= (--config).")
-    base, listed = PurePosixPath(configs[name].get("data_dir") or ""), configs[name].get("data_files")
+    return functools.partial(_listed_splits, configs[name])
+
+
+def _listed_splits(config: Mapping[str, Any], files: Mapping[Path, Sequence[str]]) -> Splits | None:
+    base, listed = PurePosixPath(config.get("data_dir") or ""), config.get("data_files")
     if not listed:
         depth = len(base.parts)
         return named_splits({path: parts[depth:] for path, parts in files.items() if parts[:depth] == base.parts})
@@ -124,23 +141,29 @@ def _regex(pattern: str) -> re.Pattern[str]:
 
 def chosen_split(splits: Splits, split: str | None, origin: object) -> list[Path]:
     """Return one split's files. With no choice there must be only one split, so that none is mixed into another."""
+    names = chosen_names(splits, split, origin, lambda paths: f"{count(len(paths), 'file')}, such as {paths[0].name}")
+    paths = dict.fromkeys(path for name in names for path in splits[name])
+    return sorted(paths) if split in (None, ALL) else list(paths)
+
+
+def chosen_names(
+    splits: Mapping[str, Sequence[T]], split: str | None, origin: object, in_words: Callable[[Sequence[T]], str]
+) -> list[str]:
+    """Return the names of the splits that the user has chosen. `in_words` describes a split's files for an error."""
     if split == ALL or (split is None and len(splits) <= 1):
-        return sorted({path for paths in splits.values() for path in paths})
-    if UNNAMED in splits and "train" not in splits:
-        splits = {"train" if name == UNNAMED else name: paths for name, paths in splits.items()}
+        return list(splits)
+    shown = {"train" if name == UNNAMED and "train" not in splits else name: name for name in splits}
     if split is not None:
-        found: list[Path] = []
+        found = []
         for wanted in str(split).split("+"):
-            alike = (name for name in splits if _usual(name) == _usual(wanted))
-            if (name := wanted if wanted in splits else next(alike, None)) is None:
+            alike = (name for name in shown if _usual(name) == _usual(wanted))
+            if (name := wanted if wanted in shown else next(alike, None)) is None:
                 break
-            found += splits[name]
+            found.append(shown[name])
         else:
-            return list(dict.fromkeys(found))
+            return found
     listed = ", ".join(
-        f"{name or 'no split'} ({count(len(paths), 'file')}, such as {paths[0].name})"
-        for name, paths in sorted(splits.items())
-        if paths
+        f"{name or 'no split'} ({in_words(splits[own])})" for name, own in sorted(shown.items()) if splits[own]
     )
     problem = "holds several splits" if split is None else f"has no split {split!r}. It holds"
     raise InputError(f'{origin} {problem}: {listed}. Choose one with split= (--split), or all with split="all".')

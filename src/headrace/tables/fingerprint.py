@@ -37,7 +37,8 @@ def input_files(logical_plan: LogicalPlan) -> InputFiles:
     """Return the files and folders of a recipe's sources."""
     sources = [base_of(source) for source, _ in logical_plan.sources()]
     named = (text for source in sources for text in _named_by(source))
-    return InputFiles((file for source in sources for file in source.files), named)
+    # A write of records cannot have the name of an image or a sound, so a few stand for a folder of millions.
+    return InputFiles((file for each in sources for file in getattr(each, "sampled_files", each.files)), named)
 
 
 def versioned(logical_plan: LogicalPlan, version: str | int | None) -> LogicalPlan:
