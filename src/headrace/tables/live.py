@@ -1,14 +1,17 @@
 """Tables that are already open: pyarrow's, and Hugging Face data sets as their own indexing shows them."""
 
+import copy
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from headrace.errors import InputError
 from headrace.system import compat
+from headrace.tables.features import MEDIA
 from headrace.tables.formatted import with_columns
 from headrace.tables.rows import ArrowRows
 from headrace.tables.schemas import chosen
@@ -49,6 +52,26 @@ def runs_code(dataset: Any, columns: Sequence[str] | None) -> bool:
     if dataset.format["type"] == "custom":
         return True
     return not compat.decoded_columns(dataset).isdisjoint(columns or _shown(dataset))
+
+
+def with_encoded(dataset: Any, column: Any) -> Any:
+    """Return the data set with a column of images or sound as its stored files, or None if only it can read them."""
+    if dataset.format["type"] == "custom" or column not in compat.decoded_columns(dataset) or not len(dataset):
+        return None
+    if type(feature := dataset.features[column]).__name__ not in MEDIA:
+        return None
+    for chunk in dataset.data.table[column].chunks:  # A path may be a URL, or lead into an archive.
+        unread = chunk.field("path").filter(chunk.field("bytes").is_null())
+        if pc.any(pc.match_substring(unread, "://")).as_py():
+            return None
+    (feature := copy.copy(feature)).decode = False
+    encoded, shown = dataset.cast_column(column, feature), dataset.format
+    if shown["type"] is None:
+        return encoded
+    formatted = [name for name in shown["columns"] if name != column]
+    hidden = [name for name in dataset.column_names if name not in _shown(dataset)]
+    encoded = encoded.with_format(None).remove_columns(hidden)
+    return encoded.with_format(shown["type"], formatted, output_all_columns=True, **shown["format_kwargs"])
 
 
 class Transformed:

@@ -232,6 +232,7 @@ class TransformedRecords(SequenceSource):
     def __init__(self, dataset: Any, columns: Sequence[str] | None) -> None:
         super().__init__(Transformed(dataset, columns))
         self._stored = Records(dataset.with_format(None), None, None)
+        self.dataset, self.columns = dataset, columns
 
     def open(self, cpus: int, memory: int) -> Opened:
         return Opened(notes=["The data set transforms or decodes its rows, so it is read through its own indexing."])
