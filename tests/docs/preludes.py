@@ -72,6 +72,18 @@ def tokens():
     return [{"input_ids": [row + 1] * (1 + row % 7), "label": row % 2} for row in range(ROWS)]
 
 
+@prelude("media-folders")
+def _media_folders(page):
+    from tests.formats.media_folders import make, pets
+
+    pets(Path("pets"), 2)
+    make(Path("captions"), "0001.jpg 0002.jpg", {"metadata.csv": blocks(PAGES["media-folders"])[3].text})
+    yield
+    assert page.train.classes == ["cat", "dog", "eel"]
+    assert page.row["text"] == "A cat on a wall"
+    assert Path("batch.png").exists()
+
+
 def write(path, rows):
     """With other libraries than the one that is to read it."""
     (path := Path(path)).parent.mkdir(exist_ok=True)

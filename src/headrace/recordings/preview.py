@@ -3,15 +3,11 @@
 Importing this file imports matplotlib, so callers import it only when they draw.
 """
 
-import contextlib
-import io
 import textwrap
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -22,14 +18,13 @@ from headrace.engine.options import Options
 from headrace.errors import OutputError, UsageError
 from headrace.recordings import fitting, geometry, reading
 from headrace.recordings.chain import Chain
-from headrace.storage.local import replace_file
+from headrace.storage.figures import png_figure
 from headrace.units import count, format_seconds, printable
 
 _SECONDS, _FEWEST_SAMPLES = 2.0, 16
 _COLUMNS = 640  # Of the overview. The detail has as many of the output's samples.
 _CHANNELS_AT_ONCE = 16
 _COLOURS = {"Before": "#777777", "After": "#1f5fa8", "dead": "#000000", "noise": "#d1261b", "out": "#d98e04"}
-_DPI = 100
 # In pixels: the whole preview, the left edge of each column of panels, and the top and the height of each row.
 _SIZE, _PANEL_WIDTH = (1600, 1280), 640
 _LEFTS, _ROWS = (75, 875), ((115, 320), (520, 320), (925, 290))
@@ -89,7 +84,7 @@ def write_preview(before: Chain, after: Chain, path: Path, options: Options) -> 
     size = f"{count(metadata.channels, 'channel')}, {format_seconds(metadata.samples / metadata.rate)}"
     steps = textwrap.shorten(", ".join(step.text for step in after.steps) or "No steps", 200)
     channels = "channel" if (np.diff(order) == 1).all() else "channel, by depth"
-    with _png(path, _SIZE) as figure:
+    with png_figure(path, _SIZE) as figure:
         figure.text(0.015, 0.985, printable(f"{after.name[:120]}: {size}"), size=14, va="top")
         figure.text(0.015, 0.96, printable(steps), size=11, va="top")
         for column, (name, excerpt) in enumerate(excerpts.items()):
@@ -100,7 +95,7 @@ def write_preview(before: Chain, after: Chain, path: Path, options: Options) -> 
 
 def draw_comparison(panels: Mapping[str, NDArray[np.float64]], rate: float, path: Path) -> None:
     """Draw each (samples, channels) array of microvolts as stacked traces, side by side and on one scale."""
-    with _png(path, (750 * len(panels), 880)) as figure:
+    with png_figure(path, (750 * len(panels), 880)) as figure:
         figure.set_layout_engine("constrained")
         row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
         for index, (axes, (title, traces)) in enumerate(zip(row, panels.items(), strict=True)):
@@ -109,21 +104,6 @@ def draw_comparison(panels: Mapping[str, NDArray[np.float64]], rate: float, path
             axes.plot(np.arange(samples) / rate * 1000, stacked, color=_COLOURS["After" if index else "Before"], lw=0.7)
             axes.set(title=title, xlabel="ms", xmargin=0, ymargin=0.01)
         row[0].set_ylabel(f"channels, {_TRACE_SPACING_MICROVOLTS} µV apart")
-
-
-@contextlib.contextmanager
-def _png(path: Path, pixels: tuple[int, int]) -> Iterator[Figure]:
-    """Yield an empty figure, and then save it. It needs no display, and the user's own style does not apply."""
-    content = io.BytesIO()
-    with matplotlib.style.context(["default", {"text.parse_math": False}]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")  # In a file's name.
-        figure = Figure(figsize=(pixels[0] / _DPI, pixels[1] / _DPI), dpi=_DPI)
-        yield figure
-        figure.savefig(content, format="png")
-    try:
-        replace_file(path, content.getvalue(), durable=False)
-    except OSError as error:
-        raise OutputError(f"Cannot write {path}: {error.strerror}. Check the path and its permissions.") from error
 
 
 def _panel(figure: Figure, row: int, column: int) -> Axes:
