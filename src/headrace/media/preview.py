@@ -66,7 +66,7 @@ def draw(path: Path, batch: Any, classes: Mapping[str, Sequence[str]]) -> None:
         heading += f", drawn from {low:.3g} (black) to {high:.3g}" * ((low, high) not in ((0, 1), (0, 255)))
         panels = [functools.partial(_draw_image, each, low, high) for each in images]
     else:
-        panels = [functools.partial(_draw_sound, *map(row.get, (column, length, rate))) for row in shown]
+        panels = [functools.partial(_draw_sound, row.get(column), row.get(length), row.get(rate)) for row in shown]
         heading += (", in seconds" if rate in rows[0] else ", by sample") + ". Padding is grey" * (length in rows[0])
     captions = [_caption(row, {column, length, rate}, column, classes) for row in shown]
     _sheet(path, heading, panels, captions, is_image=is_image)

@@ -40,7 +40,7 @@ _MOST_FOLDERS_OF_TEXT = 256  # After so many with no media among them, the searc
 _MOST_LOOKS = 16
 
 
-class Names:
+class PackedNames:
     """A list of byte strings, which takes four bytes for each beyond their own."""
 
     __slots__ = ("_bounds", "joined")
@@ -68,8 +68,8 @@ class ListedFolder(NamedTuple):
     """The files of one kind that lie directly in one folder. Unless the user has listed them, they are sorted."""
 
     parts: tuple[str, ...]  # Of its path below the listing's root.
-    names: Names
-    versions: Names  # In object storage, each file's size and version, with a space between them.
+    names: PackedNames
+    versions: PackedNames  # In object storage, each file's size and version, with a space between them.
 
     @property
     def prefix(self) -> str:
@@ -86,8 +86,8 @@ class ListedFolder(NamedTuple):
         return Entry(int(size), 0, version)
 
     def subset(self, indices: Sequence[int]) -> "ListedFolder":
-        versions = Names([self.versions[index] for index in indices]) if self.versions else self.versions
-        return ListedFolder(self.parts, Names([self.names[index] for index in indices]), versions)
+        versions = PackedNames([self.versions[index] for index in indices]) if self.versions else self.versions
+        return ListedFolder(self.parts, PackedNames([self.names[index] for index in indices]), versions)
 
 
 class MediaListing(NamedTuple):
@@ -171,15 +171,15 @@ def list_paths(paths: Sequence[Path], stated: str | None) -> MediaListing | None
         if gone := next((path for path in inside if isinstance(path, ObjectPath) and not path.is_file()), None):
             raise InputError(f"{gone} does not exist.")
         entries = (path.entry() for path in inside if isinstance(path, ObjectPath))
-        folder = ListedFolder(parts, Names([os.fsencode(path.name) for path in inside]), _versions(entries))
+        folder = ListedFolder(parts, PackedNames([os.fsencode(path.name) for path in inside]), _versions(entries))
         found.append(_Contents(parts, media={str(kind): folder}))
     if not stated and len({kind for each in found for kind in each.media}) > 1:
         raise InputError(f"{paths[0]} is named with both images and audio. Choose one kind, with a pattern or a list.")
     return _listing(paths[0].parents[len(paths[0].parts) - depth - 1], found, stated)
 
 
-def _versions(entries: Iterable[Entry | None]) -> Names:
-    return Names([f"{entry.size} {entry.version}".encode() for entry in entries if entry])
+def _versions(entries: Iterable[Entry | None]) -> PackedNames:
+    return PackedNames([f"{entry.size} {entry.version}".encode() for entry in entries if entry])
 
 
 def _listing(root: Path, found: Sequence[_Contents], stated: str | None) -> MediaListing | None:
@@ -255,7 +255,7 @@ def _add_files(contents: _Contents, names: list[bytes], entries: dict[bytes, Ent
     others = by_kind.pop(None, [])
     for kind, own in by_kind.items():
         assert kind
-        contents.media[kind] = ListedFolder(contents.parts, Names(own), _versions(map(entries.get, own)))
+        contents.media[kind] = ListedFolder(contents.parts, PackedNames(own), _versions(map(entries.get, own)))
     if not any(part.startswith("_") for part in contents.parts):
         _add_others(contents, map(os.fsdecode, others), folder)
 
