@@ -75,6 +75,7 @@ def test_splits_and_labels_are_those_of_datasets(datasets, tmp_path):
         ("train/a/1.png train/b/1.png test/1.png", "train", "train/a/1.png:0 train/b/1.png:1"),
         ("train/a/x/1.png train/b/x/1.png val/images/1.png", "val", "val/images/1.png:None"),
         ("train/a/1.png train/b/1.png extra/b/1.png", "extra", "extra/b/1.png:1"),
+        ("train/x/a/1.png train/x/b/1.png test/1.png", "train", "train/x/a/1.png:0 train/x/b/1.png:1"),
         ("train/1.png test/2.png", "test", "test/2.png:None"),
         ("a/train/1.png a/test/1.png b/train/1.png b/test/1.png", "test", "a/test/1.png:0 b/test/1.png:1"),
         ("train/x/a/1.png train/x/b/1.png val/y/a/1.png val/y/b/1.png", "val", "val/y/a/1.png:0 val/y/b/1.png:1"),

@@ -52,7 +52,8 @@ def find(
     named = [path for found in matches for path in found]
     if may_be_media and (listing := list_paths(named, stated)):
         return arranged(listing, split, config, options, is_picked=True)
-    if may_be_media and len(named) > 1 and named[0].is_dir() and _media_in(named[0], stated):
+    is_plural = len(places) > 1 or glob.has_magic(str(places[0]))
+    if may_be_media and is_plural and named[0].is_dir() and _media_in(named[0], stated):
         raise UsageError(
             f"{named[0]} is a folder of images or audio, and must be named alone. Name the folder that holds all the "
             "classes and splits, name the files with a pattern, or combine several sources with mix."

@@ -102,7 +102,7 @@ def _divided(listing: MediaListing, rule: CardRule | None) -> tuple[_FolderSplit
                 name = folder.parts[depth] if len(folder.parts) > depth else UNNAMED
                 for each in sorted(keywords_in(name)) or [name]:
                     splits.setdefault(each, []).append(folder)
-            inner = min(_shared_depth(each, keeps_last=True) for name, each in splits.items() if name != UNNAMED)
+            inner = min((_shared_depth(each) for each in splits.values() if len(each) > 1), default=0)
             return splits, set(range(max(inner, depth + 1))) if depth == shared else {*range(shared), depth}
     if own := {split for part in folders[0].parts[:shared] if is_keyword(part) for split in keywords_in(part)}:
         return {split: list(folders) for split in own}, set(range(shared))
