@@ -369,6 +369,23 @@ class Pipeline:
             inputs,
         )
 
+    @property
+    def classes(self) -> list[str] | None:
+        """The name of each class, by its label in the source, or None if the source has no named classes."""
+        from headrace.tables.media_columns import class_names
+
+        return class_names(self._logical_plan)
+
+    def preview(self, path: str | os.PathLike[str]) -> None:
+        """Draw the first batch in a PNG file: its images, or the waveforms of its audio, with their labels."""
+        from headrace.media import preview
+        from headrace.tables.media_columns import class_names_by_column
+
+        target, is_batched = preview.checked_path(path), self._logical_plan.batched()
+        with self.loader() as loader:
+            values = list(itertools.islice(loader, 1 if is_batched else preview.UNBATCHED_ROWS))
+        preview.draw(target, values[0] if values and is_batched else values, class_names_by_column(self._logical_plan))
+
     def __iter__(self) -> Iterator[Any]:
         if self._loops and self._logical_plan.is_shuffled():
             warn(
@@ -387,6 +404,12 @@ class Pipeline:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickled_by_value(Pipeline, self._logical_plan)
+
+    def _with_encoded(self, column: str | int) -> "Pipeline":
+        """Return the pipeline with a live data set giving that column as its stored files, for a decoding step."""
+        from headrace.tables.media_columns import with_encoded_column
+
+        return Pipeline(with_encoded_column(self._logical_plan, column))
 
     def _then(self, step: Step) -> "Pipeline":
         return Pipeline(replace(self._logical_plan, steps=(*self._logical_plan.steps, step)))
