@@ -74,11 +74,14 @@ def cached_splits(folder: Path, files: Sequence[Path]) -> Splits | None:
 
 def card_splits(folder: Path, files: Mapping[Path, Sequence[str]], config: str | None) -> Splits | None:
     """Return the splits that the folder's README.md lists for one of its configurations, if it lists any."""
-    return rule(files) if (rule := card_rule(folder, config)) else None
+    return rule(files) if (rule := card_rule(folder, config, sees_all=True)) else None
 
 
-def card_rule(folder: Path, config: str | None) -> CardRule | None:
-    """Return a function that divides files as the folder's README.md says, if that lists configurations."""
+def card_rule(folder: Path, config: str | None, *, sees_all: bool = False) -> CardRule | None:
+    """Return a function that divides files as the folder's README.md says, if that lists configurations.
+
+    With `sees_all`, it is given all the files at once, and so can tell that one is missing.
+    """
     configs = _configs(folder / "README.md")
     if not configs:
         if config is not None:
@@ -88,10 +91,10 @@ def card_rule(folder: Path, config: str | None) -> CardRule | None:
     if (name := config or next(iter(defaults), None)) not in configs:
         names = ", ".join(map(str, list(configs)[:40])) + ", ..." * (len(configs) > 40)
         raise InputError(f"{folder} holds the configurations {names}. Choose one with config= (--config).")
-    return functools.partial(_listed_splits, configs[name])
+    return functools.partial(_listed_splits, configs[name], sees_all)
 
 
-def _listed_splits(config: Mapping[str, Any], files: Mapping[Path, Sequence[str]]) -> Splits | None:
+def _listed_splits(config: Mapping[str, Any], sees_all: bool, files: Mapping[Path, Sequence[str]]) -> Splits | None:
     base, listed = PurePosixPath(config.get("data_dir") or ""), config.get("data_files")
     if not listed:
         depth = len(base.parts)
@@ -108,7 +111,7 @@ def _listed_splits(config: Mapping[str, Any], files: Mapping[Path, Sequence[str]
         for pattern in (_regex(str(base / str(each))) for each in patterns):
             found += sorted({path for path, parts in files.items() if pattern.fullmatch("/".join(parts))} - {*found})
         named = (str(base / str(each)) for each in patterns if not glob.has_magic(str(each)))
-        if found and (gone := sorted({*named} - {"/".join(files[path]) for path in found})):
+        if sees_all and found and (gone := sorted({*named} - {"/".join(files[path]) for path in found})):
             raise InputError(
                 f"README.md lists {gone[0]} with {found[0]}, and it is missing. Fetch it, or give a pattern."
             )
