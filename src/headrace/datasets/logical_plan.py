@@ -52,7 +52,7 @@ class Pack:
 
 
 @dataclass(frozen=True)
-class Limit:
+class Cutoff:
     """A `take` or a `skip` of values that cannot be found by arithmetic."""
 
     start: int
@@ -273,7 +273,7 @@ class Mixture:
 
 
 # A shuffle or a shard is a step only where it cannot order the source.
-Step = Stage | Batch | Pack | Limit | Repeat | Shuffle | Shard
+Step = Stage | Batch | Pack | Cutoff | Repeat | Shuffle | Shard
 STREAM_WINDOW_ROWS = 8192  # Where a shuffle of a stream names no window. Saved states rest on it.
 
 
@@ -300,7 +300,7 @@ class LogicalPlan:
         regrouping = list(filter(_regroups, self.all_steps() if is_shuffled else self.steps))
         if isinstance(regrouping[-1], Shuffle) if regrouping else is_shuffled:
             raise UsageError("This pipeline is shuffled already. Call shuffle once.")
-        if regrouping and isinstance(regrouping[-1], Limit):
+        if regrouping and isinstance(regrouping[-1], Cutoff):
             shuffle = replace(shuffle, window=shuffle.window or STREAM_WINDOW_ROWS)
         if regrouping and not shuffle.window:
             raise UsageError(
@@ -324,7 +324,7 @@ class LogicalPlan:
 
         After a `take` or a `skip` that is a step, it is the values of that which are divided.
         """
-        after = max((at for at, step in enumerate(self.steps, 1) if isinstance(step, Limit)), default=0)
+        after = max((at for at, step in enumerate(self.steps, 1) if isinstance(step, Cutoff)), default=0)
         if self.shards() and (after or not isinstance(self.source, Mixture)):
             raise UsageError(
                 "This pipeline is sharded already, and sharding it again would lose records. Call shard once."
@@ -390,14 +390,14 @@ class LogicalPlan:
     def batched(self) -> bool:
         """Tell whether the plan's values are batches. After a `flat_map` they count as rows."""
         for step in reversed(self.steps):
-            if _regroups(step) and not isinstance(step, (Shuffle, Limit)):
+            if _regroups(step) and not isinstance(step, (Shuffle, Cutoff)):
                 return isinstance(step, Batch)
         return isinstance(self.source, Mixture) and self.source.logical_plans[0].batched()
 
     def is_endless(self) -> bool:
         """Tell whether a `repeat` makes the plan's values go on for ever."""
         for step in reversed(self.steps):
-            if step == Repeat(None) or (isinstance(step, Limit) and step.stop is not None):
+            if step == Repeat(None) or (isinstance(step, Cutoff) and step.stop is not None):
                 return isinstance(step, Repeat)
         if not isinstance(source := self.source, Mixture):
             return False
@@ -469,7 +469,7 @@ def _regroups(step: Step) -> bool:
 def _named(step: Step) -> str:
     if isinstance(step, Shuffle):
         return f"shuffle(window={step.window})"
-    if isinstance(step, Limit):
+    if isinstance(step, Cutoff):
         return f"skip({step.start})" if step.stop is None else f"take({step.stop})"
     if isinstance(step, (Repeat, Shard)):
         return f"repeat({step.times or ''})" if isinstance(step, Repeat) else "shard()"

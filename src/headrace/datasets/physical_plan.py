@@ -20,7 +20,7 @@ from headrace.datasets.content_digests import NAMED
 from headrace.datasets.logical_plan import (
     STREAM_WINDOW_ROWS,
     Batch,
-    Limit,
+    Cutoff,
     LogicalPlan,
     Mixture,
     Pack,
@@ -42,7 +42,7 @@ from headrace.datasets.packing import Packing
 from headrace.datasets.plan_facts import is_pinned_to_first_epoch, length_of, order_digest, seed_of
 from headrace.datasets.selection import base_of, view_of
 from headrace.datasets.shuffling import ShuffleNode
-from headrace.datasets.slicing import LimitNode, RepeatNode
+from headrace.datasets.slicing import CutoffNode, RepeatNode
 from headrace.datasets.source_feeds import SourceFeed, UncountedFeed
 from headrace.datasets.staged import NodeFeed, StagedNode
 from headrace.datasets.streaming import SplitFeed, StreamNode, StrideNode, divides_splits, reach_in
@@ -68,7 +68,7 @@ _USERS_SHARE = 4  # A run with a user's function gets so many times the memory o
 _READ_AHEAD_BYTES = 64_000_000  # The most that a stream holds in rows that it has read ahead.
 _READY_BYTES = 12_000_000  # For each CPU, of uncounted records that are ready ahead or still in use.
 _NODE_NAMES = {MixNode: "mix", Packing: "pack", ShuffleNode: "shuffle", StreamNode: "stream", StrideNode: "stream"}
-_NODE_NAMES |= {LimitNode: "take", RepeatNode: "repeat"}
+_NODE_NAMES |= {CutoffNode: "take", RepeatNode: "repeat"}
 _sampled: "weakref.WeakKeyDictionary[PlanSource, tuple[int, dict[str, str]]]" = weakref.WeakKeyDictionary()
 
 
@@ -137,7 +137,7 @@ class PhysicalPlan:
     def positions(self) -> int | None:
         """Return how many positions the run that counts as progress has, if that is known."""
         feed, plan = self._runs[0].feed, self.logical_plan
-        is_cut = any(isinstance(step, (Limit, Repeat)) for step in plan.steps)
+        is_cut = any(isinstance(step, (Cutoff, Repeat)) for step in plan.steps)
         if isinstance(plan.source, Mixture) or not isinstance(feed, SourceFeed) or is_cut or self.is_uncounted:
             return None
         records = feed.ordering.count(feed.source.length, *feed.ordering.place())
@@ -168,7 +168,7 @@ class PhysicalPlan:
         for step in plan.all_steps():
             if isinstance(step, Shuffle) or (isinstance(step, Batch) and step.bucket_by is not None):
                 return "a shuffle window" if isinstance(step, Shuffle) else "bucket_by"
-            if isinstance(step, Limit):
+            if isinstance(step, Cutoff):
                 return "take or skip after a step"
         return "a stream" if any(isinstance(source, SplitSource) for source, _ in plan.sources()) else None
 
@@ -226,7 +226,7 @@ class PhysicalPlan:
 
         def shape_before(rest: Sequence[Step]) -> Shape:
             """Return the form of a batch that `rest` follows. A function gets NumPy, unless the loop gets Arrow."""
-            rest = [step for step in rest if not isinstance(step, (Limit, Repeat, Shard))]
+            rest = [step for step in rest if not isinstance(step, (Cutoff, Repeat, Shard))]
             if (self._shape.kind == "arrow" and not self._shape.written) or not (functions_follow or rest):
                 return self._shape
             written = self._shape.written
@@ -265,9 +265,9 @@ class PhysicalPlan:
                 node = Packing(node, step)
             elif isinstance(step, Shuffle):
                 node = self._shuffled(node, step, (step.seed, *path, "step"))
-            elif isinstance(step, Limit):
+            elif isinstance(step, Cutoff):
                 is_pinned = is_pinned_to_first_epoch(logical_plan, len(logical_plan.steps) - len(steps) + at)
-                node = LimitNode(node, step, is_pinned=is_pinned)
+                node = CutoffNode(node, step, is_pinned=is_pinned)
                 if is_pinned:
                     window = int(min(STREAM_WINDOW_ROWS, max(1, step.count(math.inf))))
                     node = self._shuffled(node, Shuffle(0, window), (*seed, "slice", at))
@@ -322,7 +322,7 @@ class PhysicalPlan:
     def _shuffled(self, node: Node, shuffle: Shuffle, seed: tuple[int | str, ...]) -> ShuffleNode:
         """Return a shuffle of a node's values. Their size is not known, so all windows share half of the budget."""
         plan = self.logical_plan
-        windows = sum(isinstance(step, (Shuffle, Limit)) for step in plan.all_steps())
+        windows = sum(isinstance(step, (Shuffle, Cutoff)) for step in plan.all_steps())
         windows += sum(isinstance(source, SplitSource) and bool(order.shuffle) for source, order in plan.sources())
         memory = max(0, self._room() + self._in_windows - self._writing) // (2 * windows)
         self._in_windows += memory

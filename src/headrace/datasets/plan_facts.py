@@ -7,7 +7,7 @@ from headrace.checkpoint.fingerprints.digests import digest
 from headrace.datasets.logical_plan import (
     STREAM_WINDOW_ROWS,
     Batch,
-    Limit,
+    Cutoff,
     LogicalPlan,
     Mixture,
     Pack,
@@ -32,7 +32,7 @@ def length_of(logical_plan: LogicalPlan) -> float:
         ordering = logical_plan.ordering
         length = ordering.count(ordering.total(source.length), *ordering.place())
     for step in logical_plan.steps:
-        if isinstance(step, Limit):
+        if isinstance(step, Cutoff):
             length = step.count(length)
         elif isinstance(step, Repeat):
             length *= step.times or (math.inf if length else 0)
@@ -67,7 +67,7 @@ def order_digest(logical_plan: LogicalPlan) -> str:
         if isinstance(step, Batch):
             sizes.append(step.size)
         # After these, a place within a batch, or among batches, is stored.
-        elif sizes and (isinstance(step, (Shuffle, Limit)) or (isinstance(step, Stage) and step.kind == "flat_map")):
+        elif sizes and (isinstance(step, (Shuffle, Cutoff)) or (isinstance(step, Stage) and step.kind == "flat_map")):
             order.append(list(sizes))
     return digest(order)
 
@@ -84,7 +84,7 @@ def _order_settings(logical_plan: LogicalPlan) -> list[object]:
             )
         elif isinstance(step, Shuffle):
             steps.append(["shuffle", step.seed, step.window])
-        elif isinstance(step, (Limit, Repeat)):
+        elif isinstance(step, (Cutoff, Repeat)):
             steps.append([type(step).__name__, *vars(step).values()])
         elif isinstance(step, Stage) and step.kind != "map":
             steps.append([step.kind, step.version] if step.builtin and step.version else step.kind)

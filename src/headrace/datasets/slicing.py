@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable
 
-from headrace.datasets.logical_plan import Limit, Repeat
+from headrace.datasets.logical_plan import Cutoff, Repeat
 from headrace.datasets.nodes import Node, State, StreamChunk, StreamChunks, Tap
 from headrace.datasets.ordering import epoch_of_round
 from headrace.engine.workers.base import as_path
@@ -13,10 +13,10 @@ from headrace.engine.workers.base import as_path
 _ALL_REACHED = 1 << 62
 
 
-class LimitNode:
+class CutoffNode:
     """Gives some of its input's values. With `is_pinned` they are those of epoch 0, whichever the epoch is."""
 
-    def __init__(self, node: Node, step: Limit, *, is_pinned: bool) -> None:
+    def __init__(self, node: Node, step: Cutoff, *, is_pinned: bool) -> None:
         self._node, self._step, self._is_pinned = node, step, is_pinned
         self.close, self.wind_down = node.close, node.wind_down
 

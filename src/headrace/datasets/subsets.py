@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.datasets.logical_plan import Limit, LogicalPlan, Mixture, Repeat, SlowToCount, SplitSource, Step
+from headrace.datasets.logical_plan import Cutoff, LogicalPlan, Mixture, Repeat, SlowToCount, SplitSource, Step
 from headrace.datasets.ordering import Ordering, Shard, Shuffle
 from headrace.datasets.permutation import key_of
 from headrace.datasets.selection import Choice, Draws, Listed, Part, SelectedSource, Span
@@ -29,7 +29,7 @@ def sliced(plan: LogicalPlan, start: int, stop: int | None) -> LogicalPlan:
     if not _obstacle(plan):
         return _chosen(plan, Span(start, stop, _shuffle_of(plan)))
     at = len(plan.steps) - len(list(itertools.takewhile(_is_map, reversed(plan.steps))))
-    return replace(plan, steps=(*plan.steps[:at], Limit(start, stop), *plan.steps[at:]))
+    return replace(plan, steps=(*plan.steps[:at], Cutoff(start, stop), *plan.steps[at:]))
 
 
 def selected(plan: LogicalPlan, choice: Listed | Draws) -> LogicalPlan:
@@ -49,7 +49,7 @@ def selected(plan: LogicalPlan, choice: Listed | Draws) -> LogicalPlan:
 
 def part_of(plan: LogicalPlan, low: float, high: float, seed: int) -> LogicalPlan:
     """Return one part of a `split`. It divides the source's records, so no record's pieces end up in two parts."""
-    after = max((at for at, step in enumerate(plan.steps, 1) if isinstance(step, Limit)), default=0)
+    after = max((at for at, step in enumerate(plan.steps, 1) if isinstance(step, Cutoff)), default=0)
     if isinstance(source := plan.source, Mixture) and not after:
         parts = tuple(part_of(each, low, high, seed) for each in source.logical_plans)
         return replace(plan, source=replace(source, logical_plans=parts))
@@ -73,7 +73,7 @@ def for_a_look(plan: LogicalPlan) -> LogicalPlan:
     span = source.choice
     is_look = isinstance(span, Span) and span == Span(0, span.stop) and 0 < (span.stop or 0) <= _MOST_LOOKED_AT
     if isinstance(span, Span) and is_look and isinstance(source.source, SlowToCount):
-        return LogicalPlan(source.source, steps=(Limit(0, span.stop), *plan.steps))
+        return LogicalPlan(source.source, steps=(Cutoff(0, span.stop), *plan.steps))
     return plan
 
 
@@ -103,7 +103,7 @@ def _obstacle(plan: LogicalPlan) -> str | None:
     if isinstance(plan.source, (Mixture, SplitSource)):
         return "mix" if isinstance(plan.source, Mixture) else "a stream, which has no numbers"
     step = next((step for step in plan.steps if not _is_map(step)), plan.ordering.shard)
-    name = step.kind if isinstance(step, Stage) else "take or skip" if isinstance(step, Limit) else type(step).__name__
+    name = step.kind if isinstance(step, Stage) else "take or skip" if isinstance(step, Cutoff) else type(step).__name__
     return f"{name.lower()}. Call it earlier" if step else None
 
 

@@ -117,20 +117,23 @@ def _shards_beside(plain: Sequence[Path], files: Sequence[Path]) -> list[Path]:
     """Return files of a doubtful suffix that are named as shards or splits, where none of a surer suffix is."""
     if not plain or any(_is_marked(path) for path in plain):
         return []
-    counted = [path for path in files if _SHARD_COUNT.search(path.name)]
-    shards = counted or [path for path in files if _is_marked(path) and ".json" in path.suffixes]
-    if not counted and len(shards) == 1 and not keywords_in(shards[0].name):
-        return []
     others = [path for path in plain if _stem(path) not in _ABOUT_DATA]
-    if shards and others and not counted and format_by_name(others[0]) is not format_by_name(shards[0]):
+    kinds = set(map(format_by_name, others))
+    files = [path for path in sorted({*files} - {*plain}) if format_by_name(path) not in kinds]
+    if counted := [path for path in files if _SHARD_COUNT.search(path.name)]:
+        return counted
+    shards = [path for path in files if _is_marked(path) and ".json" in path.suffixes]
+    if len(shards) == 1 and not keywords_in(shards[0].name):
+        return []
+    if shards and others:
         raise InputError(
             f"{shards[0]} and {others[0]} may each be the data. Choose one kind, with a pattern or format=."
         )
-    return [] if others and not counted else shards
+    return shards
 
 
 def _is_marked(path: Path) -> bool:
-    return _pattern(_stem(path)) != _stem(path) or bool(keywords_in(path.name))
+    return _pattern(_stem(path)) != _stem(path) or bool(_SHARD_COUNT.search(path.name) or keywords_in(path.name))
 
 
 def _likeliest(files: Sequence[Path]) -> list[Path]:
