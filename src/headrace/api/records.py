@@ -12,6 +12,7 @@ from headrace.api.pipeline import Pipeline
 from headrace.api.storage_options import warn_if_unused
 from headrace.datasets.logical_plan import LogicalPlan
 from headrace.errors import UsageError
+from headrace.formats.archives.tar import shard_names
 from headrace.formats.concatenated import concatenated
 from headrace.formats.discovery import find
 from headrace.formats.media_folder.layout import MediaFiles
@@ -103,4 +104,5 @@ def _names(source: Any) -> list[str | os.PathLike[str]]:
             f"records reads paths, a pyarrow.Table or a datasets.Dataset, and got a {type(names[0]).__name__}. "
             "For a data frame, pass pyarrow.table(frame). For anything else with len() and indexing, use items."
         )
+    names = [each for name in names for each in (shard_names(name) if isinstance(name, str) else [name])]
     return sorted(names, key=text_of) if unordered else names

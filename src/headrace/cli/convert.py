@@ -6,7 +6,7 @@ from headrace.cli.arguments import add_record_arguments, add_run_arguments, posi
 from headrace.errors import UsageError
 from headrace.units import parse_size
 
-SUMMARY = "Write records as Parquet, Arrow or ArrayRecord. Run again, it does only what is left."
+SUMMARY = "Write records as Parquet, Arrow, ArrayRecord, tars or TFRecord. Run again, it does only what is left."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "paths",
         metavar="INPUT ... OUTPUT",
         nargs="+",
-        help="each input is a file, a folder or a pattern; the output is x.parquet, x.arrow or x.array_record, and "
-        "with {shard} in its name it is several files",
+        help="each input is a file, a folder or a pattern; the output is x.parquet, x.arrow, x.array_record, x.tar or "
+        "x.tfrecord, and with {shard} in its name it is several files",
     )
     parser.add_argument("--columns", metavar="A,B", type=lambda text: text.split(","), help="default: all")
     add_record_arguments(parser)

@@ -4,6 +4,8 @@
 it sees as `ByteSource`s. `npy.py` is the shortest to read, and `tables/record_format.py` says what a format provides.
 """
 
+from headrace.formats.archives.tar import Tar
+from headrace.formats.archives.zip import Zip
 from headrace.formats.arrayrecord import ArrayRecord
 from headrace.formats.arrow import Arrow
 from headrace.formats.npy import Npy
@@ -11,4 +13,4 @@ from headrace.formats.parquet import Parquet
 from headrace.formats.text import Csv, JsonLines, PlainText
 from headrace.formats.tokens import Tokens
 
-BUILT_IN = (Parquet(), Arrow(), ArrayRecord(), JsonLines(), Csv(), PlainText(), Npy(), Tokens())
+BUILT_IN = (Parquet(), Arrow(), ArrayRecord(), JsonLines(), Csv(), PlainText(), Npy(), Tokens(), Tar(), Zip())

@@ -27,6 +27,9 @@ _DESCRIPTION = re.compile(
     re.IGNORECASE,
 )
 ANY_CONTENT = (".json", ".txt", ".text", ".bin", ".idx")  # As often a description, or a model, as data.
+_SHARD_DESCRIPTION = re.compile(  # What the tools that make WebDataset tars leave beside them.
+    r"(sizes|\d+_stats|shardindex|wids-meta)\.json|(classnames|nshards|dataset_type|zeroshot_\w+_templates)\.txt"
+)
 _ABOUT_DATA = ("metadata", "meta", "info", "manifest", "stats", "state")
 _SHARD_COUNT = re.compile(r"\d+-of-(\d+)")
 _KEY = re.compile(rb'"([^"\\]{1,80})"\s*:')
@@ -88,6 +91,11 @@ def _files(folder: Path) -> Iterator[Path]:
 
 def _data_among(files: Sequence[Path], stated: RecordFormat | None) -> list[Path]:
     """Return the files whose suffixes say that they are data, and any that are shards of the same data."""
+    if not stated and (archives := {path for path in files if getattr(format_by_name(path), "is_archive", False)}):
+        others = _data_among([path for path in files if path not in archives], None)
+        are_shards = all(_pattern(path.name) != path.name for path in archives)
+        is_data = [not (are_shards and _SHARD_DESCRIPTION.fullmatch(path.name)) for path in others]
+        return others if any(is_data) else sorted(archives)
     known = [path for path in files if format_by_name(path)]
     plain = [path for path in known if not without_compression(path.name).lower().endswith(ANY_CONTENT)]
     doubtful = [path for path in files if not is_description(path.name)]

@@ -1,5 +1,6 @@
 """What `headrace info` says of records."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -90,7 +91,7 @@ def _of_rows(files: RecordFiles) -> dict[str, object]:
         "row_type": "dict" if isinstance(first, Mapping) else type(first).__name__,
         "blocks": splits,
         "window": None,
-        "notes": list(files.notes),
+        "notes": list(source.open(1, sys.maxsize).notes),
     }
 
 

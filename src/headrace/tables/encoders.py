@@ -1,10 +1,11 @@
-"""Writes tables as one file: Parquet, Arrow, ArrayRecord, or the format of a registered sink."""
+"""Writes tables as one file: Parquet, Arrow, ArrayRecord, a tar, TFRecord, or the format of a registered sink."""
 
 import contextlib
+import functools
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,11 @@ from headrace.storage.urls import is_object
 from headrace.system.plugins import registered
 from headrace.tables.blocks import ARRAY_BYTES
 from headrace.tables.dictionary_types import types_within, without_dictionaries
-from headrace.tables.joining import GROUP_BYTES
+from headrace.tables.joining import GROUP_BYTES, Joined
 
 Encoder = Callable[[Path, pa.Schema, Iterable[pa.Table]], None]
 _ENCODER_BYTES, _FOOTER_ENTRY_BYTES, _PIECE_BYTES = 4000, 1200, 1 << 20
+_HEAD_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,23 @@ def encoder_for(path: Path) -> Encoder:
     raise UsageError(f"The name {path.name} does not say what to write. End it with {', '.join([*_ENCODERS, *sinks])}.")
 
 
+def for_shard(encoder: Encoder, joined: Joined, rows: range) -> Encoder:
+    """Return the encoder of one file's rows. A tar takes its suffixes and its rows' numbers from the whole output."""
+    if encoder is not _tar:
+        return encoder
+    from headrace.formats.archives.writer import member_columns
+
+    groups = joined.groups(joined.rows[:_HEAD_ROWS])
+    with contextlib.closing(groups):
+        columns = member_columns(next(groups, None) or pa.Table.from_batches([], joined.schema))
+    return functools.partial(_tar, columns=columns, first_row=rows.start)
+
+
+def keeps_values(encoder: Encoder) -> bool:
+    """Return whether its files give back the very columns and values that were written."""
+    return encoder in (_parquet, _arrow, _array_record)
+
+
 def join_memory(encoder: Encoder, size: float, *, remote: bool = False, columns: int = 0) -> int:
     """Return the memory for joining rows of so many bytes: a group, its pieces, and its encoded form.
 
@@ -80,6 +99,14 @@ def check_fits(encoder: Encoder, schema: pa.Schema) -> None:
                 f"ArrayRecord holds bytes, and these rows have the columns {schema.names}. Make bytes of each, as with "
                 ".map(lambda row: json.dumps(row).encode()), or write Parquet or Arrow."
             )
+    elif encoder is _tar:
+        from headrace.formats.archives.writer import member_columns
+
+        member_columns(pa.Table.from_batches([], schema))
+    elif encoder is _tfrecord:
+        from headrace.formats.tfrecord import encode_records
+
+        encode_records(pa.record_batch([pa.nulls(0, field.type) for field in schema], schema))
     elif encoder is _parquet:
         import pyarrow.parquet as pq
 
@@ -87,6 +114,20 @@ def check_fits(encoder: Encoder, schema: pa.Schema) -> None:
             pq.ParquetWriter(pa.MockOutputStream(), _for_parquet(schema)).close()
         except pa.ArrowException as error:
             raise InputError(f"Parquet cannot hold these columns ({error}). Write .arrow, or convert them.") from error
+
+
+def try_rows(encoder: Encoder, table: pa.Table) -> None:
+    """Raise if the format cannot hold the first of these rows, where that depends on values and not on types alone."""
+    if encoder not in (_tar, _tfrecord) or any(pa.null() in types_within(kind) for kind in table.schema.types):
+        return  # A column of nulls may yet get its type.
+    from headrace.formats.archives.writer import member_columns, write_tar
+    from headrace.formats.tfrecord import encode_records
+
+    head = table.slice(0, _HEAD_ROWS)
+    if encoder is _tar:
+        write_tar(pa.MockOutputStream(), member_columns(head), [head], 0)
+    else:
+        encode_records(head.combine_chunks().to_batches()[0])
 
 
 def _parquet(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
@@ -140,6 +181,24 @@ def _array_record(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> 
         _upload(local, path)
 
 
+def _tar(
+    path: Path, schema: pa.Schema, tables: Iterable[pa.Table], columns: Sequence[Any] = (), first_row: int = 0
+) -> None:
+    from headrace.formats.archives.writer import write_tar
+
+    with path.open("wb") as file:
+        write_tar(file, columns, tables, first_row)
+
+
+def _tfrecord(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    from headrace.formats.tfrecord import encode_records
+
+    with path.open("wb") as file:
+        for table in tables:
+            file.writelines(map(encode_records, table.to_batches()))
+            del table
+
+
 def _upload(local: Path, path: Path) -> None:
     with local.open("rb") as source, path.open("wb") as target:
         shutil.copyfileobj(source, target)
@@ -156,4 +215,11 @@ def prepare(encoder: Encoder) -> None:
         need("array_record.python.array_record_module", "arrayrecord", "Writing ArrayRecord")
 
 
-_ENCODERS: dict[str, Encoder] = {".parquet": _parquet, ".arrow": _arrow, ".array_record": _array_record}
+_ENCODERS: dict[str, Encoder] = {
+    ".parquet": _parquet,
+    ".arrow": _arrow,
+    ".array_record": _array_record,
+    ".tar": _tar,
+    ".tfrecord": _tfrecord,
+    ".tfrecords": _tfrecord,
+}

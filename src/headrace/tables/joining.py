@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,7 @@ class Joined:
             bounds.append(min(max(-(-end // self._width), bounds[-1] + 1), rows.stop))
         return list(itertools.starmap(range, itertools.pairwise(bounds)))
 
-    def groups(self, rows: range) -> Iterator[pa.Table]:
+    def groups(self, rows: range) -> Generator[pa.Table, None, None]:
         first = bisect.bisect_right(self._starts, rows.start * self._width) - 1
         pieces = self._pieces[first : bisect.bisect_left(self._starts, rows.stop * self._width)]
         spans = ((source, piece.offset, piece.offset + piece.length) for source, piece in pieces)

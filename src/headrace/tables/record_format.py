@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -45,6 +45,12 @@ class RecordFormat(abc.ABC):
     """How its files' names end, in lower case, such as (".fasta", ".fa")."""
     magic: tuple[bytes, ...] = ()
     """How its files begin, within 64 bytes. With this, a file that is named outright may have any suffix."""
+    unpacks = False
+    """Whether `open` takes a compressed file as it is. Otherwise that is first unpacked into a temporary file."""
+    thread_safe = False
+    """Whether several threads may read one `IndexedSource` of it at once. Otherwise each worker gets its own copy."""
+    is_archive = False
+    """Whether its files may hold anything, so that in a folder they are the data only where nothing else is."""
 
     @property
     def title(self) -> str:
@@ -58,6 +64,13 @@ class RecordFormat(abc.ABC):
     @abc.abstractmethod
     def open(self, source: ByteSource) -> IndexedSource | StreamSource:
         """Return one file's rows. Raise `headrace.InputError`, with the file's name, if it is damaged."""
+
+    def align(self, sources: Sequence[Any], columns: Sequence[str] | None) -> Sequence[IndexedSource | StreamSource]:
+        """Return the sources to read in place of those that `open` gave for all the files.
+
+        Override it to give every row the same columns, or to read only `columns`, which is None for all.
+        """
+        return sources
 
 
 class TableFormat(RecordFormat):
@@ -217,9 +230,9 @@ def _instance(plugin: type[RecordFormat]) -> RecordFormat:
 
 
 @functools.cache
-def _built_in() -> Sequence[TableFormat]:
+def _built_in() -> Sequence[RecordFormat]:
     """Return the built-in formats. They rest on this layer as a plug-in does, and so are loaded by name."""
-    built_in: Sequence[TableFormat] = importlib.import_module("headrace.formats").BUILT_IN
+    built_in: Sequence[RecordFormat] = importlib.import_module("headrace.formats").BUILT_IN
     return built_in
 
 

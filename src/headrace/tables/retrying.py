@@ -20,7 +20,7 @@ from headrace.engine.parts import WHOLE, numbers_in
 from headrace.engine.plan import Failure
 from headrace.engine.trace import Trace
 from headrace.errors import InputError
-from headrace.tables.encoders import SinkEncoder
+from headrace.tables.encoders import keeps_values
 from headrace.tables.fragments import Fragment, read_index
 from headrace.tables.record_format import RecordFiles, format_of
 from headrace.tables.rows_to_arrow import cast, joined
@@ -131,7 +131,7 @@ class Retries:
         self._kept.clear()
         if self._in_order or not stored or not sidecar or stored.stateful or not output.is_reusable(stored):
             return
-        if isinstance(self._sink.encoder, SinkEncoder) or (
+        if not keeps_values(self._sink.encoder) or (
             self._sink.packed and self._sink.packed.positions
         ):  # These do not give back the same values.
             return

@@ -12,7 +12,7 @@ from headrace.datasets.logical_plan import Pack, RowTypes
 from headrace.errors import UsageError
 from headrace.storage import revalidation
 from headrace.storage.local import replace_file, replacing, sync_path
-from headrace.tables.encoders import Encoder
+from headrace.tables.encoders import Encoder, for_shard
 from headrace.tables.fragments import Fragment
 from headrace.tables.joining import Joined
 from headrace.tables.sidecar import RecordSidecar, read_sidecar, sidecar_of
@@ -129,7 +129,7 @@ class RecordSink(Sink[Fragment]):
             if self._made[number] not in present:  # Or else an earlier attempt finished it.
                 with replacing(self._folder / self._made[number], durable=self._durable) as temporary:
                     groups = map(functools.partial(with_filled_nulls, schema=schema), joined.groups(shards[number]))
-                    self.encoder(temporary, schema, groups)
+                    for_shard(self.encoder, joined, shards[number])(temporary, schema, groups)
 
         self._in_parallel(join, len(shards), joined.size)
         files = {path.name: path.stat().st_size for path in revalidation.beside(self._folder / _FRAGMENTS, self._made)}

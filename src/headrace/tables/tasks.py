@@ -15,7 +15,7 @@ from headrace.datasets.streaming import positions_of
 from headrace.datasets.tokenizing import TOKENS, Tokenize
 from headrace.engine.plan import Stage, Task, Work
 from headrace.tables.dictionary_types import with_wide_dictionaries
-from headrace.tables.encoders import check_fits
+from headrace.tables.encoders import check_fits, try_rows
 from headrace.tables.fragments import Fragment, read_index
 from headrace.tables.rows_to_arrow import narrowed, rough_size, table_of, widened
 from headrace.tables.sink import RecordSink
@@ -103,6 +103,8 @@ class Fragments:
             table, taken = self._table(keys, values), len(values)
             del keys, values
             if table is not None:
+                if not self._seen and not self._pack:
+                    try_rows(self._sink.encoder, table)
                 if fragment.nbytes >= _FRAGMENT_BYTES:
                     self._store(key, fragment)
                 fitting = taken * (_BATCH_BYTES if self._batched else _ROW_BYTES) // fragment.add(table)
