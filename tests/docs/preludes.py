@@ -5,6 +5,7 @@ A prelude yields the names. After the page's code has run, it goes on to check w
 
 import gzip
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -214,6 +215,15 @@ def _writing_records(page):
     write("reviews/0.parquet", reviews())
     yield
     assert [bytes(row["input_ids"]).decode() for row in parquet_rows("tokens")] == [row["text"] for row in reviews()]
+
+
+@prelude("arrays-and-tfrecord")
+def _arrays_and_tfrecord(page):
+    made = Path(__file__).parents[1] / "formats/tensorflow"
+    shutil.copy(made / "gzip.tfrecord", "reviews.tfrecord")
+    shutil.copytree(made / "tfrecord", "tensorflow_datasets/toy/1.0.0")
+    shutil.copytree(made / "array_record", "toy_array_record")
+    yield
 
 
 @prelude("text-files")

@@ -15,6 +15,7 @@ from headrace.formats.folders import data_in, is_cache, missing_shards, walk
 from headrace.formats.media_folder.layout import MediaFiles, arranged
 from headrace.formats.media_folder.listing import SUFFIXES, MediaListing, kind_of, list_folder, list_paths
 from headrace.formats.splits import UNNAMED, chosen_split, keywords_in, named_splits
+from headrace.formats.zarr import zarr_stores
 from headrace.storage.objects import listing as objects
 from headrace.storage.objects.paths import ObjectPath, locate
 from headrace.storage.objects.store import concurrently
@@ -168,6 +169,8 @@ def _one_format(paths: Sequence[Path]) -> RecordFormat:
 
 def looks_like_records(path: Path) -> bool:
     """Return whether it holds records rather than a recording, whose folder may well hold JSON and `.npy` files too."""
+    if path.is_dir() and (stores := zarr_stores(path)):
+        return not (stores[0].parent / "traces_seg0").exists()
     if path.is_dir():
         names = (Path(name) for _, _, names in walk(path, None) for name in names)
         suffixes = {

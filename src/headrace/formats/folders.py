@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headrace.errors import InputError
+from headrace.formats.example.tfds import tfds_splits
 from headrace.formats.splits import Splits, cached_splits, card_splits, keywords_in, named_splits
+from headrace.formats.zarr import zarr_stores
 from headrace.storage.byte_source import byte_source
 from headrace.storage.compression import without_compression
 from headrace.storage.documents import PATH, Damaged, Misfit, checked, read_json
@@ -28,7 +30,7 @@ _DESCRIPTION = re.compile(
 )
 ANY_CONTENT = (".json", ".txt", ".text", ".bin", ".idx")  # As often a description, or a model, as data.
 _SHARD_DESCRIPTION = re.compile(  # What the tools that make WebDataset tars leave beside them.
-    r"(sizes|\d+_stats|shardindex|wids-meta)\.json|(classnames|nshards|dataset_type|zeroshot_\w+_templates)\.txt"
+    r"\d+_stats\.json"
 )
 _ABOUT_DATA = ("metadata", "meta", "info", "manifest", "stats", "state")
 _SHARD_COUNT = re.compile(r"\d+-of-(\d+)")
@@ -59,7 +61,11 @@ def data_in(folder: Path, stated: RecordFormat | None, config: str | None) -> Fo
         return FolderData({name: [folder / name] for name in listed["splits"]})
     if alone := _saved_dataset(folder):
         return FolderData({"": alone[0]}, alone[1])
+    if (not stated or stated.name == "zarr") and (stores := zarr_stores(folder)):
+        return FolderData(named_splits({path: path.relative_to(folder).parts for path in stores}))
     files = sorted(_files(folder))
+    if shards := tfds_splits(files, stated):
+        return FolderData(shards)
     parts = {path: path.relative_to(folder).parts for path in files}
     if splits := card_splits(folder, parts, config):
         return FolderData({name: _data_among(paths, stated) or paths for name, paths in splits.items()})
@@ -93,9 +99,8 @@ def _data_among(files: Sequence[Path], stated: RecordFormat | None) -> list[Path
     """Return the files whose suffixes say that they are data, and any that are shards of the same data."""
     if not stated and (archives := {path for path in files if getattr(format_by_name(path), "is_archive", False)}):
         others = _data_among([path for path in files if path not in archives], None)
-        are_shards = all(_pattern(path.name) != path.name for path in archives)
-        is_data = [not (are_shards and _SHARD_DESCRIPTION.fullmatch(path.name)) for path in others]
-        return others if any(is_data) else sorted(archives)
+        are_shards = all(_is_marked(path) or ".tfrec" in path.name for path in archives)
+        return sorted(archives) if all(are_shards and _may_describe_shards(path) for path in others) else others
     known = [path for path in files if format_by_name(path)]
     plain = [path for path in known if not without_compression(path.name).lower().endswith(ANY_CONTENT)]
     doubtful = [path for path in files if not is_description(path.name)]
@@ -138,6 +143,12 @@ def _shards_beside(plain: Sequence[Path], files: Sequence[Path]) -> list[Path]:
             f"{shards[0]} and {others[0]} may each be the data. Choose one kind, with a pattern or format=."
         )
     return shards
+
+
+def _may_describe_shards(path: Path) -> bool:
+    """Return whether a file beside shards is rather a list of their classes or sizes than data."""
+    is_doubtful = path.name.lower().endswith(ANY_CONTENT)
+    return bool(_SHARD_DESCRIPTION.fullmatch(path.name)) or (is_doubtful and not _is_marked(path))
 
 
 def _is_marked(path: Path) -> bool:

@@ -12,7 +12,15 @@ from headrace.datasets.logical_plan import Shape
 from headrace.errors import InputError
 from headrace.tables.flat_types import fixed_shape, is_list, number_type
 
+ARRAY_ROWS = {b"headrace.rows": b"arrays"}  # The metadata of a field that gives NumPy arrays in rows, and not lists.
 _NANOSECOND_TIMES = pa.time64("ns")
+
+
+def row_values(field: pa.Field, array: pa.Array) -> list[Any]:
+    """Return what each row holds of a column."""
+    if field.metadata == ARRAY_ROWS and (rows := number_rows(array)) is not None:
+        return [row.copy() for row in rows]
+    return python_values(field.name, array)
 
 
 def python_values(name: str, array: pa.Array) -> list[Any]:

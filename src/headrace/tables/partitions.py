@@ -73,7 +73,7 @@ class Partitions:
         added = [name for name in schema.names if name not in data.schema.names]
         if data.blocks:
             blocks = _PartitionedBlocks(data.blocks, self, data.files, schema)
-            return dataclasses.replace(data, schema=schema, blocks=blocks, partitions=added)
+            return dataclasses.replace(data, schema=schema, store=None, blocks=blocks, partitions=added)
         assert data.rows
         data.mapping.fill(data.sources.whole())
         batches = [self.filled(*each, schema) for each in zip(data.rows.batches, data.files, strict=True)]

@@ -33,11 +33,12 @@ class _TableReader(SourceReader):
     """A reader of records of about `size` bytes each, of which there are `length`."""
 
     by_position = True
+    _copies = 2
 
     def __init__(self, request: Request, name: str, size: float, length: int, *, tabular: bool, bare: bool) -> None:
         # A task is never less than a batch. It is gathered, and then copied into Python's objects.
         least = int(size * min(request.batch.rows if request.batch else 1, length))
-        peak = 2 * least if least > _MOST_BYTES else 0
+        peak = self._copies * least if least > _MOST_BYTES else 0
         super().__init__(Stage("read", self._read, "chunk", memory=peak, executor="thread", builtin=True))
         self._request, self._name, batch = request, name, request.batch
         # A call lets go of the GIL many times. While a training step holds it, that takes long however few rows there
@@ -76,6 +77,8 @@ class _TableReader(SourceReader):
 class RecordReader(_TableReader):
     def __init__(self, data: RecordData, request: Request, name: str) -> None:
         size = data.record_bytes(heaviest=not (request.scattered and data.store))
+        if data.store and data.blocks and not data.bare:  # Its rows are decoded before they are gathered.
+            self._copies = 3
         super().__init__(
             request, name, size, data.length, tabular=data.schema is not None and not data.bare, bare=data.bare
         )

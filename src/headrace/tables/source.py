@@ -192,7 +192,7 @@ class Records:
         data.mapping.glance()
         if data.rows:
             samples = [_text(data.rows.select(np.array(sample_of(data.length))).record_batch(), data.partitions)]
-        elif data.store:
+        elif data.store and (data.bare or not data.blocks):
             samples = [_bytes_of(row) for row in data.store.values(np.array(sample_of(data.length)))]
         else:
             assert data.blocks

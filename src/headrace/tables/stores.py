@@ -15,7 +15,7 @@ from headrace.datasets.collate import check_pad, pad_of, padded_type
 from headrace.datasets.logical_plan import Batch, Shape
 from headrace.datasets.permutation import Indices
 from headrace.errors import InputError, UsageError
-from headrace.tables.columns import batch_column, number_rows, python_values
+from headrace.tables.columns import batch_column, number_rows, python_values, row_values
 from headrace.tables.dictionary_types import batch_of, has_dictionary
 from headrace.tables.flat_types import Form, fixed_shape, is_list, numbers_within
 from headrace.tables.gather import kernels
@@ -70,7 +70,7 @@ class TableStore:
 
     def values(self, rows: Indices) -> list[Any]:
         selection, names = self._rows.select(rows), self._keys()
-        columns = [python_values(name, selection.array(column)) for column, name in enumerate(names)]
+        columns = [row_values(field, selection.array(column)) for column, field in enumerate(self._rows.schema)]
         return list(map(dict, map(zip, itertools.repeat(names), zip(*columns, strict=True))))
 
     def arrays(self, rows: Indices, name: Any) -> list[Any]:

@@ -46,10 +46,10 @@ class ArrayRecordFiles:
             sources = sources.as_files("transposed chunks can only be read from a file")
         self.sources, self._paths = sources, [source.local_path or source.path for source in sources]
         self._files = _file_table(indexes)
-        self._stops: list[int] = self._files["stop"].tolist()
+        self.stops: list[int] = self._files["stop"].tolist()
         self._positions = np.concatenate([np.empty(0, np.uint32), *(index.positions for index in indexes)])
         self._fetcher = Fetcher(self._paths, self._files) if sources.mappable else RangeFetcher(sources)
-        self._singles = any(self._stops) and all(map(singles.suits, indexes))
+        self._singles = any(self.stops) and all(map(singles.suits, indexes))
         self._official = transposed.OfficialReaders()
 
         self.length = sum(index.length for index in indexes)
@@ -155,7 +155,7 @@ class ArrayRecordFiles:
         return chunks[:planned], rows, runs
 
     def _file_of(self, record: int) -> int:
-        return bisect_right(self._stops, record)
+        return bisect_right(self.stops, record)
 
 
 def _as_array(part: decoding.Located | list[bytes]) -> pa.Array:
