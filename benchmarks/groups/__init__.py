@@ -7,6 +7,7 @@ NAMES = [
     "records",
     "text",
     "tokens",
+    "images",
     "files",
     "executors",
     "channel",

@@ -275,6 +275,28 @@ def _gpus(page):
     assert saved("whole")["1.h5"] == [[1, 5, 7, 9], "cuda:0"]
 
 
+@prelude("images")
+def _images(page):
+    from PIL import Image
+
+    Image.new("RGB", (40, 30), (0, 100, 200)).save("photo.png")
+    write("photos.parquet", [{"image": Path("photo.png").read_bytes(), "label": row} for row in range(8)])
+    yield
+    assert page.images.shape == (8, 3, 224, 224)
+    assert (next(iter(page.loader))["image"].transpose(0, 2, 3, 1) == (0, 100, 200)).all()
+
+
+@prelude("audio")
+def _audio(page):
+    import soundfile
+
+    soundfile.write("clip.flac", np.zeros(8000), 8000)
+    write("speech.parquet", [{"audio": Path("clip.flac").read_bytes()}] * 8)
+    yield
+    assert page.lengths.tolist() == [16000] * 8
+    assert next(iter(page.excerpts))["audio"].shape == (8, 32000)
+
+
 @prelude("pipelines")
 def _pipelines(page):
     yield tiles() | {"paths": sorted(Path("tiles").iterdir()), "is_usable": all, "Model": stages.Model}

@@ -27,6 +27,7 @@ if not find_spec("grain"):
     NOT_RUN["from-grain", "import grain"] = "Grain comes with the benchmark extra only"
 
 NEEDS = {
+    "audio": ["soundfile", "soxr"],
     "clusters": ["distributed"],
     "from-dataloader": ["torch"],
     "from-grain": ["array_record"],

@@ -221,3 +221,7 @@ def test_spikegadgets_ticks(tmp_path):
     path = vendor_files.spikegadgets(tmp_path / "a.rec", np.zeros((3, 4), np.int16), [7, 8, 70_000])
     (reader := pytest.importorskip("neo.rawio").SpikeGadgetsRawIO(path)).parse_header()
     assert compat.spikegadgets_ticks(reader).tolist() == [7, 8, 70_000]
+
+
+def test_pillow_extension():
+    assert ctypes.CDLL(compat.pillow_extension()).jpeg_read_header

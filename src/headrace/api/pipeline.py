@@ -45,6 +45,7 @@ from headrace.engine.options import (
 from headrace.engine.plan import Executor, Stage
 from headrace.engine.reports.report import Report
 from headrace.errors import UsageError, warn
+from headrace.media.crops import Cropping
 from headrace.storage.objects.paths import locate
 from headrace.storage.urls import is_url
 from headrace.transport.pickling import pickled_by_value
@@ -217,6 +218,49 @@ class Pipeline:
         max_length = None if max_length is None else whole_number(max_length, "max_length", least=1)
         name = _unused_name("tokenize", [step for step in self._logical_plan.all_steps() if isinstance(step, Stage)])
         return self._then(tokenizing_stage(name, tokenizer, column, max_length, keep_text=bool(keep_text)))
+
+    def decode_image(
+        self,
+        column: str | int,
+        *,
+        size: int | tuple[int, int] | None = None,
+        crop: Literal["random", "center"] | None = None,
+        flip: bool = False,
+        mode: Literal["RGB", "L"] = "RGB",
+        layout: Literal["CHW", "HWC"] = "CHW",
+        scale: tuple[float, float] | None = None,
+        ratio: tuple[float, float] | None = None,
+        resize: int | None = None,
+    ) -> "Pipeline":
+        """Replace each row's image, which is a file's bytes, a path or an array, by its upright pixels as uint8.
+
+        `size` is a side or `(height, width)`. With no `crop`, the whole image is resized to it. "random" is
+        torchvision's random resized crop, with its `scale` and `ratio`. "center" takes the middle, after the short
+        side has become `resize`. `flip` mirrors half of the images. Draws are keyed as with `map(rng=True)`.
+        """
+        from headrace.media.images import image_stage
+
+        name, rng = self._for_decoding("decode_image")
+        cropping = Cropping.checked(size, crop, flip, scale, ratio, resize)
+        mode, layout = one_of(mode, "mode", ("RGB", "L")), one_of(layout, "layout", ("CHW", "HWC"))
+        return self._with_encoded(column)._then(image_stage(name, column, cropping, mode, layout, rng))
+
+    def decode_audio(
+        self, column: str | int, *, rate: int | None = None, mono: bool = True, seconds: float | None = None
+    ) -> "Pipeline":
+        """Replace each row's sound by float32 samples, and add the columns `{column}_length` and `{column}_rate`.
+
+        `rate` resamples it, and `mono` takes the mean of its channels. `seconds` takes a random excerpt, which is all
+        that is decoded, and fills a shorter sound up with zeros. Draws are keyed as with `map(rng=True)`.
+        """
+        from headrace.media.audio import audio_stage
+        from headrace.tables.media_columns import declared_rate
+
+        name, rng = self._for_decoding("decode_audio")
+        rate = declared_rate(self._logical_plan, column) if rate is None else whole_number(rate, "rate", least=1)
+        seconds = None if seconds is None else float(positive_number(seconds, "seconds"))
+        stage = audio_stage(name, column, rate, bool(one_of(mono, "mono", (True, False))), seconds, rng)
+        return self._with_encoded(column)._then(stage)
 
     def pack(
         self,
@@ -413,6 +457,13 @@ class Pipeline:
 
     def _then(self, step: Step) -> "Pipeline":
         return Pipeline(replace(self._logical_plan, steps=(*self._logical_plan.steps, step)))
+
+    def _for_decoding(self, method: str) -> tuple[str, int]:
+        """Return the name of a new decoding stage, and the number that keys its draws."""
+        if self._logical_plan.batched():
+            raise UsageError(f"{method} takes rows, not batches. Call it before batch, or after unbatch.")
+        earlier = [step for step in self._logical_plan.all_steps() if isinstance(step, Stage)]
+        return _unused_name(method, earlier), sum(each.rng is not None for each in earlier)
 
     def _with(
         self,

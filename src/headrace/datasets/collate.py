@@ -23,6 +23,17 @@ _LABELS = re.compile(r"(.*_)?(labels|label_ids)|label", re.IGNORECASE)
 _MASKS = re.compile(r"(.*_)?(masks?|token_type_ids)", re.IGNORECASE)
 
 
+class StackedRows(list[Any]):
+    """The rows of a batch, whose values in some columns are the parts of an array that is ready to be that column."""
+
+    def __init__(self, rows: Sequence[Any], stacked: dict[Any, NDArray[Any]]) -> None:
+        super().__init__(rows)
+        self.stacked = stacked
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return list, (list(self),)  # Or the pixels would be sent twice.
+
+
 @dataclass(frozen=True)
 class Collate:
     pad: Pad
@@ -30,29 +41,33 @@ class Collate:
     types: RowTypes = field(default_factory=RowTypes)
 
     def __call__(self, rows: Sequence[Any]) -> Any:
-        first = rows[0]
+        first, stacked = rows[0], rows.stacked if isinstance(rows, StackedRows) else {}
         if isinstance(first, Mapping):
             columns = columns_of(rows)
             check_pad(self.pad, list(columns))
             if self.shape.kind == "arrow":
                 return self._record_batch(rows, columns)
-            return self._columns(columns)
+            return self._columns(columns, stacked)
         if isinstance(first, tuple):
             if any(not isinstance(row, tuple) or len(row) != len(first) for row in rows):
                 raise InputError("The rows of a batch are tuples of different lengths. Pass batch(collate=...).")
             named = hasattr(first, "_fields") and not isinstance(self.pad, Mapping)
             names = first._fields if named else range(len(first))  # type: ignore[attr-defined]
             columns = dict(zip(names, map(list, zip(*rows, strict=True)), strict=True))
-            made = self._columns({name: each for name, each in columns.items() if not isinstance(each[0], Mapping)})
+            plain = {name: each for name, each in columns.items() if not isinstance(each[0], Mapping)}
+            made = self._columns(plain, stacked)
             parts = [made[name] if name in made else self(values) for name, values in columns.items()]
             return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
         if isinstance(self.pad, Mapping) and self.pad:
             raise UsageError(f"pad names the columns {list(self.pad)}, and these rows have none. Give one number.")
-        return self._columns({None: list(rows)})[None]
+        return self._columns({None: list(rows)}, {})[None]
 
-    def _columns(self, columns: dict[Any, list[Any]]) -> dict[Any, Any]:
+    def _columns(self, columns: dict[Any, list[Any]], stacked: Mapping[Any, Any]) -> dict[Any, Any]:
         stored = self.types.with_renamed(columns).columns
-        return {name: self._column(name, values, stored.get(name)) for name, values in columns.items()}
+        return {
+            name: stacked[name] if name in stacked else self._column(name, values, stored.get(name))
+            for name, values in columns.items()
+        }
 
     def _record_batch(self, rows: Sequence[Any], columns: dict[Any, list[Any]]) -> Any:
         from headrace.datasets.arrow import filled_schema, record_batch, typed_rows, with_filled_nulls

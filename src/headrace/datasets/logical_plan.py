@@ -136,6 +136,7 @@ class Request:
     column: Any = None  # The one that is to be packed. Only it and other lists of numbers are needed, as arrays.
     scattered: bool = False
     uncounted: bool = False  # The records are read in order, as `open_uncounted` has allowed.
+    array_column: Any = None  # One whose tensors or nested lists the first stage takes as read-only arrays.
     for_loop: bool = False  # The batches go straight to a loop, which can call the reader's `finish`.
 
 
@@ -359,6 +360,8 @@ class LogicalPlan:
         for step in self.steps[:steps]:
             keeps_rows = step.kind == "filter" if isinstance(step, Stage) else not isinstance(step, (Batch, Pack))
             types = types if keeps_rows else types.after_map()
+            if isinstance(step, Stage) and step.column_types:
+                types = replace(types, columns={**types.columns, **step.column_types})
         return types
 
     def with_pack_as_step(self) -> "LogicalPlan":

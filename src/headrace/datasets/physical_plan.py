@@ -253,6 +253,7 @@ class PhysicalPlan:
                 steps[0].column if steps and isinstance(steps[0], Pack) and not batch else None,
                 scattered=bool(logical_plan.ordering.shuffle),
                 uncounted=estimate is not None,
+                array_column=_array_column(logical_plan.steps),
                 for_loop=self._for_loop and not (path or maps or steps),
             )
             node = self._fed(source, logical_plan.ordering, request, seed)
@@ -407,6 +408,12 @@ def warn_of_skipped(trace: Trace, failures: Sequence[Failure], listing: str) -> 
         f"Skipped {count(len(failures), 'item')} that failed. The first was item {first.item}, in stage "
         f"{first.stage}: {describe(first.error)}\n{listing} lists them all."
     )
+
+
+def _array_column(steps: Sequence[Step]) -> object:
+    """Return the column that the first step to change a row would rather have as arrays, if there is one."""
+    changing = (step for step in steps if isinstance(step, (Batch, Pack)) or _is_map(step))
+    return getattr(next(changing, None), "array_column", None)
 
 
 def _is_map(step: Step) -> bool:

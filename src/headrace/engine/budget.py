@@ -67,7 +67,7 @@ class Budget:
         self._largest_output = self._trimmed = 0
         self._watched: dict[Piece, tuple[Footprint, int]] = {}  # This process at each job's start, and its peak since.
         self._most_watched = 1  # At once, since a job last started alone.
-        matters = self.total < 64 * _THREAD_HEAP and not all(stage.builtin for stage in work.stages)
+        matters = self.total < 64 * _THREAD_HEAP and any(stage.is_measured for stage in work.stages)
         self._freed = freed_memory() if matters else None
         self._warned_of: set[int] = set()
 
@@ -168,7 +168,7 @@ class Budget:
         if scratch is None or scratch - output <= expected:
             return self._work.task_memory + max(scratch or 0, output)
         for stage in ran:
-            if not self._work.stages[stage].builtin:
+            if self._work.stages[stage].is_measured:
                 self.scratch[stage] = int((scratch - output) * _SLACK)
         return self._work.task_memory + scratch
 
@@ -176,12 +176,15 @@ class Budget:
         self._watched.pop(piece, None)
 
     def report_overrun(self, stages: Sequence[int], size: int) -> None:
+        declare = (
+            ", or declare the peak of its largest item with map(memory=...), or for a recording with a SignalStep's "
+            "scratch_bytes"
+        ) * any(not self._work.stages[stage].builtin for stage in stages)
         self._warn_once(
             stages,
             f"took {format_size(size)} for one item, so the run may have passed its budget of "
             f"{format_size(self._allowance.memory)}. Fewer items now run at once, down to one. "
-            "Raise the budget, or declare the peak of its largest item with map(memory=...), "
-            "or for a recording with a SignalStep's scratch_bytes.",
+            f"Raise the budget{declare}.",
         )
 
     def report_too_large(self, stages: Sequence[int], size: int) -> None:
@@ -201,7 +204,7 @@ class Budget:
 
     def _warn_once(self, stages: Sequence[int], what: str) -> None:
         """Warn about the user's stages among these, unless all have been named before."""
-        theirs = [stage for stage in stages if not self._work.stages[stage].builtin]
+        theirs = [stage for stage in stages if self._work.stages[stage].is_measured]
         if not self._warned_of.issuperset(theirs):
             self._warned_of.update(theirs)
             self._trace.warn(f"Stage {' or '.join(self._work.stages[stage].name for stage in theirs)} {what}")

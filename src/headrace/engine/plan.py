@@ -1,7 +1,7 @@
 """What there is to do: a plan of tasks, the source that reads them and the stages that they pass through."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -86,7 +86,7 @@ class Stage:
     shareable: bool = True  # Whether several threads may call the one function at once.
     weighed: bool = True  # False where its output lies within `Work.task_memory`.
     builtin: bool = False  # Ours: it starts no native threads, and its HeadraceErrors end the run as they are.
-    calls_user: bool = False  # It is ours and calls the user's code, such as a generator, whose reads are recorded.
+    calls_user: bool = False  # It is ours, and calls the user's code or opens their files, so reads are recorded.
     version: str | None = None  # Stands for the function's code in fingerprints.
     rng: int | None = None  # The function also gets a generator, keyed by `Work.seed`, the value's key and this.
     grouped: bool = False  # Each value is a list under a `Group` key, and the function is mapped over its members.
@@ -96,10 +96,18 @@ class Stage:
     isolated: bool = False
     eager: bool = False  # "auto" starts in threads, since it is expected to release the GIL.
     is_vectorized: bool = False  # A "map" whose function gets a list of values, and returns as many.
+    takes_groups: bool = False  # Where it is `grouped`, `function.of_group(values, generators)` does all the members.
+    array_column: Any = None  # A column that it would rather have from the source as arrays than as nested lists.
+    column_types: Mapping[Any, Any] | None = field(default=None, compare=False)  # Of those whose shape it fixes.
     least_task_seconds: float = 0  # For a function whose every call costs much, as waking its own threads does.
     takes_key: bool = False  # The function gets the value's key, and then the value.
     lends_values: bool = False  # It gives objects that the user keeps, so the first function after it gets copies.
     recorded: bool = False  # The files and variables that it reads are part of a job's identity.
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether its memory is watched. That of our own stages is known, unless it depends on what a file holds."""
+        return not self.builtin or self.memory is None
 
 
 @dataclass(frozen=True)

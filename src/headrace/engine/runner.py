@@ -60,7 +60,10 @@ class Run:
         if trace.is_heard(
             ReadEvent
         ):  # `version=` stands for what a function reads, which must still never be replaced.
-            stages = [dataclasses.replace(it, recorded=it.version is None or options.overwrite) for it in work.stages]
+            stages = [
+                dataclasses.replace(it, recorded=it.version is None or it.builtin or options.overwrite)
+                for it in work.stages
+            ]
             work = dataclasses.replace(work, stages=stages)
         self._work, self._options, self._trace, self._collect, self._is_done = work, options, trace, collect, is_done
         self._skip = options.on_error == "skip"
@@ -441,7 +444,7 @@ class Run:
     def _hand_out(self, job: Job) -> None:
         executor = self._pool_manager.placements[job.stages[0]].executor
         self._pieces[job.piece].terms = self._guards.terms(job.stages, executor, self._budget.item_bytes)
-        if executor in ("inline", "thread") and not all(self._work.stages[stage].builtin for stage in job.stages):
+        if executor in ("inline", "thread") and any(self._work.stages[stage].is_measured for stage in job.stages):
             self._budget.watch(job.piece)
         self._pieces[job.piece].handed_out = time.perf_counter()
         self._watcher.wake()

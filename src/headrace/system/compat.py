@@ -180,6 +180,16 @@ def decoded_columns(dataset: Any) -> set[str]:
     return {name for name, is_decoded in dataset.features._column_requires_decoding.items() if is_decoded}
 
 
+# Pillow
+
+
+def pillow_extension() -> str:
+    """Return the file of Pillow's compiled module, through which the JPEG library that it links can be reached."""
+    from PIL import Image
+
+    return str(Image.core.__file__)  # type: ignore[attr-defined]
+
+
 # neo
 
 

@@ -121,6 +121,8 @@ class WriteIdentity:
     def _step(self, step: Step) -> tuple[Any, Any]:
         """Return what stands for a step now, and what did in the former fingerprint."""
         if isinstance(step, Stage) and step.builtin:
+            if step.calls_user and not self._has_version:  # The files that it opens count, as a function's do.
+                self._code.append(CodeIdentity(step.version))
             return (step.name if step.version is None else [step.name, step.version],) * 2
         if isinstance(step, Stage) and step.version is not None:
             return ([step.kind, step.rng, "version", step.version],) * 2

@@ -34,6 +34,7 @@ class _TableReader(SourceReader):
 
     by_position = True
     _copies = 2
+    _is_mapped = False  # Whether the rows stay in memory in any case, so that a view of one keeps nothing else there.
 
     def __init__(self, request: Request, name: str, size: float, length: int, *, tabular: bool, bare: bool) -> None:
         # A task is never less than a batch. It is gathered, and then copied into Python's objects.
@@ -56,6 +57,9 @@ class _TableReader(SourceReader):
 
     def _made(self, store: RowStore, rows: Indices) -> list[Any]:
         batch, shape, column = self._request.batch, self._request.shape, self._request.column
+        if (name := self._request.array_column) is not None and isinstance(store, TableStore):
+            values = store.with_arrays(rows, name, copies=not self._is_mapped)
+            return in_groups(values, batch.rows) if batch else values
         if not batch:
             return (
                 store.arrays(rows, column)
@@ -82,7 +86,7 @@ class RecordReader(_TableReader):
         super().__init__(
             request, name, size, data.length, tabular=data.schema is not None and not data.bare, bare=data.bare
         )
-        self._data, self._order = data, Order(())
+        self._data, self._order, self._is_mapped = data, Order(()), bool(data.store)
         self._windows: WindowReader | None = None
         is_plain = (
             self.collates and request.batch and request.batch.bucket_by is None and request.shape != Shape("arrow")

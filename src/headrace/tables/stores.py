@@ -15,6 +15,7 @@ from headrace.datasets.collate import check_pad, pad_of, padded_type
 from headrace.datasets.logical_plan import Batch, Shape
 from headrace.datasets.permutation import Indices
 from headrace.errors import InputError, UsageError
+from headrace.tables.array_views import ArrayViews
 from headrace.tables.columns import batch_column, number_rows, python_values, row_values
 from headrace.tables.dictionary_types import batch_of, has_dictionary
 from headrace.tables.flat_types import Form, fixed_shape, is_list, numbers_within
@@ -67,6 +68,7 @@ def pad_kernel() -> Callable[..., None]:
 class TableStore:
     def __init__(self, rows: ArrowRows) -> None:
         self._rows, self._names = rows, rows.schema.names
+        self._views: dict[tuple[int, int], ArrayViews] = {}
 
     def values(self, rows: Indices) -> list[Any]:
         selection, names = self._rows.select(rows), self._keys()
@@ -81,6 +83,25 @@ class TableStore:
                 values = number_rows(array := selection.array(column))
                 columns[field.name] = python_values(field.name, array) if values is None else values
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def with_arrays(self, rows: Indices, name: Any, *, copies: bool) -> list[Any]:
+        """Return what `values` does, but with that column's tensors or lists of numbers as arrays."""
+        wanted = self._names.index(name) if name in self._names else None
+        if wanted is None or numbers_within(self._rows.schema.field(wanted).type)[0] is None:
+            return self.values(rows)
+        selection, names, arrays = self._rows.select(rows), self._keys(), []
+        within = selection.rows - self._rows.starts[selection.chunks]
+        for chunk, row in zip(selection.chunks.tolist(), within.tolist(), strict=True):
+            if (wanted, chunk) not in self._views:
+                self._views[wanted, chunk] = ArrayViews(self._rows.checked(wanted, chunk))
+            if (view := self._views[wanted, chunk].row(row)) is None:
+                alone = self._rows.checked(wanted, chunk).take([row])  # Other rows' nulls are then left behind.
+                view = ArrayViews(alone).row(0)
+                arrays.append(python_values(name, alone)[0] if view is None else view)
+            else:
+                arrays.append(view.copy() if copies else view)
+        columns = [arrays if at == wanted else python_values(it, selection.array(at)) for at, it in enumerate(names)]
+        return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
     def lengths(self, rows: Indices, name: Any) -> Any:
         """Return what `bucket_by` sorts on: the length of a row's value, or the value where it is a number."""

@@ -1,5 +1,6 @@
 """Calls the functions that need their values' keys: those that take one, draw by it, or get a batch's members."""
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,8 +33,12 @@ def with_keys(
         return function(value) if stage.rng is None else function(value, generator((*seed, stage.rng), key))
 
     def call_within(values: Sequence[Any]) -> list[Any]:
-        results = []
-        for key, value in zip(next(upcoming).members, values, strict=True):
+        members, results = next(upcoming).members, []
+        if stage.takes_groups:
+            with contextlib.suppress(Exception):  # One at a time, below, finds the member that is to blame.
+                rngs = [None if stage.rng is None else generator((*seed, stage.rng), key) for key in members]
+                return function.of_group(values, rngs)  # type: ignore[attr-defined, no-any-return]
+        for key, value in zip(members, values, strict=True):
             try:
                 results.append(call(key, value))
             except Exception as error:

@@ -167,7 +167,7 @@ class LocalWorker:
         return chunk, made, seconds, cpu
 
     def _recording(self, stage: Stage, items: Sequence[Any] = ()) -> AbstractContextManager[None]:
-        recorder = self._recorder if stage.version is None else self._versioned
+        recorder = self._recorder if stage.version is None or stage.builtin else self._versioned
         is_users = not stage.builtin or stage.calls_user
         return recorder.recording(items) if stage.recorded and is_users else contextlib.nullcontext()
 
