@@ -90,9 +90,12 @@ def spectrum(sounds):
     return power.reshape(len(sounds), 40, -1).sum(axis=2) / power.sum(axis=1, keepdims=True)
 
 
-def compared(bench, rows, columns, peers, limit, *, batch=BATCH, measure=mean_colour, unit="images"):
-    """Compare with the first of the `peers`, and say in the note how the others did."""
+def compared(bench, rows, columns, peers, limit, *, batch=BATCH, measure=mean_colour, unit="images", rivals=()):
+    """Compare with the first of the `peers`, and say in the note how the others did. A rival is tried at its settings."""
     loaders = dict(best_dataloader(bench, name, dataset, batch) for name, dataset in peers.items())
+    for settings in rivals:
+        best = bench.fastest({name: functools.partial(seconds_of, drain, each) for name, each in settings.items()}, 2)
+        loaders[best] = settings[best]
     with rows.batch(batch).loader(format="torch") as loader:
         counts, ours = by_class(([each[name] for name in columns] for each in loader), measure)
         for each in loaders.values():
@@ -106,11 +109,11 @@ def compared(bench, rows, columns, peers, limit, *, batch=BATCH, measure=mean_co
     return Comparison(seconds["ours"], seconds[first], first, (limit[0], seconds["limit"]), (counts.sum(), unit), note)
 
 
-def cropped(bench, source, made, columns=("image", "label")):
+def cropped(bench, source, made, columns=("image", "label"), rivals=()):
     _, contents, samples = made
     rows = hr.records(source).shuffle(seed=0).decode_image(columns[0], **CROPS)
     limit = "Pillow decoding whole files, and no more", on_all_cpus(bare_jpeg, contents, len(samples))
-    return compared(bench, rows, columns, {PEER: work.Files(samples, work.cropped_file)}, limit)
+    return compared(bench, rows, columns, {PEER: work.Files(samples, work.cropped_file)}, limit, rivals=rivals)
 
 
 def small(bench):
@@ -124,14 +127,19 @@ def in_parquet(bench, samples, name):
     return path
 
 
-@group.row("500 x 375 JPEGs in folders to random crops of 224", at_least=1.7, aim=2.5, seconds=30, needs=NEEDS)
+@group.row(
+    "500 x 375 JPEGs in folders to random crops of 224", at_least=1.7, aim=2.5, seconds=50, needs=[*NEEDS, "spdl"]
+)
 def folders(bench):
-    return cropped(bench, small(bench)[0], small(bench))
+    spdl = {f"SPDL, {n} threads": work.SpdlBatches(small(bench)[2], BATCH, n) for n in (CPUS, 2 * CPUS)}
+    return cropped(bench, small(bench)[0], small(bench), rivals=[spdl])
 
 
-@group.row("The same from tars", at_least=1.7, aim=2.5, seconds=30, needs=NEEDS)
+@group.row("The same from tars", at_least=1.7, aim=2.5, seconds=50, needs=[*NEEDS, "webdataset"])
 def tars(bench):
-    return cropped(bench, work.write_tars(small(bench)[2], bench.folder / "tars", 4), small(bench), ("jpg", "cls"))
+    folder = work.write_tars(small(bench)[2], bench.folder / "tars", 2 * CPUS)
+    rival = {f"webdataset, {n} workers": work.webdataset_batches(folder, BATCH, n) for n in (CPUS, 2 * CPUS)}
+    return cropped(bench, folder, small(bench), ("jpg", "cls"), [rival])
 
 
 @group.row("The same from Parquet", at_least=1.7, aim=2.5, seconds=30, needs=NEEDS)

@@ -61,20 +61,62 @@ def write_tars(samples, folder, shards):
     return folder
 
 
-def random_crop(image):
-    import torch
-
-    width, height = image.size
+def random_box(width, height):
     wide, high = min(width, round(height * 4 / 3)), min(height, round(width * 4 / 3))
     for _ in range(10):
         area, ratio = width * height * random.uniform(0.08, 1), math.exp(random.uniform(-1, 1) * math.log(4 / 3))
         if math.sqrt(area * ratio) <= width and math.sqrt(area / ratio) <= height:
             wide, high = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
             break
-    left, top = random.randint(0, width - wide), random.randint(0, height - high)
+    return random.randint(0, width - wide), random.randint(0, height - high), wide, high
+
+
+def random_crop(image):
+    import torch
+
+    left, top, wide, high = random_box(*image.size)
     image = image.crop((left, top, left + wide, top + high)).resize((SIDE, SIDE), Image.BILINEAR)
     image = image.transpose(Image.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+
+
+class SpdlBatches:
+    """SPDL's pipeline on threads, in which FFmpeg decodes, crops, resizes and flips."""
+
+    def __init__(self, samples, size, threads):
+        self._samples, self._size, self._threads = samples, size, threads
+
+    def __iter__(self):
+        from spdl.pipeline import PipelineBuilder
+
+        steps = PipelineBuilder().add_source(random.sample(self._samples, len(self._samples)))
+        steps = steps.pipe(self._decoded, concurrency=self._threads).aggregate(self._size).pipe(self._stacked)
+        pipeline = steps.add_sink(3).build(num_threads=self._threads + 1)
+        with pipeline.auto_stop():
+            yield from pipeline.get_iterator()
+
+    def _decoded(self, sample):
+        import spdl.io
+
+        packets = spdl.io.demux_image(str(sample[0]))
+        left, top, wide, high = random_box(packets.width, packets.height)
+        filters = f"crop={wide}:{high}:{left}:{top},scale={SIDE}:{SIDE}:flags=bilinear,format=pix_fmts=rgb24"
+        return spdl.io.decode_packets(packets, filter_desc=filters + ",hflip" * (random.random() < 0.5)), sample[1]
+
+    def _stacked(self, rows):
+        import spdl.io
+
+        frames, labels = zip(*rows, strict=True)
+        return spdl.io.to_torch(spdl.io.convert_frames(list(frames))).permute(0, 3, 1, 2), np.array(labels)
+
+
+def webdataset_batches(folder, size, workers):
+    import webdataset
+    from torch.utils.data import DataLoader
+
+    samples = webdataset.WebDataset(sorted(map(str, folder.glob("*.tar"))), shardshuffle=100).shuffle(256)
+    crops = samples.decode("pil").to_tuple("jpg", "cls").map_tuple(random_crop, None)
+    return DataLoader(crops, size, num_workers=workers, persistent_workers=True)
 
 
 class Files:

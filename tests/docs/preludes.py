@@ -245,6 +245,9 @@ def _training(page):
 
 @prelude("from-dataloader")
 def _dataloader(page):
+    from tests.formats.media_folders import pets
+
+    pets(Path("pets"), 2)
     seen = []
     yield {"dataset": range(ROWS), "collate": np.array, "train": seen.extend, "rank": 0, "world": 1}
     assert np.array_equal(np.sort(np.reshape(seen, (6, ROWS))), [range(ROWS)] * 6)

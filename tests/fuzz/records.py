@@ -199,7 +199,9 @@ def delimited(folder):
 
 
 def _same(ours, theirs):
-    """Keys that a row lacks are read as missing values."""
+    """Keys that a row lacks are read as missing values, and values of mixed kinds as their JSON."""
+    if isinstance(ours, str) and not isinstance(theirs, str):
+        return theirs is not None and _same(json.loads(ours), theirs)
     if isinstance(ours, dict) and isinstance(theirs, dict):
         return theirs.keys() <= ours.keys() and all(_same(value, theirs.get(key)) for key, value in ours.items())
     if isinstance(ours, list) and isinstance(theirs, list):
@@ -211,7 +213,7 @@ def _values(text):
     decoder, rest = json.JSONDecoder(), text
     while rest := re.sub(r"^[\s\ufeff]+", "", rest):
         value, end = decoder.raw_decode(rest)
-        yield value
+        yield from value if isinstance(value, list) else [value]
         rest = rest[end:]
 
 

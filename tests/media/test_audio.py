@@ -121,13 +121,26 @@ def test_a_damaged_file_fails_alone_and_by_name(damage):
 def test_files_whose_headers_do_not_know_their_length_give_all_that_they_hold(seconds):
     wav = encoded("WAV")
     piped = wav[:4] + b"\xff" * 4 + wav[8:40] + b"\xff" * 4 + wav[44:]
-    for data in (piped, encoded("MP3").replace(b"Xing", bytes(4)), encoded("MP3")[:15000], encoded("OGG")[:25000]):
+    for data in (piped, encoded("MP3")[:15000], encoded("OGG")[:25000]):
         whole = expected(data)
         for row in rows_of([data] * 8).decode_audio("audio", seconds=seconds):
             assert row["audio_length"] == (22050 if seconds else len(whole))
             windows = np.lib.stride_tricks.sliding_window_view(whole[9000:], 4)  # An MP3 may begin with silence.
             start = np.abs(windows - row["audio"][9000:9004]).sum(axis=1).argmin()
             np.testing.assert_allclose(row["audio"], whole[start : start + row["audio_length"]], atol=1e-5)
+
+
+@pytest.mark.parametrize("rate", [44100, 16000, 8000])
+@pytest.mark.parametrize("is_loud_first", [True, False])
+def test_an_mp3_of_a_varying_bit_rate_with_no_header_keeps_its_end(rate, is_loud_first, tmp_path):
+    times = np.arange(3 * rate) / rate
+    parts = [np.random.default_rng(0).uniform(-0.5, 0.5, rate), 0.1 * np.sin(2000 * times * (1 + times))]
+    soundfile.write(file := io.BytesIO(), np.concatenate(parts[:: 1 if is_loud_first else -1]), rate, format="MP3")
+    whole, data = expected(file.getvalue()), file.getvalue()
+    (path := tmp_path / "bare.mp3").write_bytes(data[data.index(data[:2], 40) :])  # From the second frame on.
+    delay = 1105  # The encoder's and the decoder's, which only the header tells.
+    for row in rows_of([path.read_bytes(), str(path)]).decode_audio("audio"):
+        np.testing.assert_allclose(row["audio"][delay : delay + len(whole)], whole, atol=1e-5)
 
 
 def test_a_live_data_set_is_decoded_from_its_files_at_the_rate_that_it_declares():

@@ -16,6 +16,7 @@ from headrace.engine.plan import Stage
 from headrace.errors import HeadraceError, UsageError
 from headrace.media.columns import TASK_SECONDS, DecodeFailure, media_of, version_of, with_columns
 from headrace.media.kernels import flac
+from headrace.media.mp3 import unstated_frames
 from headrace.system.extras import need
 
 Samples = NDArray[np.float32]
@@ -100,7 +101,11 @@ class DecodeAudio:
                 media.open("rb") if isinstance(media, Path) else io.BytesIO(media) as file,
                 soundfile.SoundFile(file.fileno() if isinstance(media, Path) else file, closefd=False) as opened,
             ):
-                yield _of_file(opened, _for_kernel(media) if opened.format == "FLAC" else None)
+                if opened.format == "MP3" and (whole := _if_underestimated(media, opened)):
+                    with soundfile.SoundFile(whole[0]) as padded:
+                        yield _of_file(padded, None)._replace(frames=whole[1])
+                else:
+                    yield _of_file(opened, _for_kernel(media) if opened.format == "FLAC" else None)
         except soundfile.LibsndfileError as error:  # Its own message names the object that it read from.
             raise ValueError(f"{error.error_string} It must be a whole WAV, FLAC, MP3 or Ogg file") from error
 
@@ -147,6 +152,16 @@ class DecodeAudio:
             samples[:, max(0, at) : max(0, at) + len(kept)] = kept.T
             at += len(block)
         return samples[0] if self._mono else samples, length
+
+
+def _if_underestimated(media: bytes | Path, opened: Any) -> tuple[io.BytesIO, int] | None:
+    """Return an MP3 with its true length, if libsndfile would stop short. Zeros after it raise the estimate."""
+    with media.open("rb") if isinstance(media, Path) else io.BytesIO(media) as file:
+        if (frames := unstated_frames(file, opened.samplerate) or 0) <= opened.frames:
+            return None
+        size = file.tell()
+        file.seek(0)
+        return io.BytesIO(file.read().ljust(size * frames // max(1, opened.frames) + _SLACK_BYTES, b"\0")), frames
 
 
 def _for_kernel(media: bytes | Path) -> flac.FlacFile | None:
