@@ -91,7 +91,7 @@ def spectrum(sounds):
 
 
 def compared(bench, rows, columns, peers, limit, *, batch=BATCH, measure=mean_colour, unit="images", rivals=()):
-    """Compare with the first of the `peers`, and say in the note how the others did. A rival is tried at its settings."""
+    """Compare with the first of the `peers`, and say in the note how the others did. Rivals come with settings."""
     loaders = dict(best_dataloader(bench, name, dataset, batch) for name, dataset in peers.items())
     for settings in rivals:
         best = bench.fastest({name: functools.partial(seconds_of, drain, each) for name, each in settings.items()}, 2)

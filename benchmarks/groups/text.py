@@ -80,8 +80,9 @@ FIRST_BATCH = """
 import sys, time
 started = time.perf_counter()
 import headrace as hr
-next(iter(hr.records(sys.argv[1]).batch(256)))
-print(time.perf_counter() - started)
+records, imported = hr.records, time.perf_counter()
+next(iter(records(sys.argv[1]).batch(256)))
+print(time.perf_counter() - started, imported - started)
 """
 
 
@@ -92,6 +93,6 @@ def start(bench):
     (folder := bench.folder / "corpus").mkdir()
     for number in range(bench.size(17, 3)):
         os.link(bench.folder / "prose.jsonl", folder / f"{number:02}.jsonl")
-    run = {"ours": lambda: float(subprocess.check_output([sys.executable, "-c", FIRST_BATCH, folder]))}
-    seconds = statistics.median(bench.interleave(run)["ours"])
-    return Figure(f"{seconds:.2f} s", seconds < 1)
+    runs = [subprocess.check_output([sys.executable, "-c", FIRST_BATCH, folder]) for _ in range(bench.size(5, 1))]
+    seconds, importing = (statistics.median(map(float, each)) for each in zip(*map(bytes.split, runs), strict=True))
+    return Figure(f"{seconds:.2f} s, of which importing takes {importing:.2f} s", seconds < 1)

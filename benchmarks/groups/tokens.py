@@ -4,6 +4,7 @@ Headrace runs at its default settings. Each peer runs at the best of several, wh
 """
 
 import collections
+import ctypes
 import functools
 import itertools
 import os
@@ -66,6 +67,13 @@ def tokenize(bench):
     return against_the_best(seconds, [best], work=(sum(map(len, expected)) / 1e6, "M tokens"))
 
 
+def keep_freed_memory():
+    """At its defaults, glibc may give each batch's memory back to the system, which halves NumPy's speed."""
+    trim_threshold, mmap_threshold = -1, -3
+    for setting, size in ((trim_threshold, 200 << 20), (mmap_threshold, 30 << 20)):
+        ctypes.CDLL(None).mallopt(setting, size)
+
+
 def digests(batches):
     """Return a number for each row, which depends on every token and its place."""
     weights = np.random.default_rng(0).integers(1 << 32, size=LENGTH)
@@ -82,6 +90,7 @@ def digests(batches):
 )
 def packed(bench):
     """Every side gives an epoch of int64 batches from uint16 in the page cache. Headrace's file has the documents."""
+    keep_freed_memory()
     documents, repeats = corpus(bench)[2], bench.size(150, 2)
     once = np.fromiter(itertools.chain.from_iterable(documents), np.uint16)
     tokens = np.tile(once, repeats)[: len(once) * repeats // LENGTH * LENGTH]

@@ -1,6 +1,7 @@
 """The examples for images and audio, run as a user would, with tiny models of random weights."""
 
 import os
+import re
 import sys
 
 import numpy as np
@@ -57,7 +58,7 @@ def test_a_transcription_that_is_killed_resumes_and_has_each_file_once(tmp_path)
     settings = transformers.WhisperConfig(vocab_size=4, d_model=8, begin_suppress_tokens=None, **sizes, **tokens)
     transformers.WhisperForConditionalGeneration(settings).save_pretrained(tmp_path / "model")
     command = ["transcribe.py", tmp_path / "talks", tmp_path / "texts.parquet", "--model", tmp_path / "model"]
-    run(*command, killed_when=lambda: len(list(tmp_path.glob("texts.parquet.partial/fragments/*"))) > 14)
-    assert "resumed" in run(*command).lower()
+    run(*command, killed_when=lambda: len(list(tmp_path.glob("texts.parquet.partial/**/.fragments/*"))) > 20)
+    assert int(re.search(r"(\d+) tasks were found finished", run(*command))[1]) > 0
     rows = pq.read_table(tmp_path / "texts.parquet").to_pylist()
     assert [(row["path"], row["seconds"]) for row in rows] == [(f"{n:02}.flac", (n + 1) / 10) for n in range(40)]

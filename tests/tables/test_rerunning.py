@@ -251,6 +251,7 @@ def test_a_file_that_a_recordings_function_reads_is_part_of_the_job():
 
 
 @pytest.mark.parametrize("method", ["write", "write_each"])
+@pytest.mark.filterwarnings("ignore:The job starts from its first item")  # A part may finish one before its refusal.
 def test_a_function_that_carries_state_is_refused_in_parts_by_its_variable(method):
     def is_new(n):
         return n % 5 not in seen and not seen.add(n % 5)

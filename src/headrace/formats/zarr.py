@@ -4,7 +4,6 @@ A store is a folder or a zip file. Among a source's files, a folder's first docu
 files follow that. The zarr library decodes the chunks, which it gets from those files wherever they lie.
 """
 
-import asyncio
 import contextlib
 import functools
 import json
@@ -73,7 +72,7 @@ def zarr_stores(folder: Path) -> list[Path]:
         if document := _document_of(folder):
             return [document]
         inside, documents = list(folder.iterdir()), []
-    except PermissionError:  # The search for other formats words it.
+    except OSError:  # The search for other formats words it.
         return []
     for path in inside:
         if not path.name.lower().startswith((".", "_", "readme", "license")):
@@ -239,6 +238,8 @@ def _store_class() -> Any:
                 part = slice(
                     getattr(byte_range, "start", getattr(byte_range, "offset", 0)), getattr(byte_range, "end", None)
                 )
+            import asyncio
+
             return prototype.buffer.from_bytes(await asyncio.to_thread(self.files.read, key, part))
 
     return ByteSourceStore
