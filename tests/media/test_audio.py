@@ -161,3 +161,27 @@ def test_a_sound_past_the_limit_is_refused_before_it_is_decoded():
 def test_arguments_that_cannot_work_are_refused_at_once(options):
     with pytest.raises(UsageError, match=next(iter(options))):
         hr.items([]).decode_audio("audio", **options)
+
+
+def test_a_long_mp3_of_a_low_bit_rate_and_a_wav_that_cannot_seek_are_read_rightly():
+    samples = 0.3 * np.sin(np.arange(600_000) / 9) + np.random.default_rng(0).normal(0, 0.03, 600_000)
+    soundfile.write(mp3 := io.BytesIO(), samples, 22050, format="MP3", bitrate_mode="CONSTANT", compression_level=0.9)
+    data = [mp3.getvalue(), encoded("WAV", "GSM610", 8000, 1)]
+    for row, each in zip(rows_of(data).decode_audio("audio"), data, strict=True):
+        np.testing.assert_allclose(row["audio"], expected(each), atol=2e-6, strict=True)
+    (excerpt,) = rows_of(data[1:]).decode_audio("audio", seconds=1)
+    assert excerpt["audio"].tobytes() in expected(data[1]).tobytes()
+
+
+@pytest.mark.parametrize("length", [3, 3.0])
+def test_a_length_in_other_units_cuts_no_samples(length):
+    rows = hr.items([{"audio": np.ones(48000, np.float32), "sampling_rate": 16000, "audio_length": length}])
+    assert [row["audio"].sum() for row in rows.decode_audio("audio")] == [48000]
+
+
+@pytest.mark.parametrize(("name", "column"), [("a.tfrecord", "audio"), ("a.tar", "audio.npy")])
+def test_decoded_samples_are_read_back_from_other_formats(name, column, tmp_path):
+    sounds = [np.full(100 + n, n, np.float32) for n in range(9)]
+    hr.items([{"audio": each, "audio_rate": 100} for each in sounds]).write(tmp_path / name)
+    found = hr.records(tmp_path / name).decode_audio(column)
+    assert [row[column].tolist() for row in found] == [each.tolist() for each in sounds]

@@ -1,6 +1,8 @@
 """A pipeline as data: its source, the order to read it in, and its steps."""
 
 import abc
+import contextlib
+import json
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -99,6 +101,15 @@ class RowTypes:
 
     def after_map(self) -> "RowTypes":
         return replace(self, schema=None)
+
+    def with_replaced(self, columns: Mapping[Any, StoredColumn]) -> "RowTypes":
+        """Return the types with some columns made anew, of which the features that `datasets` stored no longer hold."""
+        metadata = dict(self.metadata or {})
+        with contextlib.suppress(LookupError, TypeError, ValueError):
+            stored = json.loads(metadata.pop(b"huggingface"))
+            kept = {name: each for name, each in dict(stored["info"]["features"]).items() if name not in columns}
+            metadata[b"huggingface"] = json.dumps({"info": {"features": kept}}).encode()
+        return replace(self, columns={**self.columns, **columns}, metadata=metadata or None)
 
     def with_renamed(self, columns: Mapping[Any, Any]) -> "RowTypes":
         """Return the types with a guess for each column of Python floats that has a new name, or none.
@@ -361,7 +372,7 @@ class LogicalPlan:
             keeps_rows = step.kind == "filter" if isinstance(step, Stage) else not isinstance(step, (Batch, Pack))
             types = types if keeps_rows else types.after_map()
             if isinstance(step, Stage) and step.column_types:
-                types = replace(types, columns={**types.columns, **step.column_types})
+                types = types.with_replaced(step.column_types)
         return types
 
     def with_pack_as_step(self) -> "LogicalPlan":

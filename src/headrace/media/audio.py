@@ -119,11 +119,14 @@ class DecodeAudio:
                 f"it holds {array.dtype} in the shape {array.shape}. Give a file's bytes, a path, or floats in the "
                 "shape (samples,) or (channels, samples)"
             )
-        if not (rate := fields.get(f"{self._column}_rate") or fields.get("sampling_rate")):
+        in_tar = f"{str(self._column).removesuffix('.npy')}_rate.cls"
+        if not (rate := fields.get(f"{self._column}_rate") or fields.get("sampling_rate") or fields.get(in_tar)):
             raise UsageError(
                 f'Column {self._column!r} holds samples of an unknown rate. Add a column "{self._column}_rate".'
             )
-        frames = np.atleast_2d(array)[:, : fields.get(f"{self._column}_length")].T
+        frames, length = np.atleast_2d(array).T, fields.get(f"{self._column}_length")
+        if isinstance(length, (int, np.integer)) and not frames[length:].any():  # Or it is stale, or in other units.
+            frames = frames[:length]
         return _Sound(len(frames), int(rate), frames.shape[1], lambda start, stop: iter([frames[start:stop]]))
 
     def _decoded(self, sound: _Sound, place: float) -> tuple[Samples, int]:
@@ -194,10 +197,14 @@ def _blocks(file: Any, for_kernel: flac.FlacFile | None, start: int, stop: int) 
         return
     at = max(0, start - _MP3_RESERVOIR_FRAMES) if file.format == "MP3" else start
     dtype = "int16" if file.subtype == "PCM_16" else "float32"  # NumPy converts sooner than libsndfile does.
-    if at != file.tell():
+    if not file.seekable():  # As GSM is not.
+        at = 0
+    elif at != file.tell():
         file.seek(at)
+    # The seek that follows each read would cost an MP3 the bits that its next frames borrow.
+    most = stop if file.format == "MP3" else _BLOCK_VALUES // file.channels
     while at < stop:
-        block = file.read(min(stop - at, _BLOCK_VALUES // file.channels), dtype, always_2d=True)
+        block = file.read(min(stop - at, most), dtype, always_2d=True)
         if not len(block):
             raise _EndedEarly(f"it ends after {at:,} of its {file.frames:,} samples")
         yield block[max(0, start - at) :]

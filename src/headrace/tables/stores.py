@@ -90,16 +90,17 @@ class TableStore:
         if wanted is None or numbers_within(self._rows.schema.field(wanted).type)[0] is None:
             return self.values(rows)
         selection, names, arrays = self._rows.select(rows), self._keys(), []
-        within = selection.rows - self._rows.starts[selection.chunks]
+        source = selection.source  # Where rows are decoded for each selection, it holds these alone.
+        within, views = selection.rows - source.starts[selection.chunks], self._views if source is self._rows else {}
         for chunk, row in zip(selection.chunks.tolist(), within.tolist(), strict=True):
-            if (wanted, chunk) not in self._views:
-                self._views[wanted, chunk] = ArrayViews(self._rows.checked(wanted, chunk))
-            if (view := self._views[wanted, chunk].row(row)) is None:
-                alone = self._rows.checked(wanted, chunk).take([row])  # Other rows' nulls are then left behind.
+            if (wanted, chunk) not in views:
+                views[wanted, chunk] = ArrayViews(source.checked(wanted, chunk))
+            if (view := views[wanted, chunk].row(row)) is None:
+                alone = source.checked(wanted, chunk).take([row])  # Other rows' nulls are then left behind.
                 view = ArrayViews(alone).row(0)
                 arrays.append(python_values(name, alone)[0] if view is None else view)
             else:
-                arrays.append(view.copy() if copies else view)
+                arrays.append(view.copy() if copies or source is not self._rows else view)
         columns = [arrays if at == wanted else python_values(it, selection.array(at)) for at, it in enumerate(names)]
         return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
