@@ -115,7 +115,7 @@ class Loader:
 
     @property
     def batch_sampler(self) -> "_Batches":
-        """With `dataset` and `collate_fn`, what Accelerate needs to make a DataLoader that skips the first batches."""
+        """Accelerate uses this, `dataset` and `collate_fn` to make a DataLoader that skips the first batches."""
         return _Batches(self)
 
     @property

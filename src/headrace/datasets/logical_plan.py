@@ -48,7 +48,7 @@ class Pack:
 
     @property
     def settings(self) -> list[Any]:
-        """Its fields for a fingerprint, without those that it gained later, for as long as they are unused."""
+        """The fields for a fingerprint. Those that the first release lacked count only where they are used."""
         length, column, *later = vars(self).values()
         return [length, column, *(later if self != Pack(length, column, is_separated=self.is_separated) else ())]
 

@@ -170,7 +170,7 @@ class RecordFiles:
     format: RecordFormat
     paths: tuple[Path, ...]
     columns: Sequence[str] | None = None
-    """Those that a saved data set was set to show."""
+    """The columns that a saved data set was set to show."""
     notes: tuple[str, ...] = ()
     partitions: Partitions | None = None
 
