@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import threading
+import time
 import tracemalloc
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 
 import headrace as hr
+from headrace.filesets.dependencies import ItemReads
 from headrace.filesets.history import ItemHistory, close_log, done_line, journal_of, open_log
 from tests.filesets.stages import made, outputs, read, save
 
@@ -102,6 +105,36 @@ READERS = {
     "own": lambda: (hr.items(range(2)), lambda n: np.load(f"out/{n}.npy")),
     "a later item's": lambda: (hr.items(range(40)), lambda n: np.load(f"out/{n - 39}.npy") if n == 39 else n),
 }
+
+
+def test_an_input_that_is_put_back_while_its_place_is_being_finished_is_still_no_output(monkeypatch):
+    """The second item, which names the first one's output, comes just as that is about to be marked as done."""
+    Path("out").mkdir()
+    Path("out/0").write_text("input")
+    replaced, add_unseen = threading.Event(), ItemReads.add_unseen
+
+    def late(reads):
+        replaced.set()
+        deadline = time.monotonic() + 1
+        while Path("out/0").read_text() != "input" and time.monotonic() < deadline:
+            time.sleep(0.01)
+        add_unseen(reads)
+
+    class Late:
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            time.sleep(0.2)  # So that each item is a task of its own.
+            replaced.wait(2 * index)
+            return f"out/{1 - index}"
+
+    monkeypatch.setattr(ItemReads, "add_unseen", late)
+    for _ in range(2):
+        replaced.clear()
+        with pytest.raises(hr.OutputError, match="would replace the input"):
+            write(hr.items(Late()), str, "out/{index}", lambda _, path: path.write_text("x"), overwrite=True, version=1)
+        assert Path("out/0").read_text() == "input"
 
 
 @pytest.mark.parametrize("reader", READERS)

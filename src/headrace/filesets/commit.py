@@ -150,6 +150,7 @@ class Publisher:
 
     def _meet(self, paths: Iterable[str]) -> None:
         def disown(restored: list[tuple[str, str]]) -> None:
+            self.problem = self._places.guard.refusal(restored[0][1])  # While the guard's lock is held.
             self._journal.append([{"key": key, "begun": [name]} for key, name in restored], sync=True)
 
         try:
@@ -220,7 +221,7 @@ class Publisher:
 
     def _finish(self, indices: Sequence[int]) -> None:
         ended, lines, places = [self._pending.pop(index) for index in indices], [], self._places
-        if self.problem:  # Their outputs may have been taken back.
+        if self.problem:
             raise self.problem
         self._reads.add_unseen()
         for pending in ended:
@@ -237,7 +238,10 @@ class Publisher:
             # From now on its outputs are in the way of any other, unless that may overwrite them.
             for name in () if self._options.overwrite else pending.outputs:
                 self._claims.pop(name, None)
-        self._journal.append(lines)
+        with places.guard.replacing():
+            if self.problem:  # Their outputs may have been taken back, and an input must not count as one of them.
+                raise self.problem
+            self._journal.append(lines)
         with self._lock:
             self.done += len(lines)
             self.progress.emit(TaskEnded(len(ended)))
