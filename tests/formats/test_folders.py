@@ -226,3 +226,9 @@ def test_a_stated_type_that_would_change_a_value_is_refused(tmp_path, value, kin
     pq.write_table(pa.table({"x": [value]}), tmp_path / "a.parquet")
     with pytest.raises(hr.InputError, match="cannot be read as"):
         list(hr.records(tmp_path, schema={"x": kind}))
+
+
+def test_a_list_of_labels_is_not_taken_for_the_data_beside_it(tmp_path):
+    hr.items([{"n": 1}]).write(tmp_path / "birds.tfrecord")
+    (tmp_path / "labels.txt").write_text("owl\nwren\n")
+    assert list(hr.records(tmp_path)) == [{"n": 1}]

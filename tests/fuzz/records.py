@@ -201,7 +201,7 @@ def delimited(folder):
 def _same(ours, theirs):
     """Keys that a row lacks are read as missing values, and values of mixed kinds as their JSON."""
     if isinstance(ours, str) and not isinstance(theirs, str):
-        return theirs is not None and _same(json.loads(ours), theirs)
+        return theirs is not None and ours == json.dumps(theirs, ensure_ascii=False)
     if isinstance(ours, dict) and isinstance(theirs, dict):
         return theirs.keys() <= ours.keys() and all(_same(value, theirs.get(key)) for key, value in ours.items())
     if isinstance(ours, list) and isinstance(theirs, list):

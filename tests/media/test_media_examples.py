@@ -36,8 +36,17 @@ def test_a_resnet_learns_from_folders_and_from_tars_and_resumes_to_the_same_weig
             Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.jpg")
         hr.records(tmp_path / "colours", split=split).write(tmp_path / "tars" / f"{split}-{{shard}}.tar")
     sizes = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic")
+    transformers.set_seed(0)
     transformers.ResNetForImageClassification(sizes).save_pretrained(tmp_path / "resnet")
-    options = ["--model", tmp_path / "resnet", "--size=32", "--batch=8", "--epochs=6", "--rate=0.01", "--save-every=5"]
+    options = [
+        "--model",
+        tmp_path / "resnet",
+        "--size=32",
+        "--batch=16",
+        "--epochs=15",
+        "--rate=0.005",
+        "--save-every=5",
+    ]
     assert run("finetune.py", tmp_path / "colours", tmp_path / "whole", *options).startswith("12 of 12")
     from_tars = [tmp_path / "tars", tmp_path / "killed", *options, "--image=jpg", "--label=cls"]
     run("finetune.py", *from_tars, killed_when=(tmp_path / "killed" / "checkpoint.pt").exists)

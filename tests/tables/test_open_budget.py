@@ -117,4 +117,4 @@ def test_a_wide_csv_gives_every_cell_in_its_own_column(tmp_path):
 
 def test_keys_are_counted_outside_strings_alone():
     rows = [{f"key {number % 37}": {"text": f'"{number}": {{, \\', "n": 1}} for number in range(500)]
-    assert json_lines.survey_memory("\n".join(map(json.dumps, rows)).encode(), 0)[1] == 37 + 2
+    assert json_lines._survey_memory("\n".join(map(json.dumps, rows)).encode(), 0)[1] == 37 + 2

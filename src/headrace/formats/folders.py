@@ -29,8 +29,9 @@ _DESCRIPTION = re.compile(
     re.IGNORECASE,
 )
 ANY_CONTENT = (".json", ".txt", ".text", ".bin", ".idx")  # As often a description, or a model, as data.
-_SHARD_DESCRIPTION = re.compile(  # What the tools that make WebDataset tars leave beside them.
-    r"\d+_stats\.json"
+_SHARD_DESCRIPTION = re.compile(  # What the tools that make tars and TFRecord leave beside them.
+    r".*(label|class|synset|vocab|size|stats|info|meta|index|nshards|dataset_type|templates).*\.(json|txt)",
+    re.IGNORECASE,
 )
 _ABOUT_DATA = ("metadata", "meta", "info", "manifest", "stats", "state")
 _SHARD_COUNT = re.compile(r"\d+-of-(\d+)")
@@ -100,7 +101,8 @@ def _data_among(files: Sequence[Path], stated: RecordFormat | None) -> list[Path
     if not stated and (archives := {path for path in files if getattr(format_by_name(path), "is_archive", False)}):
         others = _data_among([path for path in files if path not in archives], None)
         are_shards = all(_is_marked(path) or ".tfrec" in path.name for path in archives)
-        return sorted(archives) if all(are_shards and _may_describe_shards(path) for path in others) else others
+        are_about_them = all(are_shards and _SHARD_DESCRIPTION.fullmatch(path.name) for path in others)
+        return sorted(archives) if are_about_them else others
     known = [path for path in files if format_by_name(path)]
     plain = [path for path in known if not without_compression(path.name).lower().endswith(ANY_CONTENT)]
     doubtful = [path for path in files if not is_description(path.name)]
@@ -143,12 +145,6 @@ def _shards_beside(plain: Sequence[Path], files: Sequence[Path]) -> list[Path]:
             f"{shards[0]} and {others[0]} may each be the data. Choose one kind, with a pattern or format=."
         )
     return shards
-
-
-def _may_describe_shards(path: Path) -> bool:
-    """Return whether a file beside shards is rather a list of their classes or sizes than data."""
-    is_doubtful = path.name.lower().endswith(ANY_CONTENT)
-    return bool(_SHARD_DESCRIPTION.fullmatch(path.name)) or (is_doubtful and not _is_marked(path))
 
 
 def _is_marked(path: Path) -> bool:
