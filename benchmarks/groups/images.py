@@ -128,7 +128,12 @@ def in_parquet(bench, samples, name):
 
 
 @group.row(
-    "500 x 375 JPEGs in folders to random crops of 224", at_least=1.7, aim=2.5, seconds=50, needs=[*NEEDS, "spdl"]
+    "500 x 375 JPEGs in folders to random crops of 224",
+    at_least=1.7,
+    aim=2.5,
+    seconds=50,
+    needs=[*NEEDS, "spdl"],
+    programs=["ffmpeg"],
 )
 def folders(bench):
     spdl = {f"SPDL, {n} threads": work.SpdlBatches(small(bench)[2], BATCH, n) for n in (CPUS, 2 * CPUS)}
