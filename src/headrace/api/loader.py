@@ -126,6 +126,8 @@ class Loader:
     def collate_fn(self) -> Callable[[list[Any]], Any]:
         return operator.itemgetter(0)
 
+    prefetch_factor = None  # Accelerate's own default is one that a DataLoader with no workers refuses.
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. The current one goes on from where it was left; a finished one runs again."""
         epoch, place, self._least_epoch = whole_number(epoch, "epoch"), self._place(), 0
