@@ -3,6 +3,7 @@
 import io
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from matplotlib.figure import Figure
 from PIL import Image
@@ -54,6 +55,33 @@ def test_each_image_is_drawn_in_its_place_with_its_class(tmp_path, drawn, form):
     assert [title.splitlines()[0] for title in titles(drawn[0])] == [
         f"{classes[row['label']]} ({row['label']})" for row in expected
     ]
+
+
+@pytest.mark.parametrize("sides", [(6, 6, 6), (6, 9, 5)])
+def test_stored_arrays_are_drawn_with_no_batch(tmp_path, drawn, sides):
+    fills = np.array([[200, 10, 30], [0, 90, 0], [5, 5, 120]], np.uint8)
+    images = [np.tile(fill, (side, side, 1)) for fill, side in zip(fills, sides, strict=True)]
+    if len(set(sides)) == 1:
+        stored = pa.table({"image": pa.FixedShapeTensorArray.from_numpy_ndarray(np.stack(images))})
+    else:
+        hr.items([{"image": image} for image in images]).write(stored := tmp_path / "images.arrow")
+    hr.records(stored).preview(tmp_path / "batch.png")
+    assert np.abs(colours(drawn[0], tmp_path / "batch.png") - fills).max() <= 1
+
+
+def test_rows_with_no_batch_may_differ_and_hold_any_objects(tmp_path, drawn):
+    rows = [
+        {
+            "image": Image.new("RGB", (4 + n, 4), (n, 99, 0)),
+            "name": f"row {n}",
+            "boxes": [[1], [2, 3]],
+            "more": {n: {n}},
+        }
+        for n in range(3)
+    ]
+    hr.items(rows).preview(tmp_path / "batch.png")
+    assert colours(drawn[0], tmp_path / "batch.png").tolist() == [[n, 99, 0] for n in range(3)]
+    assert titles(drawn[0]) == ["row 0", "row 1", "row 2"]
 
 
 def test_normalised_tuples_are_scaled_and_a_large_batch_is_cut(tmp_path, drawn):

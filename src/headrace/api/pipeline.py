@@ -426,9 +426,10 @@ class Pipeline:
         from headrace.tables.media_columns import class_names_by_column
 
         target, is_batched = preview.checked_path(path), self._logical_plan.batched()
-        with self.loader() as loader:
-            values = list(itertools.islice(loader, 1 if is_batched else preview.UNBATCHED_ROWS))
-        preview.draw(target, values[0] if values and is_batched else values, class_names_by_column(self._logical_plan))
+        # Stored arrays get their shapes and types in a batch, and in a batch of one their shapes may differ.
+        with (self if is_batched else self.batch(1)).loader() as loader:
+            batches = list(itertools.islice(loader, 1 if is_batched else preview.UNBATCHED_ROWS))
+        preview.draw(target, batches, class_names_by_column(self._logical_plan))
 
     def __iter__(self) -> Iterator[Any]:
         if self._loops and self._logical_plan.is_shuffled():

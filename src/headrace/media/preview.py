@@ -47,9 +47,9 @@ def checked_path(path: object) -> Path:
     return Path(path).expanduser()
 
 
-def draw(path: Path, batch: Any, classes: Mapping[str, Sequence[str]]) -> None:
-    """Draw a batch, which is columns or a list of rows. `classes` has the names for each column of labels."""
-    if not (rows := _rows_of(batch)):
+def draw(path: Path, batches: Sequence[Any], classes: Mapping[str, Sequence[str]]) -> None:
+    """Draw batches, each of which is columns or a list of rows. `classes` has the names for each column of labels."""
+    if not (rows := [row for batch in batches for row in _rows_of(batch)]):
         raise UsageError("This pipeline gives no rows, so there is nothing to draw.")
     column, is_image = _media_column(rows)
     shown = rows[: _MOST_IMAGES if is_image else _MOST_SOUNDS]
