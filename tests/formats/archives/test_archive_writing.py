@@ -78,6 +78,26 @@ def test_webdataset_reads_any_table_under_suffixes_that_tell_its_types():
     assert (ours[0]["tokens.npy"].dtype, ours[0]["mask.npy"].dtype, ours[1]["json"]) == ("uint16", "int8", "plain")
 
 
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i2", "u1", "?"])
+def test_arrays_of_any_shape_keep_their_shapes_and_types(dtype):
+    rng = np.random.default_rng(0)
+    rows = [{"a": rng.uniform(0, 99, (2, 5 + n)), "b": rng.uniform(0, 99, (n + 1, 3, 2))} for n in range(20)]
+    rows = [{name: array.astype(dtype) for name, array in row.items()} for row in rows]
+    hr.items(rows).write("x.tar", **QUIET)
+    found = dict(contents("x.tar"))
+    for n, row in enumerate(rows):
+        for name, array in row.items():
+            np.testing.assert_array_equal(np.load(io.BytesIO(found[f"{n:09}.{name}.npy"])), array, strict=True)
+
+
+def test_fixed_size_lists_and_single_numbers_are_stored_as_arrays():
+    pairs = pa.array([[[1, 2], [3, 4]], [[5, 6]], []], pa.list_(pa.list_(pa.int8(), 2)))
+    hr.records(pa.table({"pairs": pairs, "npy": pa.array([7, 8, 9], pa.uint16())})).write("x.tar", **QUIET)
+    found = list(hr.records("x.tar"))
+    assert [row["pairs.npy"].tolist() for row in found] == pairs.to_pylist()
+    assert [(row["npy"].item(), row["npy"].dtype) for row in found] == [(n, "uint16") for n in (7, 8, 9)]
+
+
 def test_shards_number_their_rows_on_and_share_their_suffixes_in_any_parts():
     rows = [{"image": (PNG if n > 2 else b"\xff\xd8\xff") + bytes(1000), "label": n} for n in range(100)]
     hr.items(rows).write("whole/{shard}.tar", shard_size="30kB", **QUIET)
@@ -141,6 +161,7 @@ def test_a_row_that_failed_joins_the_tar_on_a_rerun():
         ([{"a": 1, "A": 2}], "cannot be a suffix"),
         ([{"day": datetime.date(2020, 1, 1)}], "no form for"),
         ([{"v": [1.0, None]}], "nulls or uneven lists"),
+        ([{"v": [[1], [2]]}] * 20 + [{"v": [[1], [2, 3]]}], "Name it v.json"),
         ([{"image": {"bytes": None, "path": "a.jpg"}}], "only names the file a.jpg"),
     ],
 )

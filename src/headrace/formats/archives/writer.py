@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from headrace.errors import InputError
 from headrace.formats.archives.samples import DECODERS, KEY, split_name
@@ -113,8 +114,10 @@ def _encoding(field: pa.Field, values: pa.ChunkedArray) -> tuple[str, Callable[[
     while hasattr(leaf, "value_field"):
         leaf, depth = leaf.value_type, depth + 1
     is_numeric = pa.types.is_integer(leaf) or pa.types.is_floating(leaf) or pa.types.is_boolean(leaf)
-    if is_numeric and named is not DECODERS["json"] and (depth == 1 or named is DECODERS["npy"]):
-        return "npy", lambda value: _npy(value, leaf.to_pandas_dtype(), field.name)
+    if is_numeric and named is not DECODERS["json"]:
+        are_even = (_array(value) is not None for value in values if value.is_valid)
+        if depth == 1 or named is DECODERS["npy"] or (depth and all(are_even)):
+            return "npy", lambda value: _npy(value, field.name)
     for each in types_within(kind):
         is_plain = pa.types.is_integer(each) or pa.types.is_floating(each) or pa.types.is_boolean(each)
         if not (
@@ -158,16 +161,24 @@ def _json(value: pa.Scalar) -> bytes:
     return json.dumps(plain).encode()
 
 
-def _npy(value: pa.Scalar, dtype: Any, name: str) -> bytes:
-    if isinstance(value, pa.FixedShapeTensorScalar):
-        array = value.to_numpy()
-    elif isinstance(items := getattr(value, "values", None), pa.Array) and not (
-        items.type.num_fields or items.null_count
-    ):
-        array = items.to_numpy(zero_copy_only=False)
-    elif any(each is None or isinstance(each, list) for each in np.array(value.as_py(), object).flat):
+def _npy(value: pa.Scalar, name: str) -> bytes:
+    if (array := _array(value)) is None:
         raise InputError(f"The column {name!r} has nulls or uneven lists, which no array holds. Name it {name}.json.")
-    else:
-        array = np.array(value.as_py(), dtype)
     np.save(content := io.BytesIO(), array, allow_pickle=False)
     return content.getvalue()
+
+
+def _array(value: pa.Scalar) -> NDArray[Any] | None:
+    """Return a number, a tensor or nested lists of numbers as an array, or None if it has nulls or is uneven."""
+    if isinstance(value, pa.FixedShapeTensorScalar):
+        return np.asarray(value.to_numpy())
+    value = value.value if isinstance(value, pa.ExtensionScalar) else value
+    if not hasattr(value, "values"):
+        return np.array(value.as_py(), value.type.to_pandas_dtype())
+    items, shape = value.values, [len(value)]
+    while hasattr(items.type, "value_field") and not items.null_count:
+        lengths = items.value_lengths().to_numpy()
+        if (lengths != lengths[:1]).any():
+            return None
+        items, shape = items.flatten(), [*shape, int(lengths.max(initial=0))]
+    return None if items.null_count else np.reshape(items.to_numpy(zero_copy_only=False), shape)
