@@ -122,15 +122,16 @@ print(report.reused, report.stages[1].items)
 """
 
 
-def test_a_killed_write_goes_on_where_it_was_and_ends_in_the_same_bytes(tmp_path):
+@pytest.mark.parametrize("suffix", ["parquet", "tar", "tfrecord"])
+def test_a_killed_write_goes_on_where_it_was_and_ends_in_the_same_bytes(tmp_path, suffix):
     path = save(tokens(4000), tmp_path / "in", "parquet", rows=500)
 
     def run(folder, **environment):
-        command = [sys.executable, "-c", JOB, path, tmp_path / folder / "{shard}.parquet"]
+        command = [sys.executable, "-c", JOB, path, tmp_path / folder / f"{{shard}}.{suffix}"]
         return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
 
     assert run("broken", DIE="1").returncode == -signal.SIGKILL
-    assert not list((tmp_path / "broken").glob("*.parquet"))
+    assert not list((tmp_path / "broken").glob(f"*.{suffix}"))
     reused, mapped = map(int, run("broken").stdout.split())
     assert (reused > 10, mapped < 4000, run("whole").returncode) == (True, True, 0)
     outputs = [{each.name: each.read_bytes() for each in (tmp_path / name).iterdir()} for name in ("broken", "whole")]
